@@ -1,0 +1,89 @@
+# The Python that makes a new environment.
+PYTHON ?= python3
+# The environment to install into and run in. The build and lint tools always live in .venv.
+VENV ?= .venv
+# Narrows the PyTorch of that environment, as in TORCH='torch==2.11.*'.
+TORCH ?= torch
+# Passed on to the tests or the benchmark, as in ARGS='-k all_reduce'.
+ARGS ?=
+
+TOOLS := .venv/bin
+INSTALL := $(TOOLS)/uv pip install
+WHEELS := target/develop
+SHIM_WORKSPACE := target/shim/$(notdir $(abspath $(VENV)))
+CPP_FILES = $(shell find cpp rust -name '*.cpp' -o -name '*.cc' -o -name '*.h' -o -name '*.hpp')
+# Folders are listed too: their times show that a file was removed.
+SOURCES := Cargo.toml Cargo.lock pyproject.toml \
+	$(shell find rust cpp python -name __pycache__ -prune -o -print)
+
+.DEFAULT_GOAL := help
+.NOTPARALLEL:
+.PHONY: help demo test test-rust test-python lint bench develop
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-12s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+
+demo: develop ## Train a small transformer on ucc_rs and on Gloo, side by side
+	$(VENV)/bin/ucc-rs demo
+
+test: test-rust test-python ## Run every test
+
+test-rust: ## Run the Rust tests, and the flag protocol under loom
+	cargo test --workspace
+	RUSTFLAGS="--cfg loom" cargo test -p ucc-rs --lib --release --target-dir target/loom loom
+
+test-python: develop ## Run the Python tests
+	$(VENV)/bin/python -m pytest $(ARGS)
+
+lint: develop .venv/.lint-tools ## Check formats, types and compiler warnings
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets -- -D warnings
+	$(TOOLS)/ruff check
+	$(TOOLS)/ruff format --check
+	$(TOOLS)/mypy
+	$(TOOLS)/clang-format --dry-run --Werror $(CPP_FILES)
+	$(VENV)/bin/python -c 'from pathlib import Path; from ucc_rs._loader import compiler; \
+		folder = Path("$(SHIM_WORKSPACE)-lint"); \
+		compiler.compile_shim(folder, log=folder / "build.log", warnings_as_errors=True)'
+
+bench: develop ## Time every collective on ucc_rs and on Gloo
+	$(VENV)/bin/ucc-rs bench --backend ucc_rs,gloo --f 8 \
+		--collective all_reduce,broadcast,all_gather,reduce_scatter,all_to_all,send_recv,barrier $(ARGS)
+
+develop: $(VENV)/.shim ## Build what has changed and install it into VENV (.venv)
+
+$(sort .venv $(VENV)):
+	@echo "==> Creating the environment $@"
+	$(PYTHON) -m venv $@
+
+.venv/.build-tools: pyproject.toml | .venv
+	@echo "==> Installing the build tools"
+	test -x $(TOOLS)/uv || $(TOOLS)/python -m pip install --disable-pip-version-check uv
+	$(INSTALL) --python .venv --group build
+	@touch $@
+
+.venv/.lint-tools: .venv/.build-tools
+	@echo "==> Installing the linters"
+	$(INSTALL) --python .venv --group lint
+	@touch $@
+
+$(VENV)/.dependencies: .venv/.build-tools | $(VENV)
+	@echo "==> Installing PyTorch and the test tools into $(VENV)"
+	$(INSTALL) --python $(VENV) --requirements pyproject.toml --group test '$(TORCH)'
+	@touch $@
+
+# One abi3 wheel serves every environment. Its stamp has the time at which the build began, so a
+# file that is saved meanwhile gets built next time.
+$(WHEELS)/.built: $(SOURCES) | .venv/.build-tools
+	@echo "==> Building the Rust library"
+	@rm -rf $(WHEELS) && mkdir -p $(WHEELS) && touch $@.new
+	$(TOOLS)/maturin build --release --interpreter $(TOOLS)/python --out $(WHEELS) \
+		--compatibility linux --auditwheel skip --compression-method stored
+	@mv $@.new $@
+
+$(VENV)/.shim: $(WHEELS)/.built $(VENV)/.dependencies
+	@echo "==> Installing ucc_rs into $(VENV), and building its C++ shim"
+	$(INSTALL) --python $(VENV) --quiet --no-deps --no-cache --link-mode copy --reinstall $(WHEELS)/*.whl
+	$(VENV)/bin/python -c 'from pathlib import Path; from ucc_rs._loader import cache; \
+		cache.ensure_built(Path("$(SHIM_WORKSPACE)"))'
+	@touch $@

@@ -1,0 +1,27 @@
+"""A fast ``torch.distributed`` backend: ``dist.init_process_group(backend="ucc_rs")``.
+
+Importing this package registers the backend. It builds nothing, starts no thread and does not
+import PyTorch: if PyTorch is not loaded yet, the registration happens when it is.
+"""
+
+import typing as _typing
+
+from . import _import_hook, _registration
+from ._describe import describe
+
+__all__ = ["Options", "describe"]
+
+if _typing.TYPE_CHECKING:
+    from ._shim import Options
+else:
+
+    def __getattr__(name: str) -> object:
+        # Options derives from a C++ class of PyTorch, so it lives in the shim.
+        if name == "Options":
+            from ._loader import load_shim
+
+            return load_shim().Options
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+_import_hook.when_imported("torch", _registration.register)

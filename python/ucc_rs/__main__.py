@@ -1,0 +1,8 @@
+"""``python -m ucc_rs``, the same as the ``ucc-rs`` command."""
+
+import sys
+
+from ._cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

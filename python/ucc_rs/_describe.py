@@ -1,0 +1,49 @@
+"""What the backend is doing for a process group."""
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+
+def describe(group: "ProcessGroup | None" = None) -> dict[str, Any]:
+    """Report how this rank reaches its peers in `group`, by default the world group.
+
+    The result holds the vector instructions in use, the route to each peer with the reason for
+    it, and the calls and bytes that each route has carried. No other rank takes part.
+
+    Raises:
+        ValueError: if this rank is not in the group, or the group does not use ucc_rs.
+    """
+    import json
+
+    import torch.distributed as dist
+
+    if group is None:
+        group = dist.group.WORLD
+        if group is None:
+            raise ValueError(
+                "ucc_rs.describe: there is no default process group. "
+                'Call init_process_group(backend="ucc_rs") first.'
+            )
+    if group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError("ucc_rs.describe: this rank is not a member of the group.")
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"ucc_rs.describe takes a ProcessGroup, not {type(group).__name__}.")
+
+    # If the shim is not loaded then no group is ours, and there is no need to build it.
+    shim = sys.modules.get("ucc_rs._shim")
+    others = set()
+    for device in group._device_types:
+        backend: Any = group._get_backend(device)
+        # TORCH_DISTRIBUTED_DEBUG=DETAIL puts a checking wrapper around each backend.
+        backend = getattr(backend, "wrapped_pg", backend)
+        if shim is not None and isinstance(backend, shim.Backend):
+            description: dict[str, Any] = json.loads(backend.describe())
+            return description
+        others.add(backend.name())
+    raise ValueError(
+        f"ucc_rs.describe: the group uses {' and '.join(sorted(others)) or group.name()}, "
+        'not ucc_rs. Create it with backend="ucc_rs".'
+    )

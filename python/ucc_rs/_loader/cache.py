@@ -1,0 +1,140 @@
+"""The folder of compiled shims, which every process of a user shares.
+
+For each key it holds `KEY.so`, the `KEY.log` of the last build, a `KEY.lock`, and while a build
+runs a scratch folder `KEY.tmp-*`. Files get their final name by a rename, so readers need no lock.
+"""
+
+import fcntl
+import hashlib
+import os
+import re
+import shutil
+import stat
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from .. import _native
+from .compiler import compile_shim, read_sources
+from .errors import ShimError
+
+# The version of the layout above, and of the way in which a shim is compiled.
+_FORMAT = 1
+_CHOOSE_ANOTHER = "set UCC_RS_CACHE_DIR to a folder of your own"
+
+
+def ensure_built(workspace: Path | None = None) -> Path:
+    """The path of the shim for this PyTorch, compiled now if the cache lacks it.
+
+    A `workspace` keeps the object files, so that the next build compiles only what changed.
+    """
+    try:
+        folder = _open_folder()
+        library = folder / f"{_key()}.so"
+        if not library.exists():
+            with _locked(library.with_suffix(".lock")) as exclusive:
+                if exclusive:
+                    _remove_abandoned_builds(library)
+                if not library.exists():
+                    _build(library, workspace)
+        _require_private(library)
+    except OSError as error:
+        raise ShimError(
+            f"cannot use the ucc_rs shim cache: {error}. Mend that, or {_CHOOSE_ANOTHER}."
+        ) from error
+    return library
+
+
+def _open_folder() -> Path:
+    chosen = _native.cache_dir()
+    if chosen is None:
+        base = Path(os.environ.get("XDG_CACHE_HOME", ""))
+        try:
+            folder = (base if base.is_absolute() else Path.home() / ".cache") / "ucc_rs"
+        except RuntimeError as error:
+            raise ShimError(f"this user has no home folder: {_CHOOSE_ANOTHER}.") from error
+    else:
+        folder = Path(chosen)
+    # Readable by all, so that a cache filled in a container image serves whoever runs the image.
+    folder.mkdir(mode=0o755, parents=True, exist_ok=True)
+    folder = folder.resolve()
+    _require_private(folder)
+    return folder
+
+
+def _require_private(path: Path) -> None:
+    """Whoever can change a shim can run code in every job that loads it."""
+    status = path.stat()
+    if status.st_uid not in (os.geteuid(), 0):
+        raise ShimError(
+            f"ucc_rs will not load code from {path}, which belongs to another user "
+            f"(uid {status.st_uid}): {_CHOOSE_ANOTHER}."
+        )
+    if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        raise ShimError(
+            f"ucc_rs will not load code from {path}, which other users can write to: "
+            f"run `chmod go-w` on it, or {_CHOOSE_ANOTHER}."
+        )
+
+
+def _key() -> str:
+    """A name that changes with anything that could make a compiled shim unfit."""
+    abi = sysconfig.get_config_var("SOABI")
+    target = (
+        torch.__version__,
+        torch.version.git_version,
+        torch.compiled_with_cxx11_abi(),
+        abi,
+        os.uname().machine,
+        # One home folder often serves both a host and its containers.
+        os.confstr("CS_GNU_LIBC_VERSION"),
+    )
+    digest = hashlib.sha256(repr((target, sorted(read_sources().items()))).encode())
+    readable = re.sub(r"[^\w-]", "_", f"torch{torch.__version__}-{abi}")
+    return f"v{_FORMAT}-{readable}-{digest.hexdigest()[:16]}"
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[bool]:
+    """Hold a lock that the kernel frees if we die. Yields whether the file system has locks."""
+    with path.open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX)
+        except OSError:
+            # Some cluster file systems have none. Each rank then builds: slow, but still right.
+            exclusive = False
+        else:
+            exclusive = True
+        yield exclusive
+
+
+def _remove_abandoned_builds(library: Path) -> None:
+    for scratch in library.parent.glob(f"{library.stem}.tmp-*"):
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _build(library: Path, workspace: Path | None) -> None:
+    print(
+        f"ucc_rs: compiling the shim for PyTorch {torch.__version__}. "
+        "This happens once and can take a few minutes.",
+        file=sys.stderr,
+        flush=True,
+    )
+    # A new folder each time, because the compilers of a killed builder may still be writing.
+    with tempfile.TemporaryDirectory(
+        prefix=f"{library.stem}.tmp-", dir=library.parent, ignore_cleanup_errors=True
+    ) as name:
+        scratch = Path(name)
+        built = compile_shim(workspace or scratch, log=library.with_suffix(".log"))
+        staged = scratch / library.name
+        with staged.open("wb") as file:
+            file.write(built.read_bytes())
+            file.flush()
+            os.fsync(file.fileno())
+        staged.chmod(0o755)
+        staged.replace(library)

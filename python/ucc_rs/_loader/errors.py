@@ -1,0 +1,5 @@
+"""The loader's exception."""
+
+
+class ShimError(RuntimeError):
+    """The shim cannot be built or loaded. The message gives the cause and the cure."""

@@ -1,0 +1,50 @@
+"""Makes the backend's name known to ``torch.distributed``."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch._C._distributed_c10d import _DistributedBackendOptions
+
+    from ._shim import Backend
+
+NAME = "ucc_rs"
+
+
+def register() -> None:
+    """Register the backend. Both ``import ucc_rs`` and PyTorch's entry point call this."""
+    import torch
+    import torch.distributed as dist
+
+    if not dist.is_available() or NAME in dist.Backend.backend_list:
+        return
+    devices = ["cpu", "cuda"]
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator is not None and accelerator.type not in devices:
+        devices.append(accelerator.type)
+    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=devices)
+
+    # PyTorch hands a new backend every device that has no default. Only a job that names us
+    # should get us.
+    defaults = dist.Backend.default_device_backend_map
+    for device in devices:
+        if defaults.get(device) == NAME:
+            del defaults[device]
+
+
+def _create(group: "_DistributedBackendOptions", options: object) -> "Backend":
+    from torch._C import _distributed_c10d as c10d
+
+    from ._loader import load_shim
+
+    shim = load_shim()
+    if isinstance(options, shim.Options):
+        ours = options
+    elif options is None or isinstance(options, c10d.Backend.Options):
+        # Every backend of a mixed group, such as "cuda:nccl,cpu:ucc_rs", gets the same options.
+        ours = None
+    else:
+        raise TypeError(
+            f"pg_options of backend {NAME!r} must be a ucc_rs.Options, not {type(options).__name__}"
+        )
+    backend: Backend = shim.create(group, ours)
+    return backend

@@ -1,0 +1,16 @@
+"""The C++ shim, which `ucc_rs._loader` compiles and loads under this name."""
+
+from torch._C import _distributed_c10d as _c10d
+
+class Backend(_c10d.Backend):
+    def describe(self) -> str:
+        """The result of `ucc_rs.describe`, as JSON."""
+
+class Options(_c10d.Backend.Options):
+    """Settings of one group, passed as `pg_options`. None leaves a setting to the environment."""
+
+    def __init__(self, *, engine: str | None = None, deterministic: bool | None = None) -> None: ...
+
+def create(opts: _c10d._DistributedBackendOptions, options: Options | None) -> Backend: ...
+def finalize() -> None:
+    """Finish or fail the calls of every live backend, and stop the callback threads."""
