@@ -1,0 +1,88 @@
+//! A vector register, and lane-wise arithmetic on it that the compiler turns into instructions.
+//!
+//! Code that is generic over [`Vector`] is `#[inline(always)]` throughout, because it gets its
+//! instruction set from the loop into which it is inlined.
+
+use std::{mem, slice};
+
+use half::f16;
+
+/// A number that can fill a vector's lanes.
+///
+/// # Safety
+///
+/// Every bit pattern is a value, and the size is 1, 2, 4 or 8 bytes.
+pub(super) unsafe trait Lane: Copy {}
+
+macro_rules! lanes {
+    ($($t:ty),*) => {$(
+        // SAFETY: a primitive number of at most 8 bytes.
+        unsafe impl Lane for $t {}
+    )*};
+}
+lanes!(u8, i8, u16, i16, u32, i32, u64, i64, f32, f64);
+
+/// The contents of one vector register.
+///
+/// # Safety
+///
+/// Every bit pattern is a value, and size and alignment are multiples of 16 bytes. Methods may use
+/// instructions that not every CPU has, so whoever creates a value must know that this one does.
+pub(super) unsafe trait Vector: Copy {
+    /// Converts float16 lanes to float32, in any order that [`Vector::narrow_f16`] undoes.
+    fn widen_f16(self) -> [Self; 2];
+
+    /// Rounds float32 lanes to the nearest float16, ties to even.
+    fn narrow_f16(wide: [Self; 2]) -> Self;
+
+    /// Gathers the 16-bit halves of two vectors' 32-bit lanes into `[low halves, high halves]`,
+    /// with those of `even` and `odd` alternating.
+    #[inline(always)]
+    fn split_halves(even: Self, odd: Self) -> [Self; 2] {
+        [
+            even.zip(odd, |even: u32, odd| (even & 0xffff) | (odd << 16)),
+            even.zip(odd, |even: u32, odd| (even >> 16) | (odd & 0xffff_0000)),
+        ]
+    }
+
+    #[inline(always)]
+    fn lanes<T: Lane>(&mut self) -> &mut [T] {
+        let count = size_of::<Self>() / size_of::<T>();
+        // SAFETY: both types accept any bits, and a vector is aligned for every lane type.
+        unsafe { slice::from_raw_parts_mut((&raw mut *self).cast(), count) }
+    }
+
+    #[inline(always)]
+    fn zip<T: Lane>(mut self, mut other: Self, f: impl Fn(T, T) -> T) -> Self {
+        let (left, right) = (self.lanes(), other.lanes());
+        for i in 0..size_of::<Self>() / size_of::<T>() {
+            left[i] = f(left[i], right[i]);
+        }
+        self
+    }
+
+    #[inline(always)]
+    fn map<T: Lane>(self, f: impl Fn(T) -> T) -> Self {
+        self.zip(self, |lane, _| f(lane))
+    }
+}
+
+/// A vector for CPUs with none of the supported instruction sets.
+#[derive(Clone, Copy)]
+#[repr(C, align(16))]
+pub(super) struct Portable([u16; 8]);
+
+// SAFETY: 16 plain bytes, and no special instructions.
+unsafe impl Vector for Portable {
+    fn widen_f16(self) -> [Self; 2] {
+        let wide = self.0.map(|bits| f16::from_bits(bits).to_f32_const());
+        // SAFETY: both types are 32 plain bytes.
+        unsafe { mem::transmute::<[f32; 8], [Self; 2]>(wide) }
+    }
+
+    fn narrow_f16(wide: [Self; 2]) -> Self {
+        // SAFETY: both types are 32 plain bytes.
+        let wide = unsafe { mem::transmute::<[Self; 2], [f32; 8]>(wide) };
+        Self(wide.map(|lane| f16::from_f32_const(lane).to_bits()))
+    }
+}
