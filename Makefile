@@ -11,6 +11,7 @@ TOOLS := .venv/bin
 INSTALL := $(TOOLS)/uv pip install
 WHEELS := target/develop
 SHIM_WORKSPACE := target/shim/$(notdir $(abspath $(VENV)))
+BENCH_COLLECTIVES := all_reduce,broadcast,all_gather_base,reduce_scatter_base,all_to_all_single,send_recv,barrier
 CPP_FILES = $(shell find cpp rust -name '*.cpp' -o -name '*.cc' -o -name '*.h' -o -name '*.hpp')
 # Folders are listed too: their times show that a file was removed.
 SOURCES := Cargo.toml Cargo.lock pyproject.toml \
@@ -48,7 +49,7 @@ lint: develop .venv/.lint-tools ## Check formats, types and compiler warnings
 
 bench: develop ## Time every collective on ucc_rs and on Gloo
 	$(VENV)/bin/ucc-rs bench --backend ucc_rs,gloo --f 8 \
-		--collective all_reduce,broadcast,all_gather,reduce_scatter,all_to_all,send_recv,barrier $(ARGS)
+		--collective $(BENCH_COLLECTIVES) $(ARGS)
 
 develop: $(VENV)/.shim ## Build what has changed and install it into VENV (.venv)
 

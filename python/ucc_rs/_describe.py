@@ -27,7 +27,9 @@ def describe(group: "ProcessGroup | None" = None) -> dict[str, Any]:
                 "ucc_rs.describe: there is no default process group. "
                 'Call init_process_group(backend="ucc_rs") first.'
             )
-    if group == dist.GroupMember.NON_GROUP_MEMBER:
+    # new_group gives this number, in place of a group, to the ranks that it leaves out.
+    outsider: object = dist.GroupMember.NON_GROUP_MEMBER
+    if group == outsider:
         raise ValueError("ucc_rs.describe: this rank is not a member of the group.")
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"ucc_rs.describe takes a ProcessGroup, not {type(group).__name__}.")

@@ -1,0 +1,63 @@
+"""One rank's part in the demo."""
+
+import statistics
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from ..._registration import NAME
+from ..bench.measure import slowest_rank
+from ..bench.runner import report, run_sweep
+from ..bench.sweep import Sweep, list_cases
+from ..errors import CommandError
+from ..launch import Groups
+from ..lineup import Lineup
+from .model import make_batch, make_model
+from .training import Step, data_parallel, pipeline, single_process
+
+RANKS = 2
+BACKENDS = (NAME, "gloo")
+
+_STEPS = 20
+# Splitting a batch changes the order of float32 sums, and with it the last digits of the loss.
+_TOLERANCE = 1e-4
+_ALL_REDUCE_SIZES = (8, 4 << 10, 64 << 10, 1 << 20, 16 << 20)
+
+
+def compare(lineup: Lineup, groups: Groups) -> None:
+    parameters = sum(parameter.numel() for parameter in make_model().parameters())
+    report(f"Training a transformer of {parameters / 1e6:.1f}M parameters for {_STEPS} steps.")
+    reference = single_process()
+    expected = torch.tensor([reference(make_batch(index)) for index in range(_STEPS)])
+    report(f"In a single process, the loss falls from {expected[0]:.4f} to {expected[-1]:.4f}.\n")
+
+    report(f"{'':10}{'backend':8}{'last loss':>11}{'largest error':>15}{'step (ms)':>11}")
+    for layout, make_step in (("DDP", data_parallel), ("pipeline", pipeline)):
+        results = _train_in_turns([make_step(group) for _, group in groups], lineup)
+        for (backend, _), (losses, seconds) in zip(groups, results, strict=True):
+            error = float((losses - expected).abs().max())
+            report(f"{layout:10}{backend:8}{losses[-1]:11.4f}{error:15.1e}{seconds * 1e3:11.1f}")
+            # Written so that NaN fails too.
+            if not error <= _TOLERANCE:
+                raise CommandError(f"{layout} on {backend} strays from the single process's losses")
+    report(f"On {RANKS} ranks, every loss is within {_TOLERANCE:.0e} of the single process's.\n")
+
+    cases = list_cases(["all_reduce"], ["float32"], _ALL_REDUCE_SIZES, RANKS)
+    run_sweep(Sweep(RANKS, cases), lineup, groups)
+
+
+def _train_in_turns(steps: Sequence[Step], lineup: Lineup) -> list[tuple[torch.Tensor, float]]:
+    """Each run's losses and median step time. Taking turns exposes all to the same noise."""
+    rank = dist.get_rank()
+    losses = torch.zeros(len(steps), _STEPS)
+    seconds: list[list[float]] = [[] for _ in steps]
+    for index in range(_STEPS):
+        batch = make_batch(index)
+        for run, step in enumerate(steps):
+            elapsed, losses[run, index] = lineup.time(rank, partial(step, batch))
+            seconds[run].append(elapsed)
+    dist.all_reduce(losses)
+    medians = [statistics.median(slowest_rank(times)) for times in seconds]
+    return list(zip(losses, medians, strict=True))

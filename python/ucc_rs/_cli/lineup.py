@@ -1,0 +1,47 @@
+"""A barrier that belongs to no backend, so that every backend's calls start alike."""
+
+import mmap
+import os
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+_Result = TypeVar("_Result")
+
+# Each rank writes one 8-byte counter, on a cache line of its own.
+_COUNTERS_PER_LINE = 16
+# A rank that is done spins this long before it naps. Napping gives its core to a rank, or to a
+# backend's thread, that is still at work; spinning keeps short calls from finding a cold core.
+_SPIN_NS = 50_000
+_NAP_SECONDS = 50e-6
+
+
+class Lineup:
+    """Counters in shared memory. Create it first and then fork the ranks."""
+
+    def __init__(self, ranks: int) -> None:
+        memory = mmap.mmap(-1, ranks * _COUNTERS_PER_LINE * 8)
+        self._arrivals = memoryview(memory).cast("q")[::_COUNTERS_PER_LINE]
+
+    def time(self, rank: int, call: Callable[[], _Result]) -> tuple[float, _Result]:
+        """Start `call` on all ranks together, and return this rank's seconds and result.
+
+        Nobody returns until all are done, or its next piece of work would slow their calls.
+        """
+        arrivals = self._arrivals
+        ready = arrivals[rank] + 1
+        arrivals[rank] = ready
+        while min(arrivals) < ready:
+            os.sched_yield()
+
+        start = time.perf_counter_ns()
+        result = call()
+        end = time.perf_counter_ns()
+
+        arrivals[rank] = ready + 1
+        while min(arrivals) <= ready:
+            if time.perf_counter_ns() - end < _SPIN_NS:
+                os.sched_yield()
+            else:
+                time.sleep(_NAP_SECONDS)
+        return (end - start) / 1e9, result
