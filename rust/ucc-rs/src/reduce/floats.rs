@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 use std::num::NonZeroUsize;
-use std::ops::{Add, Div, Mul, Neg};
+use std::ops::{Add, Div, Mul};
 
 use half::{bf16, f16};
 
@@ -24,12 +24,15 @@ pub(super) fn loops<F: Format>(isa: Isa, op: ReduceOp) -> Option<Loops> {
 
 /// A float in which arithmetic is done.
 pub(super) trait Real:
-    Lane + Add<Output = Self> + Mul<Output = Self> + Div<Output = Self> + Neg<Output = Self>
+    Lane + Add<Output = Self> + Mul<Output = Self> + Div<Output = Self>
 {
     fn from_count(count: usize) -> Self;
 
     /// The lesser value, with -0 below +0, or some NaN if either is one.
     fn least(self, other: Self) -> Self;
+
+    /// The greater value, with +0 above -0, or some NaN if either is one.
+    fn greatest(self, other: Self) -> Self;
 }
 
 /// A float in which elements are stored.
@@ -60,6 +63,14 @@ macro_rules! reals {
                 let one = if self < other { self } else { other };
                 let two = if other < self { other } else { self };
                 Self::from_bits(one.to_bits() | two.to_bits())
+            }
+
+            #[inline(always)]
+            fn greatest(self, other: Self) -> Self {
+                // As in `least`, but the signs are ANDed so as to prefer +0.
+                let one = if self > other { self } else { other }.to_bits();
+                let two = if other > self { other } else { self }.to_bits();
+                Self::from_bits((one | two) & ((one & two) | (!0 >> 1)))
             }
         }
 
@@ -114,14 +125,8 @@ impl Format for bf16 {
     }
 
     #[inline(always)]
-    fn narrow<V: Vector>([even, odd]: [V; 2]) -> V {
-        let [dropped, kept] = V::split_halves(even, odd);
-        // ORing in the last kept bit turns a tie into "more than half" just when that bit is odd.
-        // A NaN never rounds up: its payload is a bfloat16's or empty, so nothing is dropped.
-        let rounded = kept.zip(dropped, |kept: u16, dropped| {
-            kept.wrapping_add(u16::from(dropped | (kept & 1) > 0x8000))
-        });
-        replace_nans(rounded, 0x7f80, 0x7fc0)
+    fn narrow<V: Vector>(wide: [V; 2]) -> V {
+        replace_nans(V::narrow_bf16(wide), 0x7f80, 0x7fc0)
     }
 }
 
@@ -165,7 +170,7 @@ rules! {
     Sum, Add::add, false;
     Product, Mul::mul, false;
     Min, Real::least, false;
-    Max, |a, b| -(-a).least(-b), false;
+    Max, Real::greatest, false;
     Avg, Add::add, true;
 }
 

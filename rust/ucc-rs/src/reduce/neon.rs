@@ -1,6 +1,6 @@
 //! The NEON vector.
 
-use std::arch::aarch64::*;
+use std::arch::aarch64::uint16x8_t;
 use std::arch::asm;
 
 use super::vector::Vector;
@@ -8,6 +8,15 @@ use super::vector::Vector;
 // The float16 conversions are assembly because the oldest supported Rust lacks their intrinsics.
 // SAFETY: 16 plain bytes, created only where `Isa` has found NEON.
 unsafe impl Vector for uint16x8_t {
+    #[inline(always)]
+    fn opaque(mut self) -> Self {
+        // SAFETY: no instruction at all.
+        unsafe {
+            asm!("/* {:v} */", inout(vreg) self, options(pure, nomem, nostack, preserves_flags))
+        };
+        self
+    }
+
     #[inline(always)]
     fn widen_f16(self) -> [Self; 2] {
         let (low, high);
@@ -40,11 +49,5 @@ unsafe impl Vector for uint16x8_t {
             );
         }
         halves
-    }
-
-    #[inline(always)]
-    fn split_halves(even: Self, odd: Self) -> [Self; 2] {
-        // SAFETY: a value of this type exists only on a CPU with NEON.
-        unsafe { [vtrn1q_u16(even, odd), vtrn2q_u16(even, odd)] }
     }
 }

@@ -29,20 +29,27 @@ lanes!(u8, i8, u16, i16, u32, i32, u64, i64, f32, f64);
 /// Every bit pattern is a value, and size and alignment are multiples of 16 bytes. Methods may use
 /// instructions that not every CPU has, so whoever creates a value must know that this one does.
 pub(super) unsafe trait Vector: Copy {
+    /// The same value, hidden from the optimiser. Left to itself, it tracks single lanes from one
+    /// operation to the next and then often fails to put the vector together again.
+    fn opaque(self) -> Self;
+
     /// Converts float16 lanes to float32, in any order that [`Vector::narrow_f16`] undoes.
     fn widen_f16(self) -> [Self; 2];
 
     /// Rounds float32 lanes to the nearest float16, ties to even.
     fn narrow_f16(wide: [Self; 2]) -> Self;
 
-    /// Gathers the 16-bit halves of two vectors' 32-bit lanes into `[low halves, high halves]`,
-    /// with those of `even` and `odd` alternating.
+    /// Rounds float32 lanes to the nearest bfloat16, ties to even, alternating `even` and `odd`.
+    ///
+    /// A NaN stays one only if its low 16 bits are zero, as they are in arithmetic on bfloat16s.
     #[inline(always)]
-    fn split_halves(even: Self, odd: Self) -> [Self; 2] {
-        [
-            even.zip(odd, |even: u32, odd| (even & 0xffff) | (odd << 16)),
-            even.zip(odd, |even: u32, odd| (even >> 16) | (odd & 0xffff_0000)),
-        ]
+    fn narrow_bf16([even, odd]: [Self; 2]) -> Self {
+        let kept = even.zip(odd, |even: u32, odd| (even >> 16) | (odd & 0xffff_0000));
+        let dropped = even.zip(odd, |even: u32, odd| (even & 0xffff) | (odd << 16));
+        // ORing in the last kept bit turns a tie into "more than half" just when that bit is odd.
+        kept.zip(dropped, |kept: u16, dropped| {
+            kept.wrapping_add(u16::from(dropped | (kept & 1) > 0x8000))
+        })
     }
 
     #[inline(always)]
@@ -58,7 +65,7 @@ pub(super) unsafe trait Vector: Copy {
         for i in 0..size_of::<Self>() / size_of::<T>() {
             left[i] = f(left[i], right[i]);
         }
-        self
+        self.opaque()
     }
 
     #[inline(always)]
@@ -74,6 +81,10 @@ pub(super) struct Portable([u16; 8]);
 
 // SAFETY: 16 plain bytes, and no special instructions.
 unsafe impl Vector for Portable {
+    fn opaque(self) -> Self {
+        self
+    }
+
     fn widen_f16(self) -> [Self; 2] {
         let wide = self.0.map(|bits| f16::from_bits(bits).to_f32_const());
         // SAFETY: both types are 32 plain bytes.

@@ -1,5 +1,6 @@
 //! AVX2 and AVX-512 vectors, and the loops compiled for them.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use super::fold::{self, Job, Rule};
@@ -38,8 +39,33 @@ pub(super) unsafe fn tail<R: Rule>(job: &Job, at: usize, end: usize) {
     unsafe { fold::tail::<R, __m128i>(job, at, end) }
 }
 
+macro_rules! opaque {
+    ($vector:ty, $class:ident, $feature:literal) => {
+        #[inline(always)]
+        fn opaque(self) -> Self {
+            #[inline]
+            #[target_feature(enable = $feature)]
+            fn hide(mut vector: $vector) -> $vector {
+                // SAFETY: no instruction at all.
+                unsafe {
+                    asm!(
+                        "/* {} */",
+                        inout($class) vector,
+                        options(pure, nomem, nostack, preserves_flags),
+                    );
+                }
+                vector
+            }
+            // SAFETY: a vector is created only on a CPU that has its registers.
+            unsafe { hide(self) }
+        }
+    };
+}
+
 // SAFETY: 16 plain bytes, created only by `tail`.
 unsafe impl Vector for __m128i {
+    opaque!(__m128i, xmm_reg, "avx");
+
     #[inline(always)]
     fn widen_f16(self) -> [Self; 2] {
         // SAFETY: `tail` runs only on a CPU with F16C.
@@ -65,6 +91,8 @@ unsafe impl Vector for __m128i {
 
 // SAFETY: 32 plain bytes, created only by `bulk_avx2`.
 unsafe impl Vector for __m256i {
+    opaque!(__m256i, ymm_reg, "avx");
+
     #[inline(always)]
     fn widen_f16(self) -> [Self; 2] {
         // SAFETY: `bulk_avx2` runs only on a CPU with AVX2 and F16C.
@@ -90,13 +118,19 @@ unsafe impl Vector for __m256i {
 
 // SAFETY: 64 plain bytes, created only by `bulk_avx512`.
 unsafe impl Vector for __m512i {
+    opaque!(__m512i, zmm_reg, "avx512f");
+
     #[inline(always)]
     fn widen_f16(self) -> [Self; 2] {
         // SAFETY: `bulk_avx512` runs only on a CPU with AVX-512.
         unsafe {
             [
-                _mm512_castps_si512(_mm512_cvtph_ps(_mm512_castsi512_si256(self))),
-                _mm512_castps_si512(_mm512_cvtph_ps(_mm512_extracti64x4_epi64::<1>(self))),
+                _mm512_castps_si512(_mm512_cvt_roundph_ps::<_MM_FROUND_CUR_DIRECTION>(
+                    _mm512_castsi512_si256(self),
+                )),
+                _mm512_castps_si512(_mm512_cvt_roundph_ps::<_MM_FROUND_CUR_DIRECTION>(
+                    _mm512_extracti64x4_epi64::<1>(self),
+                )),
             ]
         }
     }
@@ -111,16 +145,21 @@ unsafe impl Vector for __m512i {
         }
     }
 
+    /// The default method's steps in five instructions. The constants are opaque because the
+    /// optimiser would otherwise choose slower permutes and an unmasked addition.
     #[inline(always)]
-    fn split_halves(even: Self, odd: Self) -> [Self; 2] {
-        const LOW_BYTES: u64 = 0x3333_3333_3333_3333;
+    fn narrow_bf16([even, odd]: [Self; 2]) -> Self {
         // SAFETY: `bulk_avx512` runs only on a CPU with AVX-512 BW.
         unsafe {
-            let swap = _mm512_set4_epi32(0x0d0c_0f0e, 0x0908_0b0a, 0x0504_0706, 0x0100_0302);
-            [
-                _mm512_mask_shuffle_epi8(even, !LOW_BYTES, odd, swap),
-                _mm512_mask_shuffle_epi8(odd, LOW_BYTES, even, swap),
-            ]
+            let swap =
+                _mm512_set4_epi32(0x0d0c_0f0e, 0x0908_0b0a, 0x0504_0706, 0x0100_0302).opaque();
+            let one = _mm512_set1_epi16(1).opaque();
+            let low_halves = _mm512_movepi8_mask(_mm512_set1_epi32(0xffff).opaque());
+            let kept = _mm512_mask_shuffle_epi8(odd, low_halves, even, swap);
+            let dropped = _mm512_mask_shuffle_epi8(even, !low_halves, odd, swap);
+            let dropped = _mm512_or_si512(dropped, _mm512_and_si512(kept, one));
+            let up = _mm512_cmpgt_epu16_mask(dropped, _mm512_set1_epi16(i16::MIN));
+            _mm512_mask_add_epi16(kept, up, kept, one)
         }
     }
 }
