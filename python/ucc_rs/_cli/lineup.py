@@ -22,6 +22,9 @@ class Lineup:
     def __init__(self, ranks: int) -> None:
         memory = mmap.mmap(-1, ranks * _COUNTERS_PER_LINE * 8)
         self._arrivals = memoryview(memory).cast("q")[::_COUNTERS_PER_LINE]
+        # Yielding costs a rank its place in the scheduler's queue, which makes Gloo's threads
+        # stall more often. So ranks yield only if they have to share cores.
+        self._yields = ranks > len(os.sched_getaffinity(0))
 
     def time(self, rank: int, call: Callable[[], _Result]) -> tuple[float, _Result]:
         """Start `call` on all ranks together, and return this rank's seconds and result.
@@ -32,7 +35,8 @@ class Lineup:
         ready = arrivals[rank] + 1
         arrivals[rank] = ready
         while min(arrivals) < ready:
-            os.sched_yield()
+            if self._yields:
+                os.sched_yield()
 
         start = time.perf_counter_ns()
         result = call()
@@ -40,8 +44,8 @@ class Lineup:
 
         arrivals[rank] = ready + 1
         while min(arrivals) <= ready:
-            if time.perf_counter_ns() - end < _SPIN_NS:
-                os.sched_yield()
-            else:
+            if time.perf_counter_ns() - end > _SPIN_NS:
                 time.sleep(_NAP_SECONDS)
+            elif self._yields:
+                os.sched_yield()
         return (end - start) / 1e9, result
