@@ -1,0 +1,76 @@
+"""The `world` and `fresh` fixtures, through which tests reach real ranks."""
+
+import functools
+import os
+
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+from harness.job import Job  # noqa: E402
+from harness.placement import one_host  # noqa: E402
+
+# Every test that takes `world` runs on each of these, unless its marks narrow them.
+PLACEMENTS = [one_host(size) for size in (1, 2, 3, 4, 7)]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend", default="ucc_rs", help="run on another backend, to check a test itself"
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "ranks(*sizes): only worlds of these sizes")
+    config.addinivalue_line("markers", "one_host: only worlds whose ranks share memory")
+    os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+
+
+def pytest_generate_tests(metafunc):
+    if "world" not in metafunc.fixturenames:
+        return
+    placements = PLACEMENTS
+    if sizes := metafunc.definition.get_closest_marker("ranks"):
+        placements = [placement for placement in placements if placement.size in sizes.args]
+    if metafunc.definition.get_closest_marker("one_host"):
+        placements = [placement for placement in placements if placement.is_one_host]
+    metafunc.parametrize("world", placements, indirect=True, ids=lambda placement: placement.name)
+
+
+@pytest.fixture(scope="session")
+def new_job(pytestconfig, tmp_path_factory):
+    return functools.partial(
+        Job,
+        backend=pytestconfig.getoption("backend"),
+        new_folder=lambda: tmp_path_factory.mktemp("job"),
+    )
+
+
+@pytest.fixture(scope="session")
+def shared_jobs():
+    jobs = {}
+    yield jobs
+    for job in jobs.values():
+        job.stop()
+
+
+@pytest.fixture
+def world(request, shared_jobs, new_job):
+    """Long-lived ranks that have joined the world group. A test must leave that group healthy."""
+    if request.param not in shared_jobs:
+        shared_jobs[request.param] = new_job(request.param)
+    return shared_jobs[request.param]
+
+
+@pytest.fixture
+def fresh(new_job):
+    """Makes ranks for this test alone: `fresh(size, join=True, **environment)`."""
+    jobs = []
+
+    def start(size, *, join=True, **environment):
+        jobs.append(new_job(one_host(size, **environment), join=join))
+        return jobs[-1]
+
+    yield start
+    for job in jobs:
+        job.stop()

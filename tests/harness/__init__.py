@@ -1,0 +1,1 @@
+"""Runs test code on real ranks, and says what each call should produce."""
