@@ -1,1 +1,31 @@
-//! Collective communication.
+//! Collective communication between processes.
+//!
+//! The nouns are UCC's. A process has one *context*, which holds its connections and its
+//! background thread. A [`Team`] is an ordered group of processes, formed through a [`Store`].
+//! Each call posted on a team gives a [`Request`], which always ends: with the exact result, or
+//! with an [`Error`] that names the rank at fault.
+
+mod algorithm;
+mod buffer;
+mod call;
+mod context;
+mod dtype;
+mod error;
+mod message;
+mod progress;
+mod reduce;
+mod settings;
+mod shm;
+mod signature;
+mod team;
+#[cfg(all(test, not(loom)))]
+mod testing;
+
+pub use buffer::{Buffer, Buffers};
+pub use call::{Collective, Mode, Outcome, Owner, Plan, Step};
+pub use dtype::DType;
+pub use error::{Error, ErrorKind};
+pub use progress::Request;
+pub use reduce::{ReduceOp, vector_instructions};
+pub use settings::{Engine, Settings};
+pub use team::{Description, Store, Team, TeamSpec};

@@ -118,10 +118,7 @@ impl Format for bf16 {
     /// A bfloat16 is the upper half of a float32, so even and odd lanes widen without a shuffle.
     #[inline(always)]
     fn widen<V: Vector>(elements: V) -> [V; 2] {
-        [
-            elements.map(|pair: u32| pair << 16),
-            elements.map(|pair: u32| pair & 0xffff_0000),
-        ]
+        [elements.map(|pair: u32| pair << 16), elements.map(|pair: u32| pair & 0xffff_0000)]
     }
 
     #[inline(always)]

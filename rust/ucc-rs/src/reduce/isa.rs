@@ -54,20 +54,15 @@ impl Isa {
 
     pub(super) fn loops<R: Rule>(self) -> Loops {
         match self.0 {
-            Level::Scalar => Loops {
-                bulk: fold::tail::<R, Portable>,
-                tail: fold::tail::<R, Portable>,
-            },
+            Level::Scalar => {
+                Loops { bulk: fold::tail::<R, Portable>, tail: fold::tail::<R, Portable> }
+            }
             #[cfg(target_arch = "x86_64")]
-            Level::Avx2 => Loops {
-                bulk: super::x86::bulk_avx2::<R>,
-                tail: super::x86::tail::<R>,
-            },
+            Level::Avx2 => Loops { bulk: super::x86::bulk_avx2::<R>, tail: super::x86::tail::<R> },
             #[cfg(target_arch = "x86_64")]
-            Level::Avx512 => Loops {
-                bulk: super::x86::bulk_avx512::<R>,
-                tail: super::x86::tail::<R>,
-            },
+            Level::Avx512 => {
+                Loops { bulk: super::x86::bulk_avx512::<R>, tail: super::x86::tail::<R> }
+            }
             #[cfg(target_arch = "aarch64")]
             Level::Neon => Loops {
                 bulk: fold::bulk::<R, std::arch::aarch64::uint16x8_t>,

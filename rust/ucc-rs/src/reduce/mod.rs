@@ -75,11 +75,7 @@ impl Kernel {
             D::F64 | D::Complex128 => floats::loops::<f64>(isa, op),
             _ => None,
         }?;
-        Some(Self {
-            loops,
-            divisor,
-            element_size: dtype.size(),
-        })
+        Some(Self { loops, divisor, element_size: dtype.size() })
     }
 
     /// The size of one element in bytes.
@@ -104,12 +100,7 @@ impl Kernel {
         bytes: usize,
     ) {
         debug_assert!(!inputs.is_empty() && bytes.is_multiple_of(self.element_size));
-        let job = Job {
-            out,
-            copy,
-            inputs,
-            divisor: self.divisor,
-        };
+        let job = Job { out, copy, inputs, divisor: self.divisor };
         let split = bytes - bytes % BULK_STEP;
         let _mode = float_mode::Ieee::enter();
         // SAFETY: the caller vouches for the buffers, and an `Isa` exists only for instructions

@@ -31,10 +31,7 @@ impl Scalar {
             F16 | Complex32 => float(5, 10),
             F32 | Complex64 => float(8, 23),
             F64 | Complex128 => float(11, 52),
-            _ => Self::Integer {
-                bits,
-                signed: matches!(dtype, I8 | I16 | I32 | I64),
-            },
+            _ => Self::Integer { bits, signed: matches!(dtype, I8 | I16 | I32 | I64) },
         }
     }
 
@@ -125,11 +122,7 @@ impl Float {
             std::cmp::Ordering::Equal => f64::INFINITY,
             std::cmp::Ordering::Greater => f64::NAN,
         };
-        if bits & self.sign() == 0 {
-            value
-        } else {
-            -value
-        }
+        if bits & self.sign() == 0 { value } else { -value }
     }
 
     pub(super) fn encode(self, value: f64) -> u64 {
@@ -147,11 +140,6 @@ impl Float {
             let steps = (value.abs() / self.spacing(field)).round_ties_even() as u64;
             ((field - 1) << self.fraction) + steps
         };
-        magnitude
-            | if value.is_sign_negative() {
-                self.sign()
-            } else {
-                0
-            }
+        magnitude | if value.is_sign_negative() { self.sign() } else { 0 }
     }
 }

@@ -36,14 +36,7 @@ struct Case {
 
 impl Case {
     fn plain(dtype: DType, op: ReduceOp, divisor: usize, inputs: usize) -> Self {
-        Self {
-            dtype,
-            op,
-            divisor,
-            offsets: vec![0; inputs + 2],
-            out: inputs,
-            copy: None,
-        }
+        Self { dtype, op, divisor, offsets: vec![0; inputs + 2], out: inputs, copy: None }
     }
 
     fn pack(&self, lanes: &[u64]) -> Vec<u8> {
@@ -74,17 +67,10 @@ impl Case {
             // SAFETY: the buffers are disjoint and each holds `bytes` bytes of whole elements.
             unsafe { kernel.run(out, copy, &sources[..inputs.len()], bytes) };
             for (index, (got, want)) in buffers.iter().zip(&wanted).enumerate() {
-                let wrong = got
-                    .memory
-                    .iter()
-                    .zip(&want.memory)
-                    .position(|(a, b)| a != b);
+                let wrong = got.memory.iter().zip(&want.memory).position(|(a, b)| a != b);
                 let wrong = wrong.map(|at| at as isize - got.start as isize);
                 let isa = isa.name();
-                assert_eq!(
-                    wrong, None,
-                    "{isa}, buffer {index}, {bytes} bytes, {self:?}"
-                );
+                assert_eq!(wrong, None, "{isa}, buffer {index}, {bytes} bytes, {self:?}");
             }
         }
     }
@@ -146,19 +132,11 @@ fn every_kernel_matches_the_reference_at_any_length_alignment_and_aliasing() {
                 op,
                 divisor: rng.choice([count, count, 1, 3, 8, 300]).unwrap(),
                 offsets: (0..count + 2).map(|_| rng.usize(..spread)).collect(),
-                out: if rng.bool() {
-                    count
-                } else {
-                    rng.usize(..count)
-                },
+                out: if rng.bool() { count } else { rng.usize(..count) },
                 copy: [None, Some(count + 1), Some(rng.usize(..count))][rng.usize(..3)],
             };
             let lanes = bytes / scalar.size();
-            let input = |_| {
-                (0..lanes)
-                    .map(|_| draw(&mut rng, scalar, op, 2 * count))
-                    .collect()
-            };
+            let input = |_| (0..lanes).map(|_| draw(&mut rng, scalar, op, 2 * count)).collect();
             case.compare_with_reference(&(0..count).map(input).collect::<Vec<_>>());
         }
     }
@@ -233,11 +211,7 @@ fn results_are_those_worked_out_on_paper() {
 fn a_thread_that_flushes_denormals_gets_the_same_bits_and_keeps_its_setting() {
     use super::float_mode::register::{IEEE, SETTINGS, read, write};
 
-    let flush = if cfg!(target_arch = "x86_64") {
-        0x8040
-    } else {
-        1 << 24
-    };
+    let flush = if cfg!(target_arch = "x86_64") { 0x8040 } else { 1 << 24 };
     write(IEEE | flush);
     expect_everywhere(DType::F32, ReduceOp::Sum, &[1, 2], 3);
     expect_everywhere(DType::BF16, ReduceOp::Max, &[2, 1], 2);

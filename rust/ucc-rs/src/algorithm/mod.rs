@@ -1,0 +1,144 @@
+//! The collectives among the ranks of one host, and the choice between them.
+//!
+//! Each algorithm is a sequence of [`Rounds`]. Every rank takes every round, and every algorithm
+//! takes at least one, because the first carries the signature.
+
+mod all_to_all;
+mod reduce_scatter;
+mod reduce_sliced;
+mod reduce_whole;
+mod share;
+#[cfg(all(test, not(loom)))]
+mod tests;
+
+pub(crate) use all_to_all::all_to_all;
+pub(crate) use reduce_scatter::reduce_scatter;
+pub(crate) use share::share;
+
+use crate::reduce::Kernel;
+use crate::signature::Disagreement;
+use crate::{Buffer, Collective, Step};
+
+/// Parts of an outbox start on cache lines, which also keeps every element whole.
+const LINE: usize = 64;
+
+pub(crate) type Agreed<T = ()> = Result<T, Disagreement>;
+
+/// A transport on which, in each round, every rank publishes one outbox for all to read.
+pub(crate) trait Rounds {
+    fn rank(&self) -> usize;
+
+    fn size(&self) -> usize;
+
+    /// The most bytes that an outbox holds: at least a cache line for each rank.
+    fn capacity(&self) -> usize;
+
+    /// Whether ranks take turns on the cores, which makes a round expensive.
+    fn is_crowded(&self) -> bool;
+
+    /// The next round's outbox. It may be filled while the last round's inboxes are being read.
+    fn outbox(&mut self, bytes: usize) -> Buffer;
+
+    /// Ends this rank's use of the inboxes, and publishes its outbox (empty, if none was taken).
+    fn publish(&mut self, has_more: bool);
+
+    /// Waits for every rank to publish, and tells whether any of them has more.
+    async fn collect(&mut self) -> Agreed<bool>;
+
+    /// What `rank` published in the round last collected.
+    fn inbox(&self, rank: usize) -> Buffer;
+}
+
+/// Runs a checked step.
+pub(crate) async fn run(rounds: &mut impl Rounds, step: &Step) -> Agreed {
+    let rank = rounds.rank();
+    let only = |root: usize, buffer: Buffer| if rank == root { buffer } else { Buffer::EMPTY };
+    let size = rounds.size();
+    let kernel = |op| Kernel::new(step.dtype, op, size).expect("the step was checked");
+    match step.collective {
+        Collective::Barrier => barrier(rounds).await,
+        Collective::Broadcast { data, root } => {
+            let sink = |peer| if peer == root { data } else { Buffer::EMPTY };
+            share(rounds, only(root, data), sink).await
+        }
+        Collective::AllReduce { input, output, op } => {
+            reduce(rounds, input, output, kernel(op)).await
+        }
+        Collective::Reduce { input, output, op, root } => {
+            reduce(rounds, input, only(root, output), kernel(op)).await
+        }
+        Collective::AllGather { input, ref outputs } => {
+            share(rounds, input, |peer| outputs[peer]).await
+        }
+        Collective::ReduceScatter { ref inputs, output, op } => {
+            reduce_scatter(rounds, |peer| inputs[peer], output, kernel(op)).await
+        }
+        Collective::Gather { input, ref outputs, root } => {
+            let sink = |peer: usize| if rank == root { outputs[peer] } else { Buffer::EMPTY };
+            share(rounds, input, sink).await
+        }
+        Collective::Scatter { ref inputs, output, root } => {
+            let source = |peer: usize| if rank == root { inputs[peer] } else { Buffer::EMPTY };
+            let sink = |peer| if peer == root { output } else { Buffer::EMPTY };
+            all_to_all(rounds, source, sink).await
+        }
+        Collective::AllToAll { ref inputs, ref outputs } => {
+            all_to_all(rounds, |peer| inputs[peer], |peer| outputs[peer]).await
+        }
+    }
+}
+
+pub(crate) async fn barrier(rounds: &mut impl Rounds) -> Agreed {
+    rounds.publish(false);
+    rounds.collect().await.map(drop)
+}
+
+/// Reduces the inputs into the output of each rank whose output is not empty.
+pub(crate) async fn reduce(
+    rounds: &mut impl Rounds,
+    input: Buffer,
+    output: Buffer,
+    kernel: Kernel,
+) -> Agreed {
+    if slices_win(input.len(), rounds.size(), rounds.is_crowded()) {
+        reduce_sliced::reduce_sliced(rounds, input, output, kernel).await
+    } else {
+        reduce_whole::reduce_whole(rounds, input, output, kernel).await
+    }
+}
+
+/// Slices cost one round more, and save each rank `size - 2` reads of the buffer. The limits are
+/// where `ucc-rs bench --collective all_reduce` breaks even.
+fn slices_win(bytes: usize, size: usize, crowded: bool) -> bool {
+    let saved = bytes.saturating_mul(size.saturating_sub(2));
+    saved >= if crowded { 128 << 10 } else { 8 << 10 }
+}
+
+/// The bytes that each of `parts` parts may take of an outbox.
+fn part_capacity(rounds: &impl Rounds, parts: usize) -> usize {
+    rounds.capacity() / parts.max(1) / LINE * LINE
+}
+
+/// The part meant for `reader` in an outbox of `writer`, which has equal parts for all but itself.
+fn part_for(outbox: Buffer, size: usize, writer: usize, reader: usize) -> Buffer {
+    let stride = outbox.len() / (size - 1);
+    outbox.part(stride * (reader - usize::from(reader > writer)), stride)
+}
+
+/// The other ranks, starting with the next, so that readers spread over the writers.
+fn peers(rank: usize, size: usize) -> impl Iterator<Item = usize> {
+    (rank + 1..size).chain(0..rank)
+}
+
+/// Publishes, for each peer, what `source` has for it from `offset` on, up to `limit` bytes.
+fn deal(rounds: &mut impl Rounds, source: impl Fn(usize) -> Buffer, offset: usize, limit: usize) {
+    let (rank, size) = (rounds.rank(), rounds.size());
+    let longest = peers(rank, size).map(|peer| source(peer).len()).max().unwrap_or(0);
+    let stride = longest.saturating_sub(offset).min(limit);
+    let outbox = rounds.outbox(stride * (size - 1));
+    for peer in peers(rank, size) {
+        let piece = source(peer).window(offset, limit);
+        part_for(outbox, size, rank, peer).part(0, piece.len()).copy_from(piece);
+    }
+    rounds.publish(longest.max(source(rank).len()) > offset + limit);
+}

@@ -1,0 +1,147 @@
+//! The memory that algorithms work on. They touch it only through the methods here.
+
+use std::ptr::{self, NonNull};
+
+use smallvec::SmallVec;
+
+use crate::reduce::Kernel;
+
+/// One buffer for each rank of a team.
+pub type Buffers = SmallVec<[Buffer; 8]>;
+
+/// Where a buffer lives. It travels with the signature, and may differ between ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub(crate) enum MemoryKind {
+    Host,
+}
+
+/// A dense run of bytes that something else keeps alive.
+#[derive(Clone, Copy, Debug)]
+pub struct Buffer {
+    start: *mut u8,
+    len: usize,
+    kind: MemoryKind,
+}
+
+// SAFETY: the contract of `Buffer::host` lets any thread of the engine use the memory.
+unsafe impl Send for Buffer {}
+// SAFETY: as above; a `Buffer` has no state of its own that could be raced on.
+unsafe impl Sync for Buffer {}
+
+impl Buffer {
+    /// The buffer of no bytes.
+    pub const EMPTY: Self =
+        Self { start: NonNull::dangling().as_ptr(), len: 0, kind: MemoryKind::Host };
+
+    /// Describes `bytes` bytes of ordinary memory at `ptr`, which may have any alignment.
+    ///
+    /// # Safety
+    ///
+    /// Until the call that is given this buffer has ended, the memory must stay readable from any
+    /// thread, writable too if it is an output, and nothing else may write to it.
+    pub unsafe fn host(ptr: *mut u8, bytes: usize) -> Self {
+        if bytes == 0 { Self::EMPTY } else { Self { start: ptr, len: bytes, ..Self::EMPTY } }
+    }
+
+    /// The size in bytes.
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    /// Whether the buffer has no bytes.
+    pub fn is_empty(self) -> bool {
+        self.len == 0
+    }
+
+    pub(crate) fn kind(self) -> MemoryKind {
+        self.kind
+    }
+
+    /// The `len` bytes from `offset`, all of which must exist.
+    pub(crate) fn part(self, offset: usize, len: usize) -> Self {
+        assert!(offset <= self.len && len <= self.len - offset, "a part lies outside its buffer");
+        Self { start: self.start.wrapping_add(offset), len, ..self }
+    }
+
+    /// What the buffer has of the `len` bytes from `offset`: all, some or none.
+    pub(crate) fn window(self, offset: usize, len: usize) -> Self {
+        let offset = offset.min(self.len);
+        self.part(offset, len.min(self.len - offset))
+    }
+
+    /// Fills this buffer from the start of `source`.
+    pub(crate) fn copy_from(self, source: Self) {
+        let source = source.part(0, self.len);
+        if self.start != source.start {
+            // SAFETY: both hold `len` valid bytes by the contract of `host`.
+            unsafe { ptr::copy(source.start, self.start, self.len) }
+        }
+    }
+
+    /// Fills the start of this buffer from `bytes`.
+    pub(crate) fn write(self, bytes: &[u8]) {
+        let target = self.part(0, bytes.len());
+        // SAFETY: `target` holds that many valid bytes, and `bytes` is not written while borrowed.
+        unsafe { ptr::copy(bytes.as_ptr(), target.start, bytes.len()) }
+    }
+
+    /// The first `N` bytes.
+    pub(crate) fn read<const N: usize>(self) -> [u8; N] {
+        // SAFETY: `part` has checked that `N` valid bytes are there.
+        unsafe { self.part(0, N).start.cast::<[u8; N]>().read() }
+    }
+
+    /// A copy of the bytes.
+    pub(crate) fn to_vec(self) -> Vec<u8> {
+        // SAFETY: the bytes are valid, and nobody writes them during the copy.
+        unsafe { std::slice::from_raw_parts(self.start, self.len) }.to_vec()
+    }
+
+    /// Fills this buffer, and `copy` if given, with the reduction of `inputs` in their order.
+    /// Either may be exactly one of the inputs.
+    pub(crate) fn reduce(
+        self,
+        kernel: Kernel,
+        copy: Option<Self>,
+        inputs: impl Iterator<Item = Self>,
+    ) {
+        if self.is_empty() {
+            return;
+        }
+        let inputs: SmallVec<[*const u8; 16]> =
+            inputs.map(|input| input.part(0, self.len).start.cast_const()).collect();
+        assert!(!inputs.is_empty() && self.len.is_multiple_of(kernel.element_size()));
+        let copy = copy.map(|copy| copy.part(0, self.len).start);
+        // SAFETY: every pointer has `len` valid bytes, which is a whole number of elements.
+        unsafe { kernel.run(self.start, copy, &inputs, self.len) }
+    }
+}
+
+/// Memory of the engine's own, which lends itself out as a [`Buffer`].
+///
+/// Whoever takes the buffer keeps the `Scratch` for as long as the buffer is in use.
+pub(crate) struct Scratch(Buffer);
+
+impl Scratch {
+    pub(crate) fn new(bytes: Vec<u8>) -> Self {
+        let len = bytes.len();
+        let start = Box::into_raw(bytes.into_boxed_slice()).cast();
+        Self(Buffer { start, len, kind: MemoryKind::Host })
+    }
+
+    pub(crate) fn zeroed(len: usize) -> Self {
+        Self::new(vec![0; len])
+    }
+
+    pub(crate) fn buffer(&self) -> Buffer {
+        self.0
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        // SAFETY: this is the boxed slice that `new` took apart.
+        drop(unsafe { Box::from_raw(ptr::slice_from_raw_parts_mut(self.0.start, self.0.len)) });
+    }
+}

@@ -1,0 +1,71 @@
+//! What processes tell each other beside the data.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+
+/// Random, because pids repeat between containers and ranks between teams.
+pub(crate) type ProcessId = u128;
+
+/// The number by which a process knows one of its teams. Each member picks its own.
+pub(crate) type Port = u32;
+
+/// All that is needed to connect to a process. It travels only through the store.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Address {
+    pub(crate) id: ProcessId,
+    /// Proves that the caller has read the store, since anyone on the host can list the sockets.
+    pub(crate) token: u128,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Packet {
+    /// Wake up: a flag that you wait for has changed.
+    Bell,
+    /// The first packet of a connection: who calls, and the token of the process that is called.
+    Hello { caller: ProcessId, token: u128 },
+    /// For the team at `port`, from its rank `from`.
+    Team { port: Port, from: usize, notice: Notice },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Notice {
+    /// Comes with the descriptor of the sender's segment.
+    Segment,
+    /// The sender has mapped the receiver's segment, and closed the descriptor.
+    Mapped,
+    /// The sender takes no further part in the team.
+    Left(Departure),
+    /// Another team of the sender has failed, which explains it if the sender leaves soon.
+    Troubled(Error),
+    /// Asks for a [`Notice::Status`].
+    RollCall,
+    Status(Status),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Departure {
+    /// How many of the team's collectives the rank completed.
+    pub(crate) finished: u64,
+    /// The first cause, if it left because the team failed.
+    pub(crate) cause: Option<Error>,
+}
+
+/// Where a rank stands.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Status {
+    /// How many collectives it has posted on this team.
+    pub(crate) posted: u64,
+    /// Its last call on this team.
+    pub(crate) last_call: Option<String>,
+    /// A call that it has pending, on any team.
+    pub(crate) waiting_in: Option<Pending>,
+}
+
+/// A call that has not ended.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Pending {
+    pub(crate) call: String,
+    /// The global rank that it waits for, if it waits for just one.
+    pub(crate) peer: Option<usize>,
+}

@@ -1,0 +1,85 @@
+//! The connection to another process of this host, which all teams share.
+
+use std::collections::VecDeque;
+use std::os::fd::BorrowedFd;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::Mutex;
+use rustix::io::Errno;
+
+use super::fork::PrivateFd;
+use super::packet::{Packet, ProcessId};
+use super::socket::{self, Received};
+
+pub(crate) struct Peer {
+    /// Unset until the peer has shown this process's token.
+    pub(super) id: OnceLock<ProcessId>,
+    line: Mutex<Line>,
+    gone: AtomicBool,
+}
+
+struct Line {
+    socket: Option<PrivateFd>,
+    /// Packets that the socket had no room for, as happens when the peer is stopped.
+    backlog: VecDeque<Vec<u8>>,
+}
+
+fn encode(packet: &Packet) -> Vec<u8> {
+    postcard::to_stdvec(packet).expect("packets hold only plain data")
+}
+
+impl Peer {
+    pub(super) fn new(socket: PrivateFd) -> Self {
+        let line = Line { socket: Some(socket), backlog: VecDeque::new() };
+        Self { id: OnceLock::new(), line: Mutex::new(line), gone: AtomicBool::new(false) }
+    }
+
+    /// Whether the peer has closed its end. All that it sent has been delivered by then.
+    pub(crate) fn is_gone(&self) -> bool {
+        self.gone.load(Ordering::Acquire)
+    }
+
+    /// Wakes the peer's background thread. A full socket is already doing so.
+    pub(crate) fn ring(&self) {
+        _ = self.send_now(&Packet::Bell, None);
+    }
+
+    /// Sends a packet, now or as soon as there is room. It never blocks.
+    pub(crate) fn send(&self, packet: &Packet) {
+        self.line.lock().backlog.push_back(encode(packet));
+        self.flush();
+    }
+
+    /// Sends a packet ahead of any backlog, or says why not.
+    pub(crate) fn send_now(
+        &self,
+        packet: &Packet,
+        fd: Option<BorrowedFd<'_>>,
+    ) -> Result<(), Errno> {
+        socket::send(self.line.lock().socket.as_ref().ok_or(Errno::PIPE)?, &encode(packet), fd)
+    }
+
+    pub(super) fn flush(&self) {
+        let Line { socket, backlog } = &mut *self.line.lock();
+        while let Some(bytes) = backlog.front() {
+            let sent = socket.as_ref().map(|socket| socket::send(socket, bytes, None));
+            if let Some(Err(Errno::AGAIN | Errno::NOBUFS | Errno::NOMEM)) = sent {
+                return;
+            }
+            backlog.pop_front();
+        }
+    }
+
+    pub(super) fn receive(&self, bytes: &mut [u8]) -> Received {
+        let line = self.line.lock();
+        line.socket.as_ref().map_or(Received::Closed, |socket| socket::receive(socket, bytes))
+    }
+
+    /// Closes this end, and returns the socket for the caller to stop watching.
+    pub(super) fn close(&self) -> Option<PrivateFd> {
+        // Pairs with the load in `is_gone`.
+        self.gone.store(true, Ordering::Release);
+        self.line.lock().socket.take()
+    }
+}

@@ -1,0 +1,77 @@
+//! What a failed call reports.
+
+use std::fmt::Display;
+
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
+use serde::{Deserialize, Serialize};
+
+/// The class of an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument or a setting is wrong on this rank.
+    Invalid,
+    /// Ranks disagree about a call.
+    Mismatch,
+    /// A rank did not arrive in time.
+    Timeout,
+    /// A rank that the call depends on has died or left.
+    PeerLost,
+    /// The team was aborted or closed.
+    Closed,
+    /// The user interrupted the call.
+    Interrupted,
+    /// The operating system, the store or a library failed.
+    System,
+}
+
+/// Why a call failed. The message says what happened, where, and what to do.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into() }
+    }
+
+    /// A failed system call, with the limit behind it where there is one.
+    pub(crate) fn os(action: &str, errno: Errno) -> Self {
+        let limit = |resource| match getrlimit(resource).current {
+            Some(value) => value.to_string(),
+            None => "unlimited".to_owned(),
+        };
+        let cure = match errno {
+            Errno::MFILE | Errno::TOOMANYREFS => format!(
+                " The process is out of file descriptors: raise `ulimit -n` (now {}).",
+                limit(Resource::Nofile)
+            ),
+            Errno::NFILE => " The host is out of file descriptors: raise fs.file-max.".to_owned(),
+            Errno::NOMEM | Errno::NOSPC | Errno::FAULT => format!(
+                " The process is out of memory: raise `ulimit -v` (now {} bytes), the container's \
+                 memory limit or vm.max_map_count.",
+                limit(Resource::As)
+            ),
+            Errno::FBIG => format!(
+                " Shared memory counts as a file: raise `ulimit -f` (now {} bytes).",
+                limit(Resource::Fsize)
+            ),
+            _ => String::new(),
+        };
+        Self::new(ErrorKind::System, format!("cannot {action}: {errno}.{cure}"))
+    }
+
+    /// The class of this error.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// The same error, with its place in front.
+    pub(crate) fn at(&self, place: impl Display) -> Self {
+        Self::new(self.kind, format!("{place}: {}", self.message))
+    }
+}

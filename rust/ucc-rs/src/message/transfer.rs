@@ -1,0 +1,79 @@
+//! One posted send or receive.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::progress::Completion;
+use crate::team::{Call, Health};
+use crate::{Buffer, Error, ErrorKind, Owner};
+
+pub(crate) struct Transfer {
+    pub(super) call: Call,
+    pub(super) data: Buffer,
+    /// How many bytes have been written or read.
+    pub(super) moved: usize,
+    pub(super) timeout: Duration,
+    /// When it was posted, or last moved.
+    pub(super) since: Instant,
+    pub(super) owner: Box<dyn Owner>,
+    completion: Arc<Completion>,
+}
+
+impl Transfer {
+    pub(crate) fn new(
+        call: Call,
+        data: Buffer,
+        timeout: Duration,
+        owner: Box<dyn Owner>,
+        completion: Arc<Completion>,
+    ) -> Self {
+        Self { call, data, moved: 0, timeout, since: Instant::now(), owner, completion }
+    }
+
+    /// The other rank, unless this receives from any.
+    pub(super) fn peer(&self) -> Option<usize> {
+        match self.call {
+            Call::Send { peer, .. } => Some(peer),
+            Call::Recv { peer, .. } => peer,
+            Call::Collective { .. } => None,
+        }
+    }
+
+    pub(super) fn tag(&self) -> u32 {
+        match self.call {
+            Call::Send { tag, .. } | Call::Recv { tag, .. } => tag,
+            Call::Collective { .. } => 0,
+        }
+    }
+
+    pub(super) fn sequence(&self) -> u64 {
+        match self.call {
+            Call::Send { sequence, .. }
+            | Call::Recv { sequence, .. }
+            | Call::Collective { sequence, .. } => sequence,
+        }
+    }
+
+    /// Whether this receive takes a message from `sender` with `tag`.
+    pub(super) fn wants(&self, sender: usize, tag: u32) -> bool {
+        self.tag() == tag && self.peer().is_none_or(|peer| peer == sender)
+    }
+
+    /// Counts `bytes` more as moved, and tells whether that was all.
+    pub(super) fn advance(&mut self, bytes: usize) -> bool {
+        self.moved += bytes;
+        self.since = Instant::now();
+        self.moved == self.data.len()
+    }
+
+    pub(super) fn succeed(mut self, health: &Health, sender: Option<usize>) {
+        match self.owner.finish() {
+            Ok(()) => self.completion.end(self.owner, Ok(sender)),
+            Err(reason) => self.fail(health, &Error::new(ErrorKind::System, reason)),
+        }
+    }
+
+    pub(super) fn fail(self, health: &Health, cause: &Error) {
+        self.completion.end(self.owner, Err(cause.at(health.roster.place(self.call))));
+    }
+}

@@ -1,0 +1,39 @@
+//! How long a blocked thread keeps its core before it sleeps.
+
+use std::time::Duration;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Patience {
+    /// Until then it spins.
+    spin: Duration,
+    /// Until then it offers its core to others between looks.
+    linger: Duration,
+}
+
+impl Patience {
+    /// For ranks with a core each. Sleeping and waking costs about 50 µs, which a wait of a
+    /// millisecond no longer notices.
+    pub(crate) const ROOMY: Self =
+        Self { spin: Duration::from_micros(20), linger: Duration::from_millis(1) };
+
+    /// For ranks that outnumber their cores: the rank that is waited for may need this very core.
+    pub(crate) const CROWDED: Self = Self { spin: Duration::ZERO, ..Self::ROOMY };
+
+    /// For ranks that outnumber a CPU quota, where even a yielding loop spends the others' time.
+    pub(crate) const RATIONED: Self = Self { spin: Duration::ZERO, linger: Duration::ZERO };
+
+    /// The background thread competes with the computation that it is meant to overlap.
+    pub(crate) fn in_background(self) -> Self {
+        Self { linger: self.spin * 2, spin: self.spin * 2 }
+    }
+
+    /// Lets a moment pass, or returns false if a thread that has been blocked so long should sleep.
+    pub(crate) fn bide(self, blocked: Duration) -> bool {
+        if blocked < self.spin {
+            std::hint::spin_loop();
+        } else if blocked < self.linger {
+            std::thread::yield_now();
+        }
+        blocked < self.linger
+    }
+}

@@ -1,0 +1,102 @@
+//! The caller's handle on a posted call.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+
+use super::Lane;
+use crate::{Error, ErrorKind, Outcome, Owner};
+
+/// Where the driver leaves a call's outcome.
+#[derive(Default)]
+pub(crate) struct Completion {
+    outcome: OnceLock<Outcome>,
+    sleepers: Mutex<()>,
+    ended: Condvar,
+}
+
+impl Completion {
+    pub(crate) fn end(&self, owner: Box<dyn Owner>, outcome: Outcome) {
+        owner.end(&outcome);
+        self.outcome.get_or_init(|| outcome);
+        // A waiter that saw no outcome holds this lock until it sleeps.
+        drop(self.sleepers.lock());
+        self.ended.notify_all();
+    }
+
+    fn has_ended(&self) -> bool {
+        self.outcome.get().is_some()
+    }
+}
+
+/// A call that has been posted. Dropping this does not cancel it.
+pub struct Request {
+    lane: Arc<Lane>,
+    completion: Arc<Completion>,
+    sequence: u64,
+    /// Whether a wait has slept until its limit. Later waits then sleep without spinning first.
+    is_slow: AtomicBool,
+}
+
+impl Request {
+    pub(crate) fn new(lane: Arc<Lane>, completion: Arc<Completion>, sequence: u64) -> Self {
+        Self { lane, completion, sequence, is_slow: AtomicBool::new(false) }
+    }
+
+    /// The call's number, from 1, among its team's collectives or among its messages.
+    pub fn sequence(&self) -> u64 {
+        self.sequence
+    }
+
+    /// How the call ended, if it has.
+    pub fn outcome(&self) -> Option<&Outcome> {
+        if !self.lane.generation.is_current() {
+            self.completion.outcome.get_or_init(|| Err(in_forked_child()));
+        }
+        self.completion.outcome.get()
+    }
+
+    /// Whether the call has ended. It makes some progress, and never waits for a peer.
+    pub fn test(&self) -> bool {
+        if self.outcome().is_none() {
+            self.lane.nudge();
+        }
+        self.completion.has_ended()
+    }
+
+    /// Waits at most `limit` for the call to end, and tells whether it has.
+    pub fn wait(&self, limit: Duration) -> bool {
+        let completion = &*self.completion;
+        if self.outcome().is_some() {
+            return true;
+        }
+        let deadline = Instant::now().checked_add(limit);
+        if !self.is_slow.load(Relaxed) {
+            self.lane.attend(|| completion.has_ended(), deadline);
+        }
+        let mut sleepers = completion.sleepers.lock();
+        while !completion.has_ended() {
+            match deadline {
+                None => completion.ended.wait(&mut sleepers),
+                Some(deadline) if Instant::now() < deadline => {
+                    completion.ended.wait_until(&mut sleepers, deadline);
+                }
+                Some(_) => {
+                    self.is_slow.store(true, Relaxed);
+                    return false;
+                }
+            }
+        }
+        true
+    }
+}
+
+pub(crate) fn in_forked_child() -> Error {
+    Error::new(
+        ErrorKind::Closed,
+        "this process was forked from the one that made the group, and cannot use it. \
+         Communicate from the parent, or make a new group here.",
+    )
+}

@@ -1,0 +1,118 @@
+//! The segments of a team's ranks on this host, and where things lie in them.
+
+use std::sync::Arc;
+
+use super::Segment;
+use super::flag::Bell;
+use crate::context::Peer;
+
+/// Words with different writers lie this far apart, because CPUs fetch cache lines in pairs.
+const APART: usize = 128;
+
+/// A multiple of the page size on every supported CPU.
+const PAGE: usize = 64 << 10;
+
+/// The cache line in front of a slot's outbox, which holds the flag and the signature.
+pub(super) const SLOT_HEADER: usize = 64;
+
+/// The address space kept for each ring. Only what is used is ever allocated.
+pub(super) const RING_SPACE: usize = 512 << 10;
+
+/// What a sleeping rank wants to be woken for.
+#[derive(Clone, Copy)]
+pub(crate) enum Topic {
+    Collectives,
+    Messages,
+}
+
+/// The offsets in a segment: bells, ring counters, two slots, and a ring to each rank.
+#[derive(Clone, Copy)]
+pub(crate) struct Layout {
+    pub(super) size: usize,
+    pub(super) capacity: usize,
+    pub(super) crowded: bool,
+}
+
+impl Layout {
+    /// The layout for `size` ranks, which are `crowded` if they outnumber their cores.
+    pub(crate) fn new(size: usize, crowded: bool) -> Self {
+        // With a core each, an outbox and a peer's should stay in L2 beside the user's chunk.
+        // Where ranks take turns, a round costs context switches, so fewer and larger win.
+        let base = if crowded { 1 << 20 } else { 256 << 10 };
+        Self { size, capacity: (size * (16 << 10)).clamp(base, 2 << 20), crowded }
+    }
+
+    #[cfg(all(test, not(loom)))]
+    pub(crate) fn with_capacity(self, capacity: usize) -> Self {
+        Self { capacity, ..self }
+    }
+
+    fn bell(self, topic: Topic) -> usize {
+        topic as usize * APART
+    }
+
+    /// How far the owner has written in its ring to `peer`.
+    pub(super) fn ring_tail(self, peer: usize) -> usize {
+        (2 + 2 * peer) * APART
+    }
+
+    /// How far the owner has read in `peer`'s ring.
+    pub(super) fn ring_head(self, peer: usize) -> usize {
+        self.ring_tail(peer) + APART
+    }
+
+    pub(super) fn slot(self, index: usize) -> usize {
+        self.ring_tail(self.size) + index * (SLOT_HEADER + self.capacity).next_multiple_of(APART)
+    }
+
+    /// The bytes that are allocated from the start, which is all that collectives ever use.
+    pub(crate) fn fixed_bytes(self) -> usize {
+        self.slot(2).next_multiple_of(PAGE)
+    }
+
+    pub(super) fn ring(self, peer: usize) -> usize {
+        self.fixed_bytes() + peer * RING_SPACE
+    }
+
+    pub(crate) fn len(self) -> usize {
+        self.ring(self.size)
+    }
+}
+
+/// One rank of this host.
+pub(crate) struct Neighbour {
+    pub(crate) segment: Arc<Segment>,
+    /// The connection to wake it by, unless it is this process.
+    pub(crate) peer: Option<Arc<Peer>>,
+}
+
+/// One rank's view of its team on this host. Ranks here count from 0 within the host.
+pub(crate) struct Host {
+    pub(crate) rank: usize,
+    pub(crate) layout: Layout,
+    pub(crate) neighbours: Vec<Neighbour>,
+}
+
+impl Host {
+    pub(super) fn segment(&self, rank: usize) -> &Segment {
+        &self.neighbours[rank].segment
+    }
+
+    /// Asks to be woken for `topic`, or stops asking.
+    pub(crate) fn set_bell(&self, topic: Topic, wanted: bool) {
+        self.segment(self.rank).bell(self.layout.bell(topic)).set(wanted);
+    }
+
+    /// Wakes those of `ranks` that sleep. Follows every change of a flag that they may wait for.
+    pub(super) fn wake(&self, topic: Topic, ranks: impl IntoIterator<Item = usize>) {
+        Bell::after_publishing();
+        for rank in ranks {
+            let Neighbour { segment, peer } = &self.neighbours[rank];
+            if let Some(peer) = peer
+                && segment.bell(self.layout.bell(topic)).claim()
+            {
+                peer.ring();
+            }
+        }
+    }
+}

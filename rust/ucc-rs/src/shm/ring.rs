@@ -1,0 +1,148 @@
+//! A queue of frames from each rank of a host to each other, itself included.
+//!
+//! A ring lies in its writer's segment. The reader has that mapped, so a frame outlives its writer.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use super::host::RING_SPACE;
+use super::{Host, Topic};
+use crate::{Buffer, Error};
+
+/// The bytes of a frame that its user fills, in front of the payload.
+pub(crate) const FRAME_HEADER: usize = 24;
+
+/// A frame starts on a cache line, with the payload's length and then the header.
+const LINE: usize = 64;
+const HEADER_AT: usize = 8;
+const INLINE_AT: usize = HEADER_AT + FRAME_HEADER;
+
+/// In place of a length: the next frame is at the start of the ring.
+const WRAP: u64 = u64::MAX;
+
+/// Rings get their full space until a process has used this much, and [`SMALL_RING`] after that.
+const BUDGET: usize = 32 << 20;
+
+/// Holds two of the largest frames, so that one fits wherever the last ended.
+const SMALL_RING: usize = 192 << 10;
+
+static ALLOCATED: AtomicUsize = AtomicUsize::new(0);
+
+/// Positions count bytes from the ring's first use, and never wrap.
+#[derive(Clone, Copy, Default)]
+struct Ends {
+    /// The size of the ring to the peer, or 0 before its first use.
+    capacity: usize,
+    written: usize,
+    /// How far the peer had read when last asked.
+    freed: usize,
+    read: usize,
+}
+
+pub(crate) struct Rings {
+    host: Arc<Host>,
+    ends: Vec<Ends>,
+}
+
+/// Where in its frame a payload starts, and the size of the whole frame.
+fn frame_shape(payload: usize) -> (usize, usize) {
+    let at = if INLINE_AT + payload <= LINE { INLINE_AT } else { LINE };
+    (at, (at + payload).next_multiple_of(LINE))
+}
+
+impl Rings {
+    pub(crate) fn new(host: Arc<Host>) -> Self {
+        Self { ends: vec![Ends::default(); host.layout.size], host }
+    }
+
+    pub(crate) fn allocated(&self) -> usize {
+        self.ends.iter().map(|ends| ends.capacity).sum()
+    }
+
+    pub(crate) fn set_bell(&self, wanted: bool) {
+        self.host.set_bell(Topic::Messages, wanted);
+    }
+
+    /// Appends a frame to the ring to `peer`, unless it is full.
+    pub(crate) fn write(
+        &mut self,
+        peer: usize,
+        header: [u8; FRAME_HEADER],
+        payload: Buffer,
+    ) -> Result<bool, Error> {
+        if self.ends[peer].capacity == 0 {
+            self.allocate(peer)?;
+        }
+        let Host { rank, layout, .. } = *self.host;
+        let ends = &mut self.ends[peer];
+        let (payload_at, len) = frame_shape(payload.len());
+        let to_end = ends.capacity - ends.written % ends.capacity;
+        let skipped = if len > to_end { to_end } else { 0 };
+        let tail = ends.written + skipped + len;
+        if tail - ends.freed > ends.capacity {
+            ends.freed = self.host.segment(peer).flag(layout.ring_head(rank)).read() as usize;
+            if tail - ends.freed > ends.capacity {
+                return Ok(false);
+            }
+        }
+        let mine = self.host.segment(rank);
+        let ring = mine.buffer(layout.ring(peer), ends.capacity);
+        if skipped > 0 {
+            ring.part(ends.capacity - skipped, LINE).write(&WRAP.to_le_bytes());
+        }
+        let frame = ring.part((tail - len) % ends.capacity, len);
+        frame.write(&(payload.len() as u64).to_le_bytes());
+        frame.part(HEADER_AT, FRAME_HEADER).write(&header);
+        frame.part(payload_at, payload.len()).copy_from(payload);
+        ends.written = tail;
+        mine.flag(layout.ring_tail(peer)).publish(tail as u64);
+        self.host.wake(Topic::Messages, [peer]);
+        Ok(true)
+    }
+
+    /// Hands the next frame from `peer` to `reader`, if there is one, and then frees it.
+    pub(crate) fn read<T>(
+        &mut self,
+        peer: usize,
+        reader: impl FnOnce([u8; FRAME_HEADER], Buffer) -> T,
+    ) -> Option<T> {
+        let Host { rank, layout, .. } = *self.host;
+        let (theirs, read) = (self.host.segment(peer), &mut self.ends[peer].read);
+        if theirs.flag(layout.ring_tail(rank)).read() == *read as u64 {
+            return None;
+        }
+        let capacity = theirs.flag(layout.ring_tail(rank) + 8).read() as usize;
+        let ring = theirs.buffer(layout.ring(rank), capacity);
+        let length_at = |read: usize| u64::from_le_bytes(ring.part(read % capacity, 8).read());
+        if length_at(*read) == WRAP {
+            *read = read.next_multiple_of(capacity);
+        }
+        let payload = length_at(*read) as usize;
+        let (payload_at, len) = frame_shape(payload);
+        let frame = ring.part(*read % capacity, len);
+        let value =
+            reader(frame.part(HEADER_AT, FRAME_HEADER).read(), frame.part(payload_at, payload));
+        *read += len;
+        self.host.segment(rank).flag(layout.ring_head(peer)).publish(*read as u64);
+        self.host.wake(Topic::Messages, [peer]);
+        Some(value)
+    }
+
+    fn allocate(&mut self, peer: usize) -> Result<(), Error> {
+        let Host { rank, layout, .. } = *self.host;
+        let spent = ALLOCATED.load(Ordering::Relaxed);
+        let capacity = if spent + RING_SPACE <= BUDGET { RING_SPACE } else { SMALL_RING };
+        let mine = self.host.segment(rank);
+        mine.populate(layout.ring(peer), capacity)?;
+        mine.flag(layout.ring_tail(peer) + 8).publish(capacity as u64);
+        ALLOCATED.fetch_add(capacity, Ordering::Relaxed);
+        self.ends[peer].capacity = capacity;
+        Ok(())
+    }
+}
+
+impl Drop for Rings {
+    fn drop(&mut self) {
+        ALLOCATED.fetch_sub(self.allocated(), Ordering::Relaxed);
+    }
+}

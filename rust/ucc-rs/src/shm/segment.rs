@@ -1,0 +1,104 @@
+//! A mapped `memfd`. It has no name, so it vanishes with the last process that maps it.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::ptr;
+
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::io::Errno;
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+use super::flag::{Bell, Flag};
+use crate::context::Generation;
+use crate::{Buffer, Error};
+
+pub(crate) struct Segment {
+    start: *mut u8,
+    len: usize,
+    generation: Generation,
+}
+
+// SAFETY: the mapping belongs to no thread, and flags order all access to it.
+unsafe impl Send for Segment {}
+// SAFETY: as above.
+unsafe impl Sync for Segment {}
+
+impl Segment {
+    /// A new segment of zeros, and the descriptor by which others can map it.
+    pub(crate) fn create(len: usize) -> Result<(Self, OwnedFd), Error> {
+        let open = || {
+            let fd = fs::memfd_create("ucc_rs", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+            fs::ftruncate(&fd, len as u64)?;
+            // A segment that cannot shrink cannot raise SIGBUS in those who map it.
+            fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+            Ok(fd)
+        };
+        let fd = open().map_err(|errno| Error::os("create shared memory", errno))?;
+        Ok((Self::map(&fd)?, fd))
+    }
+
+    pub(crate) fn map(fd: impl AsFd) -> Result<Self, Error> {
+        let failed = |errno| Error::os("map shared memory", errno);
+        let len = fs::fstat(&fd).map_err(failed)?.st_size as usize;
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel picks the address, so nothing is mapped over.
+        let start = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, fd, 0) }
+            .map_err(failed)?;
+        // Forked workers must not keep the memory alive, and a core dump must not fault it all in.
+        for advice in [Advice::LinuxDontFork, Advice::LinuxDontDump] {
+            // SAFETY: the range is the mapping just made, and neither advice changes its content.
+            let _ = unsafe { mm::madvise(start, len, advice) };
+        }
+        Ok(Self { start: start.cast(), len, generation: Generation::current() })
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Allocates a page-aligned range now, so that a lack of memory is an error and not a signal.
+    pub(crate) fn populate(&self, offset: usize, len: usize) -> Result<(), Error> {
+        let start = self.at(offset, len).cast();
+        // SAFETY: the range is inside the mapping, and populating does not change its content.
+        match unsafe { mm::madvise(start, len, Advice::LinuxPopulateWrite) } {
+            // Kernels before 5.14 do not know this advice, and allocate on first touch.
+            Ok(()) | Err(Errno::INVAL) => Ok(()),
+            Err(errno) => Err(Error::os("allocate shared memory", errno)),
+        }
+    }
+
+    /// Some of the bytes. The caller keeps the segment for as long as it uses them.
+    pub(crate) fn buffer(&self, offset: usize, len: usize) -> Buffer {
+        // SAFETY: the range is mapped, and flags give it one writer at a time.
+        unsafe { Buffer::host(self.at(offset, len), len) }
+    }
+
+    pub(super) fn flag(&self, offset: usize) -> &Flag {
+        // SAFETY: `word` is aligned and mapped, and a flag is one atomic for which any bits do.
+        unsafe { &*self.word(offset).cast() }
+    }
+
+    pub(super) fn bell(&self, offset: usize) -> &Bell {
+        // SAFETY: as for `flag`.
+        unsafe { &*self.word(offset).cast() }
+    }
+
+    fn word(&self, offset: usize) -> *mut u8 {
+        assert!(offset.is_multiple_of(8));
+        self.at(offset, 8)
+    }
+
+    fn at(&self, offset: usize, len: usize) -> *mut u8 {
+        assert!(offset <= self.len && len <= self.len - offset, "a range lies outside its segment");
+        self.start.wrapping_add(offset)
+    }
+}
+
+impl Drop for Segment {
+    fn drop(&mut self) {
+        // A forked child never had the mapping, and may have put something else there.
+        if self.generation.is_current() {
+            // SAFETY: this is the whole mapping, and whoever borrowed from it is done.
+            let _ = unsafe { mm::munmap(self.start.cast(), self.len) };
+        }
+    }
+}

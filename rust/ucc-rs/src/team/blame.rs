@@ -1,0 +1,137 @@
+//! Turns what is known about a failure into the error that names the rank at fault.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::roster::{MOST_NAMED, Roster};
+use crate::context::Status;
+use crate::signature::Signature;
+use crate::{Error, ErrorKind};
+
+/// Shows each side of a disagreement, the smallest first.
+pub(super) fn mismatch(roster: &Roster, signatures: &[(usize, Signature)]) -> Error {
+    let mut sides: Vec<(Signature, Vec<usize>)> = Vec::new();
+    for &(rank, signature) in signatures {
+        match sides.iter_mut().find(|(side, _)| side.matches(signature)) {
+            Some((_, ranks)) => ranks.push(rank),
+            None => sides.push((signature, vec![rank])),
+        }
+    }
+    sides.sort_by_key(|(_, ranks)| ranks.len());
+    let shown = sides.iter().take(MOST_NAMED).map(|(signature, ranks)| {
+        format!("{} {}", roster.label_all(ranks), signature.describe(|root| roster.global(root)))
+    });
+    let message = format!(
+        "{}. Every rank must make the same call, with the same size, dtype, root and reduce op.",
+        Vec::from_iter(shown).join("; ")
+    );
+    Error::new(ErrorKind::Mismatch, message)
+}
+
+/// Finds the pair that disagrees. `counts[a][b]` is what `a` sends to `b` and expects from it.
+pub(super) fn uneven_counts(roster: &Roster, counts: &[Vec<(usize, usize)>]) -> Error {
+    let ranks = || 0..counts.len();
+    let mut pairs = ranks().flat_map(|from| ranks().map(move |to| (from, to)));
+    let side = match pairs.find(|&(from, to)| counts[from][to].0 != counts[to][from].1) {
+        Some((from, to)) => format!(
+            "{} sends {} elements to {}, which expects {}",
+            roster.label(from),
+            counts[from][to].0,
+            roster.label(to),
+            counts[to][from].1
+        ),
+        None => "the ranks' sizes differ".to_owned(),
+    };
+    Error::new(ErrorKind::Mismatch, format!("{side}. Each pair of ranks must agree on its sizes."))
+}
+
+pub(super) fn died(roster: &Roster, rank: usize) -> Error {
+    let message = format!(
+        "{} died: it crashed or was killed. Its own log, or its host's, says why.",
+        roster.label(rank)
+    );
+    Error::new(ErrorKind::PeerLost, message)
+}
+
+pub(super) fn left(roster: &Roster, rank: usize) -> Error {
+    let message = format!(
+        "{} exited or destroyed the group without taking part. Look for an error in its log.",
+        roster.label(rank)
+    );
+    Error::new(ErrorKind::PeerLost, message)
+}
+
+pub(super) fn aborted(roster: &Roster) -> Error {
+    Error::new(ErrorKind::Closed, format!("{} aborted the group.", roster.label(roster.rank)))
+}
+
+/// What a call that timed out was waiting for.
+#[derive(Clone, Copy)]
+pub(crate) enum Awaited {
+    /// Every rank, to post this collective.
+    Collective(u64),
+    /// One rank or any, to match a message.
+    Message(Option<usize>),
+}
+
+/// Lists the missing ranks from the answers to a roll call, the likeliest first cause first.
+///
+/// `last_seen` is the last collective that all ranks are known to have entered.
+pub(super) fn timeout(
+    roster: &Roster,
+    limit: Duration,
+    awaited: Awaited,
+    answers: &BTreeMap<usize, Status>,
+    last_seen: Option<String>,
+) -> Error {
+    let others = (0..roster.size()).filter(|&rank| rank != roster.rank);
+    let mut missing: Vec<usize> = match awaited {
+        Awaited::Collective(sequence) => {
+            others.filter(|rank| answers.get(rank).is_none_or(|s| s.posted < sequence)).collect()
+        }
+        Awaited::Message(None) => others.collect(),
+        Awaited::Message(Some(peer)) => vec![peer],
+    };
+    // A rank may be late only because it waits for another.
+    let mut next = 0;
+    while let Some(rank) = missing.get(next) {
+        next += 1;
+        let Some(call) = answers.get(rank).and_then(|s| s.waiting_in.as_ref()) else { continue };
+        let holds_it_up = |other: &usize| match call.peer {
+            Some(global) => roster.global(*other) == global,
+            None => !answers.contains_key(other),
+        };
+        let more = (0..roster.size()).filter(|r| *r != roster.rank && !missing.contains(r));
+        missing.extend(Vec::from_iter(more.filter(holds_it_up)));
+    }
+    missing.sort_by_key(|rank| answers.get(rank).map(|status| status.waiting_in.is_some()));
+
+    let mut lines = Vec::from_iter(missing.iter().take(MOST_NAMED).map(|&rank| {
+        let who = roster.label(rank);
+        let seen = |call: &Option<String>| match call {
+            Some(call) => format!("was last seen in {call}"),
+            None => "has not been seen in any call on this group".to_owned(),
+        };
+        match answers.get(&rank) {
+            None if rank == roster.rank => format!("{who}, this rank, never posted the other half"),
+            None => format!("{who} does not answer (stopped, or cut off) and {}", seen(&last_seen)),
+            Some(Status { last_call, waiting_in: None, .. }) => {
+                format!("{who} is late and {}", seen(last_call))
+            }
+            Some(Status { waiting_in: Some(pending), .. }) => {
+                format!("{who} is itself waiting in {}", pending.call)
+            }
+        }
+    }));
+    if let Some(rest) = missing.get(MOST_NAMED..).filter(|rest| !rest.is_empty()) {
+        lines.push(format!("also {}", roster.label_all(rest)));
+    }
+    let finding = match lines.is_empty() {
+        true => "Every rank has posted the call and answers, but its data does not move".to_owned(),
+        false => format!("Missing: {}", lines.join("; ")),
+    };
+    let message = format!(
+        "timed out after {limit:?}. {finding}. If this wait is normal, raise the group's timeout."
+    );
+    Error::new(ErrorKind::Timeout, message)
+}

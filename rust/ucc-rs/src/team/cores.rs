@@ -1,0 +1,60 @@
+//! Whether the ranks of a host have a core each.
+
+use std::collections::BTreeSet;
+
+use rustix::thread::{CpuSet, sched_getaffinity};
+use serde::{Deserialize, Serialize};
+
+use crate::progress::Patience;
+
+/// The CPUs that one rank may use.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Cores {
+    affinity: Vec<u16>,
+    /// The cgroup's quota in CPUs, where it is tighter than the affinity.
+    quota: Option<usize>,
+}
+
+impl Cores {
+    pub(super) fn mine() -> Self {
+        let mask = sched_getaffinity(None).unwrap_or_default();
+        let affinity = (0..CpuSet::MAX_CPU).filter(|&cpu| mask.is_set(cpu)).map(|cpu| cpu as u16);
+        let affinity = Vec::from_iter(affinity);
+        let usable = std::thread::available_parallelism().map(usize::from).ok();
+        Self { quota: usable.filter(|&usable| usable < affinity.len()), affinity }
+    }
+
+    /// How `processes` processes should wait, of which those in this team may use `cores`.
+    pub(super) fn patience(cores: &[&Self], processes: usize) -> Patience {
+        let cpus: BTreeSet<u16> = cores.iter().flat_map(|c| c.affinity.iter().copied()).collect();
+        // Pinned ranks share their cores with no rank outside the team.
+        let is_pinned = cores.iter().map(|c| c.affinity.len()).sum::<usize>() == cpus.len();
+        let rivals = if is_pinned && cores.len() > 1 { cores.len() } else { processes };
+        if cores.iter().any(|c| c.quota.is_some_and(|quota| quota < processes)) {
+            Patience::RATIONED
+        } else if !cpus.is_empty() && cpus.len() < rivals {
+            Patience::CROWDED
+        } else {
+            Patience::ROOMY
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn patience(affinities: &[&[u16]], quota: Option<usize>, processes: usize) -> Patience {
+        let cores = affinities.iter().map(|cpus| Cores { affinity: cpus.to_vec(), quota });
+        Cores::patience(&Vec::from_iter(&Vec::from_iter(cores)), processes)
+    }
+
+    #[test]
+    fn ranks_spin_only_when_each_has_a_core() {
+        assert_eq!(patience(&[&[0, 1], &[0, 1]], None, 2), Patience::ROOMY);
+        assert_eq!(patience(&[&[0], &[1]], None, 8), Patience::ROOMY);
+        assert_eq!(patience(&[&[0], &[0]], None, 2), Patience::CROWDED);
+        assert_eq!(patience(&[&[0, 1], &[0, 1]], None, 4), Patience::CROWDED);
+        assert_eq!(patience(&[&[0, 1, 2], &[0, 1, 2]], Some(1), 2), Patience::RATIONED);
+    }
+}

@@ -1,0 +1,304 @@
+//! A group of processes that communicate.
+
+mod blame;
+mod collectives;
+mod cores;
+mod describe;
+mod form;
+mod health;
+mod rendezvous;
+mod roster;
+#[cfg(all(test, not(loom)))]
+mod tests;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+pub(crate) use blame::Awaited;
+use collectives::Collectives;
+pub use describe::Description;
+pub(crate) use describe::Traffic;
+use form::{Formed, Seat};
+pub(crate) use health::Health;
+use parking_lot::Mutex;
+pub use rendezvous::Store;
+pub(crate) use roster::Call;
+
+use crate::context::{Client, Context, Generation, Notice, Pending, Status};
+use crate::message::{Messages, Transfer};
+use crate::progress::{Completion, Lane, in_forked_child};
+use crate::{Buffer, Engine, Error, ErrorKind, Mode, Owner, Plan, Request};
+
+/// One rank's description of the team to form.
+#[derive(Clone, Debug)]
+pub struct TeamSpec {
+    /// What errors call the team.
+    pub name: String,
+    /// This process's place in the team.
+    pub rank: usize,
+    /// The number of ranks.
+    pub size: usize,
+    /// What errors call each rank. If this is empty, its rank in the team.
+    pub global_ranks: Vec<usize>,
+    /// How long forming may take, and how long a call may wait for another rank.
+    pub timeout: Duration,
+    /// Overrides `UCC_RS_ENGINE`.
+    pub engine: Option<Engine>,
+    /// Overrides `UCC_RS_DETERMINISTIC`.
+    pub deterministic: Option<bool>,
+}
+
+impl TeamSpec {
+    fn global(&self, rank: usize) -> usize {
+        self.global_ranks.get(rank).copied().unwrap_or(rank)
+    }
+
+    fn check(&self) -> Result<(), Error> {
+        let Self { rank, size, .. } = self;
+        if rank < size {
+            return Ok(());
+        }
+        let message = format!("the rank is {rank}, but it must be less than the size, {size}.");
+        Err(Error::new(ErrorKind::Invalid, message))
+    }
+}
+
+/// This process's membership of a group. Dropping it closes it.
+///
+/// Collectives run in the order in which they were posted, and every rank must post the same ones.
+/// Messages run beside them. After a mismatch, a timeout or the loss of a rank, every call fails.
+pub struct Team {
+    core: Arc<Core>,
+    /// `None` once closed.
+    seat: Mutex<Option<Seat>>,
+    timeout: Mutex<Duration>,
+    is_draining: AtomicBool,
+    generation: Generation,
+}
+
+/// The part of a team that its context shares.
+struct Core {
+    health: Arc<Health>,
+    collectives: Arc<Lane<Collectives>>,
+    messages: Arc<Lane<Messages>>,
+}
+
+impl Team {
+    /// Joins a team. It returns when every rank has called it with the same store.
+    pub fn form(spec: TeamSpec, store: &dyn Store) -> Result<Self, Error> {
+        Self::form_in(Context::shared(), &spec, store)
+    }
+
+    fn form_in(
+        context: Result<Arc<Context>, Error>,
+        spec: &TeamSpec,
+        store: &dyn Store,
+    ) -> Result<Self, Error> {
+        let Formed { seat, health, host, patience } = form::form(spec, store, context)
+            .map_err(|error| error.at(format_args!("forming group {:?}", spec.name)))?;
+        log::info!("rank {} of {} has joined group {:?}", spec.rank, spec.size, spec.name);
+        let (health, host, hub) = (Arc::new(health), Arc::new(host), &seat.context.hub);
+        let collectives = Collectives::new(health.clone(), host.clone());
+        let messages = Messages::new(health.clone(), host);
+        let core = Arc::new(Core {
+            health,
+            collectives: Arc::new(Lane::new(collectives, Arc::downgrade(hub), patience)),
+            messages: Arc::new(Lane::new(messages, Arc::downgrade(hub), patience)),
+        });
+        hub.attach(seat.port, core.clone());
+        Ok(Self {
+            core,
+            seat: Mutex::new(Some(seat)),
+            timeout: Mutex::new(spec.timeout),
+            is_draining: AtomicBool::new(false),
+            generation: Generation::current(),
+        })
+    }
+
+    /// Posts a collective, which errors will call `name`. `timeout` overrides the team's.
+    pub fn post(
+        &self,
+        name: &'static str,
+        plan: Box<dyn Plan>,
+        timeout: Option<Duration>,
+        mode: Mode,
+    ) -> Request {
+        let lane = &self.core.collectives;
+        let completion = Arc::<Completion>::default();
+        if let Err(error) = self.admit(name) {
+            completion.end(plan, Err(error));
+            return Request::new(lane.clone(), completion, 0);
+        }
+        let timeout = timeout.unwrap_or_else(|| *self.timeout.lock());
+        let sequence =
+            lane.post(mode, |driver| driver.push(name, Some(plan), timeout, completion.clone()));
+        Request::new(lane.clone(), completion, sequence)
+    }
+
+    /// Takes the place of a collective whose arguments this rank has rejected.
+    ///
+    /// If every rank refuses, the team goes on. Otherwise it fails on all of them, so that the
+    /// others' call never pairs up with this rank's next.
+    pub fn refuse(&self, name: &'static str) {
+        if self.admit(name).is_ok() {
+            let timeout = *self.timeout.lock();
+            let push = |driver: &mut Collectives| driver.push(name, None, timeout, Arc::default());
+            self.core.collectives.post(Mode::Background, push);
+        }
+    }
+
+    /// Sends `data` to `peer`. Messages with one peer and tag arrive in the order of posting.
+    pub fn send(
+        &self,
+        data: Buffer,
+        peer: usize,
+        tag: u32,
+        owner: Box<dyn Owner>,
+        mode: Mode,
+    ) -> Request {
+        self.post_message("send", |sequence| Call::Send { sequence, peer, tag }, data, owner, mode)
+    }
+
+    /// Receives a message of exactly the size of `data`, from `peer` or from any rank.
+    pub fn recv(
+        &self,
+        data: Buffer,
+        peer: Option<usize>,
+        tag: u32,
+        owner: Box<dyn Owner>,
+        mode: Mode,
+    ) -> Request {
+        self.post_message("recv", |sequence| Call::Recv { sequence, peer, tag }, data, owner, mode)
+    }
+
+    fn post_message(
+        &self,
+        name: &str,
+        call: impl FnOnce(u64) -> Call,
+        data: Buffer,
+        owner: Box<dyn Owner>,
+        mode: Mode,
+    ) -> Request {
+        let lane = &self.core.messages;
+        let completion = Arc::<Completion>::default();
+        if let Err(error) = self.admit(name) {
+            completion.end(owner, Err(error));
+            return Request::new(lane.clone(), completion, 0);
+        }
+        let timeout = *self.timeout.lock();
+        let sequence = lane.post(mode, |driver| {
+            let sequence = driver.posted + 1;
+            driver.push(Transfer::new(call(sequence), data, timeout, owner, completion.clone()));
+            sequence
+        });
+        Request::new(lane.clone(), completion, sequence)
+    }
+
+    /// Whether a new call may go to its lane at all.
+    fn admit(&self, name: &str) -> Result<(), Error> {
+        if !self.generation.is_current() {
+            Err(in_forked_child().at(name))
+        } else if self.is_draining.load(Relaxed) {
+            let place = format!("{name} on group {:?}", self.core.health.roster.name.lock());
+            Err(Error::new(ErrorKind::Closed, "the group was destroyed.").at(place))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// How many collectives have been posted.
+    pub fn sequence(&self) -> u64 {
+        if self.generation.is_current() { self.core.collectives.lock().posted } else { 0 }
+    }
+
+    /// Changes the timeout of later calls.
+    pub fn set_timeout(&self, timeout: Duration) {
+        *self.timeout.lock() = timeout;
+    }
+
+    /// Changes what errors call the team.
+    pub fn set_name(&self, name: &str) {
+        name.clone_into(&mut self.core.health.roster.name.lock());
+    }
+
+    /// Why the team takes no more calls, if it does not.
+    pub fn error(&self) -> Option<Error> {
+        self.core.health.failure().cloned()
+    }
+
+    /// Fails the team. Its pending calls have ended when this returns.
+    pub fn abort(&self) {
+        if self.generation.is_current() {
+            self.core.end_calls(self.core.health.fail(blame::aborted(&self.core.health.roster)));
+        }
+    }
+
+    /// Takes no more calls, and waits at most `limit` for the pending ones. True if none is left.
+    ///
+    /// Receives that no message has matched yet are cancelled.
+    pub fn drain(&self, limit: Duration) -> bool {
+        if !self.generation.is_current() {
+            return true;
+        }
+        let start = Instant::now();
+        if !self.is_draining.swap(true, Relaxed) {
+            self.core.messages.post(Mode::Background, Messages::stop_receiving);
+        }
+        while !self.core.lanes().iter().all(|lane| lane.lock().is_idle()) {
+            let waited = start.elapsed();
+            if waited >= limit {
+                return false;
+            }
+            std::thread::sleep((waited / 4).max(Duration::from_micros(100)).min(limit - waited));
+        }
+        true
+    }
+
+    /// Leaves the team and frees its resources. Calls that are still pending fail.
+    pub fn close(&self) {
+        if self.generation.is_current() {
+            let mut seat = self.seat.lock();
+            self.core.end_calls(self.core.health.close());
+            *seat = None;
+        }
+    }
+}
+
+impl Drop for Team {
+    fn drop(&mut self) {
+        self.close();
+        // Only a forked child still has its seat, and must not touch the parent's context.
+        std::mem::forget(self.seat.get_mut().take());
+    }
+}
+
+impl Core {
+    fn end_calls(&self, cause: &Error) {
+        self.lanes().iter().for_each(|lane| lane.lock().fail(cause.clone()));
+    }
+}
+
+impl Client for Core {
+    fn lanes(&self) -> [Arc<Lane>; 2] {
+        [self.collectives.clone(), self.messages.clone()]
+    }
+
+    fn answer_roll_call(&self, asker: usize, waiting_in: Option<Pending>) {
+        let (posted, collective) = {
+            let collectives = self.collectives.lock();
+            (collectives.posted, collectives.last_call)
+        };
+        let last = collective.into_iter().chain(self.messages.lock().last_call).max_by_key(|c| c.0);
+        let last_call = last.map(|(_, call)| self.health.roster.short(call));
+        if asker < self.health.roster.size() {
+            self.health.tell(asker, Notice::Status(Status { posted, last_call, waiting_in }));
+        }
+    }
+
+    fn warn(&self, cause: &Error) {
+        if self.health.failure().is_none() {
+            self.health.tell_all(&Notice::Troubled(cause.clone()));
+        }
+    }
+}

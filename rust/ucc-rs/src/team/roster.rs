@@ -1,0 +1,96 @@
+//! Who is in a team, and how errors name them.
+
+use std::collections::BTreeSet;
+use std::fmt::{self, Display};
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+/// Errors name this many ranks in full, and count the rest.
+pub(super) const MOST_NAMED: usize = 8;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Identity {
+    pub(crate) global_rank: usize,
+    pub(crate) host: String,
+    pub(crate) pid: u32,
+}
+
+pub(crate) struct Roster {
+    pub(crate) rank: usize,
+    pub(crate) name: Mutex<String>,
+    pub(crate) members: Vec<Identity>,
+}
+
+/// A call, as errors and `describe` name it.
+#[derive(Clone, Copy)]
+pub(crate) enum Call {
+    Collective { name: &'static str, sequence: u64 },
+    Send { sequence: u64, peer: usize, tag: u32 },
+    Recv { sequence: u64, peer: Option<usize>, tag: u32 },
+}
+
+impl Roster {
+    pub(crate) fn size(&self) -> usize {
+        self.members.len()
+    }
+
+    /// Errors use global ranks throughout, since one group's error may be the cause of another's.
+    pub(crate) fn global(&self, rank: usize) -> usize {
+        self.members.get(rank).map_or(rank, |member| member.global_rank)
+    }
+
+    /// `rank 3 (host n07, pid 5120)`
+    pub(crate) fn label(&self, rank: usize) -> String {
+        let Identity { global_rank, host, pid } = &self.members[rank];
+        format!("rank {global_rank} (host {host}, pid {pid})")
+    }
+
+    /// One rank in full, or several as `ranks 0-2, 5 (hosts n07, n08)`.
+    pub(crate) fn label_all(&self, ranks: &[usize]) -> String {
+        if let [rank] = ranks {
+            return self.label(*rank);
+        }
+        let hosts: BTreeSet<&str> = ranks.iter().map(|&rank| &*self.members[rank].host).collect();
+        let mut named = Vec::from_iter(hosts.iter().copied().take(MOST_NAMED));
+        named.extend((hosts.len() > MOST_NAMED).then_some("..."));
+        let ranks = Ranks(ranks.iter().map(|&rank| self.global(rank)).collect());
+        format!("{ranks} (host{} {})", if hosts.len() > 1 { "s" } else { "" }, named.join(", "))
+    }
+
+    /// `all_reduce #412`
+    pub(crate) fn short(&self, call: Call) -> String {
+        match call {
+            Call::Collective { name, sequence } => format!("{name} #{sequence}"),
+            Call::Send { sequence, peer, tag } => {
+                format!("send #{sequence} (to rank {}, tag {tag})", self.global(peer))
+            }
+            Call::Recv { sequence, peer: Some(peer), tag } => {
+                format!("recv #{sequence} (from rank {}, tag {tag})", self.global(peer))
+            }
+            Call::Recv { sequence, peer: None, tag } => {
+                format!("recv #{sequence} (from any rank, tag {tag})")
+            }
+        }
+    }
+
+    /// `all_reduce #412 on group "dp"`
+    pub(crate) fn place(&self, call: Call) -> String {
+        format!("{} on group {:?}", self.short(call), self.name.lock())
+    }
+}
+
+/// Shows as `rank 3` or `ranks 0-2, 5`.
+pub(super) struct Ranks(pub(super) BTreeSet<usize>);
+
+impl Display for Ranks {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let ranks = Vec::from_iter(self.0.iter().copied());
+        let runs = ranks.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+            [first, .., last] => format!("{first}-{last}"),
+            _ => run[0].to_string(),
+        });
+        let plural = if ranks.len() == 1 { "" } else { "s" };
+        write!(f, "rank{plural} {}", Vec::from_iter(runs).join(", "))
+    }
+}

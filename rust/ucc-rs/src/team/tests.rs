@@ -1,0 +1,192 @@
+//! Whole teams, with a thread and a context of its own standing for each process.
+
+use std::collections::HashMap;
+use std::sync::Barrier;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use proptest::prelude::*;
+
+use super::*;
+use crate::buffer::Scratch;
+use crate::testing::{Case, seeded};
+use crate::{Collective, DType, Outcome, Step};
+
+const LONG: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+struct MapStore(Mutex<HashMap<String, Vec<u8>>>);
+
+impl Store for MapStore {
+    fn set(&self, key: &str, value: &[u8]) -> Result<(), String> {
+        self.0.lock().insert(key.to_owned(), value.to_vec());
+        Ok(())
+    }
+
+    fn append(&self, key: &str, value: &[u8]) -> Result<(), String> {
+        self.0.lock().entry(key.to_owned()).or_default().extend(value);
+        Ok(())
+    }
+
+    fn get(&self, key: &str) -> Result<Option<Vec<u8>>, String> {
+        Ok(self.0.lock().get(key).cloned())
+    }
+}
+
+/// The tests keep their memory alive themselves.
+struct Bare(Step);
+
+impl Owner for Bare {
+    fn end(self: Box<Self>, _: &Outcome) {}
+}
+
+impl Plan for Bare {
+    fn next_step(&mut self) -> Result<Step, String> {
+        Ok(self.0.clone())
+    }
+}
+
+fn barrier() -> Box<Bare> {
+    Box::new(Bare(Step { collective: Collective::Barrier, dtype: DType::U8, remaining: 0 }))
+}
+
+fn join(store: &MapStore, rank: usize, size: usize, timeout: Duration) -> Result<Team, Error> {
+    let (name, global_ranks) = ("dp".to_owned(), Vec::new());
+    let spec =
+        TeamSpec { name, rank, size, global_ranks, timeout, engine: None, deterministic: None };
+    Team::form_in(Context::start(), &spec, store)
+}
+
+fn on_threads<T: Send>(size: usize, body: impl Fn(usize) -> T + Sync) -> Vec<T> {
+    std::thread::scope(|scope| {
+        let body = &body;
+        let threads = Vec::from_iter((0..size).map(|rank| scope.spawn(move || body(rank))));
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+/// Runs `body` on each rank of a team, which lasts until all are done.
+fn on_team<T: Send>(size: usize, body: impl Fn(usize, &Team) -> T + Sync) -> Vec<T> {
+    let store = MapStore::default();
+    let teams = on_threads(size, |rank| join(&store, rank, size, LONG).unwrap());
+    on_threads(size, |rank| body(rank, &teams[rank]))
+}
+
+fn outcome(request: &Request) -> Outcome {
+    assert!(request.wait(LONG), "the call hangs");
+    request.outcome().unwrap().clone()
+}
+
+fn run_barrier(team: &Team) -> Outcome {
+    outcome(&team.post("barrier", barrier(), None, Mode::Blocking))
+}
+
+fn pattern(sender: usize, index: usize, len: usize) -> Vec<u8> {
+    (0..len).map(|at| (at / 7 + 31 * index + sender) as u8).collect()
+}
+
+proptest! {
+    #![proptest_config(seeded(24))]
+
+    #[test]
+    fn queued_collectives_all_end_right_when_only_the_last_is_awaited(
+        program in (1..5usize).prop_flat_map(|n| prop::collection::vec(Case::any(n, 400_000), 1..8)),
+    ) {
+        on_team(program[0].size, |rank, team| {
+            let posed = Vec::from_iter(program.iter().map(|case| case.pose(rank)));
+            let post = |step: &Step| team.post("op", Box::new(Bare(step.clone())), None, Mode::Background);
+            let requests = Vec::from_iter(posed.iter().map(|posed| post(&posed.step)));
+            requests.iter().rev().for_each(|request| assert_eq!(outcome(request), Ok(None)));
+            program.iter().zip(&posed).for_each(|(case, posed)| case.verify(rank, posed));
+        });
+    }
+
+    #[test]
+    fn messages_match_by_tag_in_any_order_and_by_posting_within_a_tag(
+        size in 1..4usize,
+        messages in prop::collection::vec((0..4u32, prop_oneof![0..100usize, 60_000..70_000usize, 0..1_500_000usize]), 1..24),
+    ) {
+        on_team(size, |rank, team| {
+            let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
+            let sends = Vec::from_iter(messages.iter().enumerate().map(|(index, &(tag, len))| {
+                let data = Scratch::new(pattern(rank, index, len));
+                (team.send(data.buffer(), next, tag, barrier(), Mode::Background), data)
+            }));
+            let mut order = Vec::from_iter(messages.iter().enumerate());
+            order.sort_by_key(|(_, (tag, _))| std::cmp::Reverse(*tag));
+            for (index, &(tag, len)) in order {
+                let data = Scratch::zeroed(len);
+                let source = (index % 2 == 0).then_some(previous);
+                let request = team.recv(data.buffer(), source, tag, barrier(), Mode::Blocking);
+                assert_eq!(outcome(&request), Ok(Some(previous)));
+                assert!(data.buffer().to_vec() == pattern(previous, index, len));
+            }
+            sends.iter().for_each(|(request, _)| assert_eq!(outcome(request), Ok(None)));
+        });
+    }
+}
+
+#[test]
+fn a_completed_send_outlives_its_sender_and_then_the_sender_is_missed() {
+    let closed = Barrier::new(2);
+    on_team(2, |rank, team| {
+        let data = Scratch::new(pattern(rank, 0, 1000));
+        if rank == 0 {
+            outcome(&team.send(data.buffer(), 1, 5, barrier(), Mode::Blocking)).unwrap();
+            team.close();
+        }
+        closed.wait();
+        if rank == 1 {
+            let receive =
+                || outcome(&team.recv(data.buffer(), Some(0), 5, barrier(), Mode::Blocking));
+            assert_eq!(receive(), Ok(Some(0)));
+            assert_eq!(data.buffer().to_vec(), pattern(0, 0, 1000));
+            assert!(receive().unwrap_err().to_string().contains("exited or destroyed"));
+        }
+    });
+}
+
+#[test]
+fn a_refusal_by_all_leaves_the_team_usable_and_one_by_some_fails_it() {
+    for error in on_team(3, |rank, team| {
+        team.refuse("all_reduce");
+        run_barrier(team).unwrap();
+        if rank == 1 {
+            team.refuse("barrier");
+        }
+        run_barrier(team).unwrap_err()
+    }) {
+        assert_eq!(error.kind(), ErrorKind::Mismatch);
+        assert!(
+            error.to_string().contains("refused the arguments of call #3; ranks 0, 2"),
+            "{error}"
+        );
+    }
+}
+
+#[test]
+fn a_timeout_names_the_late_rank_behind_the_one_that_was_awaited() {
+    let errors = on_team(3, |rank, team| {
+        run_barrier(team).unwrap();
+        team.set_timeout(Duration::from_millis(if rank == 0 { 300 } else { 2000 }));
+        (rank < 2).then(|| {
+            outcome(&team.recv(Buffer::EMPTY, Some(rank + 1), 0, barrier(), Mode::Blocking))
+        })
+    });
+    let error = errors[0].clone().unwrap().unwrap_err().to_string();
+    assert!(error.contains("Missing: rank 2 (host"), "{error}");
+    assert!(error.contains("is late and was last seen in barrier #1"), "{error}");
+}
+
+#[test]
+fn leftovers_in_the_store_do_not_disturb_a_team_of_another_size() {
+    let store = MapStore::default();
+    let error = join(&store, 0, 3, Duration::from_millis(50)).err().unwrap();
+    assert!(error.to_string().contains("ranks 1-2 never arrived"), "{error}");
+    for size in [4, 2, 3] {
+        on_threads(size, |rank| {
+            std::thread::sleep(Duration::from_millis(if rank == 0 { 20 } else { 0 }));
+            run_barrier(&join(&store, rank, size, LONG).unwrap()).unwrap();
+        });
+    }
+}
