@@ -1,0 +1,78 @@
+# Builds _shim.so, the c10d::Backend, against one installed PyTorch.
+#
+# find_package(Torch) is avoided on purpose: with a CUDA build of PyTorch it demands the CUDA
+# toolkit, which the shim does not need.
+cmake_minimum_required(VERSION 3.18)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE None CACHE STRING "None uses only the flags in this file")
+endif()
+project(ucc_rs_shim LANGUAGES CXX)
+
+set(TORCH_ROOT "" CACHE PATH "The folder that holds torch/__init__.py")
+set(PYTHON_INCLUDE "" CACHE PATH "The folder that holds Python.h")
+set(BRIDGE_DIR "" CACHE PATH "The folder that holds the generated bridge.h and bridge.cc")
+set(NATIVE_LIBRARY "" CACHE FILEPATH "The path of _native.abi3.so")
+option(UCC_RS_WERROR "Treat compiler warnings as errors" OFF)
+
+function(require variable path)
+  if(NOT EXISTS "${path}")
+    message(FATAL_ERROR "'${path}' does not exist. Check -D${variable}.")
+  endif()
+endfunction()
+require(TORCH_ROOT "${TORCH_ROOT}/include/torch/csrc/distributed/c10d/Backend.hpp")
+require(PYTHON_INCLUDE "${PYTHON_INCLUDE}/Python.h")
+require(BRIDGE_DIR "${BRIDGE_DIR}/bridge.cc")
+require(NATIVE_LIBRARY "${NATIVE_LIBRARY}")
+
+# Parsing PyTorch's headers takes most of the build, so the sources are compiled as two units,
+# which take about equally long.
+set(hot_sources
+    src/backend.cpp
+    src/call.cpp
+    src/callbacks.cpp
+    src/collectives.cpp
+    src/dense_plan.cpp
+    src/operand.cpp
+    src/overlap.cpp
+    src/point_to_point.cpp
+    src/pool.cpp
+    src/sequencer.cpp
+    src/work.cpp)
+set(cold_sources
+    src/module.cpp
+    src/interpreter.cpp
+    src/life_cycle.cpp
+    src/profiling.cpp
+    src/sparse_plan.cpp)
+set_source_files_properties(${hot_sources} PROPERTIES UNITY_GROUP hot)
+set_source_files_properties(${cold_sources} PROPERTIES UNITY_GROUP cold)
+
+# The generated file holds two units: see rust/bridge/build.rs.
+add_library(bridge OBJECT "${BRIDGE_DIR}/bridge.cc")
+add_library(bridge_runtime OBJECT "${BRIDGE_DIR}/bridge.cc")
+target_compile_definitions(bridge_runtime PRIVATE UCC_RS_CXX_RUNTIME)
+target_compile_options(bridge PRIVATE -O1)
+
+add_library(_shim MODULE ${hot_sources} ${cold_sources})
+set_target_properties(_shim PROPERTIES PREFIX "" UNITY_BUILD ON UNITY_BUILD_MODE GROUP
+                                       SKIP_BUILD_RPATH ON)
+set_target_properties(
+  _shim bridge bridge_runtime
+  PROPERTIES CXX_STANDARD 20
+             CXX_STANDARD_REQUIRED ON
+             CXX_VISIBILITY_PRESET hidden
+             VISIBILITY_INLINES_HIDDEN ON
+             POSITION_INDEPENDENT_CODE ON)
+target_include_directories(_shim SYSTEM PRIVATE "${TORCH_ROOT}/include" "${PYTHON_INCLUDE}"
+                                                "${BRIDGE_DIR}")
+target_compile_definitions(_shim PRIVATE NDEBUG)
+# -O1 keeps the first start short. The loops that matter are in Rust.
+target_compile_options(
+  _shim PRIVATE -O1 -Wall -Wextra $<$<BOOL:${UCC_RS_WERROR}>:-Werror>
+                $<$<CXX_COMPILER_ID:Clang>:-Wno-inconsistent-missing-override>)
+
+# There is no rpath. These are found by soname among the libraries that are already loaded, so a
+# cached shim survives a moved environment.
+target_link_libraries(
+  _shim PRIVATE bridge bridge_runtime "${NATIVE_LIBRARY}" "${TORCH_ROOT}/lib/libtorch_cpu.so"
+                "${TORCH_ROOT}/lib/libc10.so" -pthread)

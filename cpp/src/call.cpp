@@ -1,0 +1,230 @@
+#include "call.h"
+
+#include <ATen/core/jit_type.h>
+
+#include <torch/csrc/distributed/c10d/Work.hpp>
+
+#include "interpreter.h"
+#include "pool.h"
+#include "sequencer.h"
+
+namespace ucc_rs {
+namespace {
+
+FuturePtr completed_verdict(int64_t result) {
+  auto verdict = c10::make_intrusive<c10::ivalue::Future>(c10::AnyEnumType::get());
+  verdict->markCompleted(result);
+  return verdict;
+}
+
+}  // namespace
+
+void Call::adopt(rust::Box<bridge::Request> request) {
+  const std::lock_guard lock(mutex_);
+  request_.emplace(std::move(request));
+  posted_.store(true, std::memory_order_release);
+  was_posted_.notify_all();
+}
+
+void Call::end(const bridge::Status& status) {
+  std::unique_lock lock(mutex_);
+  failure_ = status.failure;
+  sender_ = static_cast<int>(status.sender);
+  if (failure_ != bridge::Failure::None) {
+    message_ = std::string(status.message);
+  }
+  ended_.store(true, std::memory_order_release);
+  unsettled_ = on_end_ || future_ || verdict_;
+
+  // A thread in wait() settles the call itself, which saves waking another.
+  const bool needs_thread = unsettled_ && waiters_ == 0;
+  if (!needs_thread && !abandoned_) {
+    // Not the last reference: the Work cannot give up its own without the mutex.
+    engine_reference_.reset();
+    return;
+  }
+  auto self = std::move(engine_reference_);
+  lock.unlock();
+  if (needs_thread) {
+    pool::submit([self = std::move(self)] { self->settle(); });
+  } else {
+    pool::release(std::move(self));
+  }
+}
+
+void Call::abandon() {
+  const std::lock_guard lock(mutex_);
+  abandoned_ = true;
+}
+
+void Call::settle() {
+  std::unique_lock lock(mutex_);
+  if (!std::exchange(unsettled_, false)) {
+    return;
+  }
+  const auto on_end = std::exchange(on_end_, nullptr);
+  const FuturePtr verdict = verdict_;
+  const Completer completer = completer_;
+  lock.unlock();
+
+  if (on_end) {
+    on_end();
+  }
+  if (verdict) {
+    verdict->markCompleted(work_result());
+  }
+  if (completer == Completer::kSequencer) {
+    sequencer_->advance();
+  } else if (completer == Completer::kSettle) {
+    complete_future();
+  }
+}
+
+bool Call::test() {
+  if (!ended() && !(posted_.load(std::memory_order_acquire) && (*request_)->test())) {
+    return false;
+  }
+  require_ended();
+  const std::lock_guard lock(mutex_);
+  return !future_ || future_->completed();
+}
+
+bool Call::wait(std::optional<std::chrono::milliseconds> limit) {
+  if (!ended() && !drive(limit)) {
+    return false;
+  }
+  std::unique_lock lock(mutex_);
+  const bool unsettled = unsettled_;
+  const FuturePtr future = future_;
+  lock.unlock();
+  if (unsettled) {
+    settle();
+  }
+  // Users read the future's value straight after wait().
+  if (future && !future->completed()) {
+    const WithoutGil released;
+    future->wait();
+  }
+  return true;
+}
+
+bool Call::drive(std::optional<std::chrono::milliseconds> limit) {
+  struct Waiter {
+    explicit Waiter(Call& call) : call(call) {
+      const std::lock_guard lock(call.mutex_);
+      ++call.waiters_;
+    }
+    // A waiter that leaves early may have been counted on by an end() that it did not see.
+    ~Waiter() {
+      const std::lock_guard lock(call.mutex_);
+      if (--call.waiters_ == 0 && call.unsettled_ && !saw_end) {
+        pool::submit([self = call.shared_from_this()] { self->settle(); });
+      }
+    }
+    Call& call;
+    bool saw_end = false;
+  };
+
+  using Clock = std::chrono::steady_clock;
+  const WithoutGil released;
+  Waiter waiter(*this);
+  const auto began = limit ? Clock::now() : Clock::time_point();
+  auto slice = std::min(kWaitSlice, limit.value_or(kWaitSlice));
+  while (!drive_for(slice)) {
+    check_signals();
+    if (limit) {
+      const auto spent = std::chrono::floor<std::chrono::milliseconds>(Clock::now() - began);
+      if (spent >= *limit) {
+        return false;
+      }
+      slice = std::min(kWaitSlice, *limit - spent);
+    }
+  }
+  require_ended();
+  waiter.saw_end = true;
+  return true;
+}
+
+// In a forked child the engine fails the parent's requests without calling end().
+void Call::require_ended() const {
+  TORCH_CHECK_WITH(DistBackendError, ended(), std::string((*request_)->error()));
+}
+
+bool Call::drive_for(std::chrono::nanoseconds slice) {
+  if (!posted_.load(std::memory_order_acquire)) {
+    std::unique_lock lock(mutex_);
+    if (!was_posted_.wait_for(lock, slice, [&] { return posted_.load(); })) {
+      return false;
+    }
+  }
+  if ((*request_)->wait(slice.count())) {
+    return true;
+  }
+  Sequencer::note_waiting_for_peers();
+  return false;
+}
+
+std::exception_ptr Call::error() const {
+  if (!failed()) {
+    return nullptr;
+  }
+  return std::make_exception_ptr(C10_BUILD_ERROR(DistBackendError, message_));
+}
+
+int64_t Call::work_result() const {
+  using c10d::WorkResult;
+  const WorkResult result = failure_ == bridge::Failure::None      ? WorkResult::SUCCESS
+                            : failure_ == bridge::Failure::Timeout ? WorkResult::TIMEOUT
+                                                                   : WorkResult::COMM_ERROR;
+  return static_cast<int64_t>(result);
+}
+
+FuturePtr Call::future() {
+  std::unique_lock lock(mutex_);
+  if (future_) {
+    return future_;
+  }
+  future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
+  const bool pending = !ended();
+  // Callbacks that post collectives come from Python. DDP's built-in reducer, which asks without
+  // the GIL, is spared the wait for a thread between its buckets.
+  const bool takes_turn = pending && sequencer_ && holds_gil();
+  if (pending) {
+    completer_ = takes_turn ? Completer::kSequencer : Completer::kSettle;
+  }
+  lock.unlock();
+  if (takes_turn) {
+    sequencer_->reserve_turn(shared_from_this());
+  } else if (!pending) {
+    complete_future();
+  }
+  return future_;
+}
+
+void Call::complete_future() {
+  if (failed()) {
+    future_->setError(error());
+  } else {
+    future_->markCompleted(c10::IValue(at::TensorList(plan_->results())));
+  }
+}
+
+FuturePtr Call::verdict() {
+  if (!ended()) {
+    const std::lock_guard lock(mutex_);
+    if (!ended()) {
+      if (!verdict_) {
+        verdict_ = c10::make_intrusive<c10::ivalue::Future>(c10::AnyEnumType::get());
+      }
+      return verdict_;
+    }
+  }
+  if (failed()) {
+    return completed_verdict(work_result());
+  }
+  // The Flight Recorder asks after every call, so all that succeeded share one answer.
+  static const FuturePtr* const success = new FuturePtr(completed_verdict(work_result()));
+  return *success;
+}
+
+}  // namespace ucc_rs

@@ -1,0 +1,107 @@
+// One call in flight, shared between the engine and the user's Work.
+#pragma once
+
+#include <ATen/core/ivalue.h>
+#include <bridge.h>
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "plan.h"
+
+namespace ucc_rs {
+
+class Sequencer;
+using FuturePtr = c10::intrusive_ptr<c10::ivalue::Future>;
+
+// Destroying a call releases the user's tensors, which may take the GIL. So the last reference is
+// never dropped under a lock: it goes with the Work if that outlives the call, and else to the
+// pool.
+//
+// end() takes `mutex_` under an engine lock. Whoever holds `mutex_` therefore neither enters the
+// engine nor takes the GIL.
+class Call : public std::enable_shared_from_this<Call> {
+ public:
+  // `sequencer` is null for point-to-point calls, which have no place in the group's order.
+  Call(const char* name, std::unique_ptr<Plan> plan, std::shared_ptr<Sequencer> sequencer)
+      : name_(name), plan_(std::move(plan)), sequencer_(std::move(sequencer)) {}
+
+  const char* name() const { return name_; }
+  Plan& plan() const { return *plan_; }
+
+  // Runs once the call has ended, outside the engine. Set before posting.
+  void on_end(std::function<void()> callback) { on_end_ = std::move(callback); }
+
+  // Hands the call to the engine: `post` takes the call's handle and returns its request.
+  template <typename Post>
+  void start(const Post& post) {
+    engine_reference_ = shared_from_this();
+    adopt(post(reinterpret_cast<size_t>(this)));
+  }
+
+  // Called by the engine, exactly once.
+  void end(const bridge::Status& status);
+
+  // The Work is gone.
+  void abandon();
+
+  // Both drive progress. wait() returns false if `limit` ran out.
+  bool test();
+  bool wait(std::optional<std::chrono::milliseconds> limit);
+
+  bool ended() const { return ended_.load(std::memory_order_acquire); }
+  bool failed() const { return ended() && failure_ != bridge::Failure::None; }
+  // Null unless the call has failed.
+  std::exception_ptr error() const;
+  // Negative unless a receive has succeeded.
+  int sender() const { return ended() ? sender_ : -1; }
+
+  // The future of the result tensors, and that of a c10d::WorkResult.
+  FuturePtr future();
+  FuturePtr verdict();
+
+  // Completes future() and runs its callbacks.
+  void complete_future();
+
+ private:
+  // Who completes a future that was asked for before the call ended.
+  enum class Completer { kNobody, kSettle, kSequencer };
+
+  void adopt(rust::Box<bridge::Request> request);
+  bool drive(std::optional<std::chrono::milliseconds> limit);
+  bool drive_for(std::chrono::nanoseconds slice);
+  void require_ended() const;
+  void settle();
+  int64_t work_result() const;
+
+  const char* const name_;
+  const std::unique_ptr<Plan> plan_;
+  const std::shared_ptr<Sequencer> sequencer_;
+  std::shared_ptr<Call> engine_reference_;
+
+  // Each of these two flags publishes the fields below it, which then never change.
+  std::atomic<bool> posted_ = false;
+  std::optional<rust::Box<bridge::Request>> request_;
+  std::atomic<bool> ended_ = false;
+  bridge::Failure failure_ = bridge::Failure::None;
+  int sender_ = -1;
+  std::string message_;
+
+  std::mutex mutex_;
+  std::condition_variable was_posted_;
+  std::function<void()> on_end_;
+  FuturePtr future_;
+  FuturePtr verdict_;
+  int waiters_ = 0;
+  Completer completer_ = Completer::kNobody;
+  // Something is left for settle() to do.
+  bool unsettled_ = false;
+  bool abandoned_ = false;
+};
+
+}  // namespace ucc_rs

@@ -1,0 +1,32 @@
+#include "interpreter.h"
+
+#include <pybind11/pybind11.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+namespace ucc_rs {
+
+bool holds_gil() {
+  return Py_IsInitialized() && PyGILState_Check();
+}
+
+void check_signals() {
+  if (syscall(SYS_gettid) != getpid() || !Py_IsInitialized()) {
+    return;
+  }
+  const pybind11::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) {
+    throw pybind11::error_already_set();
+  }
+}
+
+WithoutGil::WithoutGil() : thread_state_(holds_gil() ? PyEval_SaveThread() : nullptr) {}
+
+// Python ends a daemon thread that asks for the GIL during exit by unwinding its stack.
+WithoutGil::~WithoutGil() noexcept(false) {
+  if (thread_state_ != nullptr) {
+    PyEval_RestoreThread(static_cast<PyThreadState*>(thread_state_));
+  }
+}
+
+}  // namespace ucc_rs

@@ -1,0 +1,28 @@
+// What blocking code owes the Python interpreter.
+#pragma once
+
+#include <chrono>
+
+namespace ucc_rs {
+
+// How long a wait runs between two checks for Ctrl-C.
+constexpr std::chrono::milliseconds kWaitSlice{100};
+
+bool holds_gil();
+
+// Runs Python's signal handlers, and throws what they raise. Does nothing off the main thread.
+void check_signals();
+
+// Releases the GIL for its lifetime, if this thread holds it.
+class WithoutGil {
+ public:
+  WithoutGil();
+  ~WithoutGil() noexcept(false);
+  WithoutGil(const WithoutGil&) = delete;
+  WithoutGil& operator=(const WithoutGil&) = delete;
+
+ private:
+  void* thread_state_;
+};
+
+}  // namespace ucc_rs

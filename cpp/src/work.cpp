@@ -1,0 +1,127 @@
+#include "work.h"
+
+#include <algorithm>
+
+namespace ucc_rs {
+namespace {
+
+std::vector<at::Tensor> to_vector(const Plan::Tensors& tensors) {
+  return {tensors.begin(), tensors.end()};
+}
+
+}  // namespace
+
+Work::Work(std::shared_ptr<Call> call, int rank, c10d::OpType type, const char* title)
+    : c10d::Work(rank, type, title,
+                 title ? std::optional(to_vector(call->plan().inputs())) : std::nullopt),
+      call_(std::move(call)) {
+  if (recordFunctionEndCallback_) {
+    call_->on_end(std::exchange(recordFunctionEndCallback_, nullptr));
+  }
+}
+
+Work::~Work() {
+  call_->abandon();
+}
+
+bool Work::isCompleted() {
+  return call_->test();
+}
+
+bool Work::isSuccess() const {
+  return !call_->failed();
+}
+
+std::exception_ptr Work::exception() const {
+  return call_->error();
+}
+
+int Work::sourceRank() const {
+  TORCH_CHECK(call_->sender() >= 0, "This ", call_->name(),
+              " has no source rank. Only a receive has one, after it has been waited for.");
+  return call_->sender();
+}
+
+std::vector<at::Tensor> Work::result() {
+  TORCH_CHECK(call_->ended(), "This ", call_->name(),
+              " has not completed. Call wait() before result().");
+  if (call_->failed()) {
+    std::rethrow_exception(call_->error());
+  }
+  return to_vector(call_->plan().results());
+}
+
+bool Work::wait(std::chrono::milliseconds timeout) {
+  const bool ended = call_->wait(timeout > kNoTimeout ? std::optional(timeout) : std::nullopt);
+  TORCH_CHECK_WITH(DistBackendError, ended, "wait() on ", call_->name(), " timed out after ",
+                   timeout.count(),
+                   " ms. The call is still running and the group is usable: wait for it again.");
+  if (call_->failed()) {
+    std::rethrow_exception(call_->error());
+  }
+  return true;
+}
+
+FuturePtr Work::getFuture() {
+  return call_->future();
+}
+
+FuturePtr Work::getFutureResult() {
+  return call_->verdict();
+}
+
+bool RegionWork::isCompleted() {
+  return std::ranges::all_of(works_, [](const WorkPtr& work) { return work->isCompleted(); });
+}
+
+bool RegionWork::isSuccess() const {
+  return exception() == nullptr;
+}
+
+std::exception_ptr RegionWork::exception() const {
+  for (const WorkPtr& work : works_) {
+    if (auto error = work->exception()) {
+      return error;
+    }
+  }
+  return nullptr;
+}
+
+std::vector<at::Tensor> RegionWork::result() {
+  std::vector<at::Tensor> tensors;
+  for (const WorkPtr& work : works_) {
+    std::ranges::move(work->result(), std::back_inserter(tensors));
+  }
+  return tensors;
+}
+
+bool RegionWork::wait(std::chrono::milliseconds timeout) {
+  using std::chrono::milliseconds;
+  const auto began = std::chrono::steady_clock::now();
+  for (const WorkPtr& work : works_) {
+    const auto spent = std::chrono::floor<milliseconds>(std::chrono::steady_clock::now() - began);
+    work->wait(timeout > kNoTimeout ? std::max(timeout - spent, milliseconds(1)) : kNoTimeout);
+  }
+  return true;
+}
+
+FuturePtr RegionWork::getFuture() {
+  const auto type = c10::ListType::ofTensors();
+  c10::List<FuturePtr> futures(c10::FutureType::create(type));
+  for (const WorkPtr& work : works_) {
+    futures.push_back(work->getFuture());
+  }
+  const auto self = c10::intrusive_ptr<RegionWork>::reclaim_copy(this);
+  return c10::collectAll(futures)->then(
+      [self](c10::ivalue::Future& all) {
+        all.waitAndThrow();
+        return c10::IValue(self->result());
+      },
+      type);
+}
+
+uint64_t RegionWork::getSequencenumber() const {
+  return works_.empty() ? 0 : works_.back()->getSequencenumber();
+}
+
+}  // namespace ucc_rs

@@ -1,0 +1,156 @@
+//! What C++ sees. `build.rs` generates `bridge.h` from this file.
+
+pub use bridge::{DType, Failure, Kind, ReduceOp, Span, Spec, Status, Step};
+
+use crate::convert::{dtype_name, op_name, op_supports};
+use crate::team::{Request, Team, check_engine, form_team};
+
+// The contract of each unsafe function is stated where it is defined.
+#[allow(clippy::missing_safety_doc)]
+#[cxx::bridge(namespace = "ucc_rs::bridge")]
+mod bridge {
+    /// The types from `Bits8` on stand for any other dtype of that width.
+    enum DType {
+        Bool,
+        U8,
+        I8,
+        U16,
+        I16,
+        U32,
+        I32,
+        U64,
+        I64,
+        F16,
+        BF16,
+        F32,
+        F64,
+        Complex32,
+        Complex64,
+        Complex128,
+        F8E4M3Fn,
+        F8E4M3Fnuz,
+        F8E5M2,
+        F8E5M2Fnuz,
+        F8E8M0Fnu,
+        Bits8,
+        Bits16,
+        Bits32,
+        Bits64,
+    }
+
+    enum ReduceOp {
+        Sum,
+        Product,
+        Min,
+        Max,
+        Avg,
+        BitAnd,
+        BitOr,
+        BitXor,
+        PremulSum,
+    }
+
+    enum Kind {
+        Barrier,
+        Broadcast,
+        AllReduce,
+        Reduce,
+        AllGather,
+        ReduceScatter,
+        Gather,
+        Scatter,
+        AllToAll,
+    }
+
+    /// The kinds of error that the shim tells apart.
+    enum Failure {
+        None,
+        Invalid,
+        Timeout,
+        PeerLost,
+        Other,
+    }
+
+    /// Dense bytes in host memory.
+    #[derive(Clone, Copy)]
+    struct Span {
+        data: *mut u8,
+        bytes: usize,
+    }
+
+    /// One collective of a call.
+    struct Step {
+        kind: Kind,
+        dtype: DType,
+        op: ReduceOp,
+        remaining: u32,
+        root: usize,
+        /// The inputs and then the outputs: of each none, one, or one for each rank.
+        spans: *const Span,
+        input_count: usize,
+        output_count: usize,
+    }
+
+    /// How a call ended.
+    struct Status {
+        failure: Failure,
+        /// Negative unless the call is a receive that succeeded.
+        sender: i64,
+        message: String,
+    }
+
+    struct Spec {
+        name: String,
+        rank: usize,
+        size: usize,
+        global_ranks: Vec<usize>,
+        timeout_ms: i64,
+        /// Empty to take it from the environment.
+        engine: String,
+        overrides_deterministic: bool,
+        deterministic: bool,
+    }
+
+    extern "Rust" {
+        fn dtype_name(dtype: DType) -> &'static str;
+        fn op_name(op: ReduceOp) -> &'static str;
+        fn op_supports(op: ReduceOp, dtype: DType) -> bool;
+        fn check_engine(name: &str) -> Result<()>;
+    }
+
+    extern "Rust" {
+        type Team;
+
+        unsafe fn form_team(
+            spec: &Spec,
+            table: usize,
+            rendezvous: usize,
+            failure: &mut Failure,
+        ) -> Result<Box<Team>>;
+        unsafe fn post(
+            &self,
+            name: &'static str,
+            call: usize,
+            timeout_ms: i64,
+            blocking: bool,
+        ) -> Box<Request>;
+        unsafe fn send(&self, data: Span, peer: usize, tag: u32, call: usize) -> Box<Request>;
+        unsafe fn recv(&self, data: Span, peer: i64, tag: u32, call: usize) -> Box<Request>;
+        fn refuse(&self, name: &'static str);
+        fn set_timeout(&self, timeout_ms: i64) -> Result<()>;
+        fn set_name(&self, name: &str) -> Result<()>;
+        fn describe(&self) -> Result<String>;
+        fn failure(&self) -> Result<Failure>;
+        fn abort(&self) -> Result<()>;
+        fn drain(&self, limit_ms: i64) -> Result<bool>;
+        fn close(&self) -> Result<()>;
+    }
+
+    extern "Rust" {
+        type Request;
+
+        fn test(&self) -> Result<bool>;
+        fn wait(&self, limit_ns: u64) -> Result<bool>;
+        fn error(&self) -> String;
+    }
+}

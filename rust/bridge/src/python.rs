@@ -1,0 +1,30 @@
+//! The Python module `ucc_rs._native`.
+
+use pyo3::prelude::*;
+
+#[pymodule]
+mod _native {
+    use std::ffi::OsString;
+
+    use pyo3::exceptions::PyValueError;
+    use pyo3::prelude::*;
+    use ucc_rs::Settings;
+
+    #[pymodule_export]
+    #[expect(non_upper_case_globals, reason = "Python fixes the name")]
+    const __version__: &str = env!("CARGO_PKG_VERSION");
+
+    /// The value of `UCC_RS_CACHE_DIR`. Raises `ValueError` if any `UCC_RS_*` value is bad.
+    #[pyfunction]
+    fn cache_dir() -> PyResult<Option<OsString>> {
+        let settings =
+            Settings::from_env().map_err(|error| PyValueError::new_err(error.to_string()))?;
+        Ok(settings.cache_dir.map(OsString::from))
+    }
+
+    /// The vector instructions that reductions use on this processor.
+    #[pyfunction]
+    fn vector_instructions() -> &'static str {
+        ucc_rs::vector_instructions()
+    }
+}
