@@ -53,7 +53,7 @@ proptest! {
         odd_rank.get_mut(&mut programs)[0].count += 8;
         for result in simulate(&programs, 2, seed) {
             let is_by_pair = case.operation == "all_to_all"
-                || case.is_uneven && case.count > 0 && ["all_gather", "reduce_scatter"].contains(&case.operation);
+                || case.is_uneven && case.count > 1 && ["all_gather", "reduce_scatter"].contains(&case.operation);
             prop_assert_eq!(result.unwrap_err() == Disagreement::Counts, is_by_pair);
         }
     }
