@@ -32,6 +32,7 @@ set(hot_sources
     src/callbacks.cpp
     src/collectives.cpp
     src/dense_plan.cpp
+    src/lazy_views.cpp
     src/operand.cpp
     src/overlap.cpp
     src/point_to_point.cpp

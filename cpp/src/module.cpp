@@ -3,6 +3,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "backend.h"
+#include "lazy_views.h"
 
 namespace ucc_rs {
 namespace {
@@ -46,6 +47,7 @@ c10::intrusive_ptr<Backend> create(const c10d::DistributedBackendOptions& group,
 void bind(py::module_& module) {
   // Registers the base classes.
   py::module_::import("torch.distributed");
+  let_lazy_views_through();
 
   py::class_<GroupOptions, c10d::Backend::Options, OptionsPtr>(
       module, "Options",
