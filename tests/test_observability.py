@@ -149,9 +149,9 @@ def test_debug_detail_runs_every_operation_and_catches_a_mismatch(fresh):
         dist.set_debug_level_from_env()
         assert dist.get_debug_level() == dist.DebugLevel.DETAIL
         join_world()
-        # PyTorch's checker insists on equal shapes, whatever the backend.
         for operation in OPERATIONS:
-            if operation not in ("all_gather_uneven", "reduce_scatter_uneven"):
+            # PyTorch's checker lacks this call, whatever the backend.
+            if operation != "gather_single":
                 check(Case(operation))
         assert ucc_rs.describe()["routes"]["shm"]["calls"] > 0
         with pytest.raises(RuntimeError, match=r"(?i)mismatch|rank 2"):

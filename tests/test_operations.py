@@ -125,7 +125,7 @@ def test_object_collectives(world):
             dist.send_object_list(objects, dst=0)
         elif rank == 0 != root:
             received = [None] * size
-            assert dist.recv_object_list(received) == root
+            assert dist.recv_object_list(received, src=root) == root
             assert received == objects
 
 

@@ -15,6 +15,7 @@ from harness.rank import meet, reach, subgroup, wait_for
 
 EAGER_BYTES = 64 * 1024
 CREDIT_BYTES = 256 * 1024
+UNRECEIVED_LIMIT_BYTES = 320 * 1024
 HEADER_BYTES = 64
 
 # Element counts of int32 messages that are sent eagerly, and that wait for their receive.
@@ -161,24 +162,23 @@ def test_messages_and_collectives_do_not_block_each_other(world, count):
 
 
 @pytest.mark.parametrize("size_in_bytes", [0, 4, 1000, EAGER_BYTES])
-def test_blocking_sends_within_the_credit_do_not_wait_and_the_next_does(fresh, size_in_bytes):
+def test_blocking_sends_do_not_wait_within_the_credit_but_do_beyond_it(fresh, size_in_bytes):
     count = size_in_bytes // 4
     within = CREDIT_BYTES // (size_in_bytes + HEADER_BYTES)
-    # A message may be charged for padding, up to a whole cache line.
-    certain = CREDIT_BYTES // (-(-size_in_bytes // 64) * 64 + HEADER_BYTES)
+    beyond = UNRECEIVED_LIMIT_BYTES // (size_in_bytes + HEADER_BYTES) + 1
 
     def exchange(rank, size):
         if rank == 0:
-            for label in range(certain):
+            for label in range(within):
                 dist.send(message(label, count), 1)
-            rest = [dist.isend(message(label, count), 1) for label in range(certain, within + 1)]
+            rest = [dist.isend(message(label, count), 1) for label in range(within, beyond)]
             time.sleep(0.1)
             assert not rest[-1].is_completed()
             reach("sent")
             wait_all(rest)
         else:
             wait_for("sent")
-            for label in range(within + 1):
+            for label in range(beyond):
                 assert_receives(label, count, 0)
 
     fresh(2).run(exchange)

@@ -113,14 +113,14 @@ def test_many_refusals_in_a_row_leave_the_group_usable(world):
 
 
 @pytest.mark.ranks(SIZE)
-@pytest.mark.parametrize("dtype", [*OPS_OF, torch.float8_e4m3fn], ids=dtype_name)
+@pytest.mark.parametrize("dtype", [*OPS_OF, torch.bits16], ids=dtype_name)
 def test_a_reduce_op_that_the_dtype_lacks_is_refused(world, dtype):
     @world.run
     def _(rank, size):
         for op in REDUCE_OPS:
             if op not in OPS_OF.get(dtype, []):
-                with raises_naming(ValueError, op, dtype_name(dtype)):
-                    dist.reduce(torch.zeros(4, dtype=dtype), 0, reduce_op(op, rank))
+                with raises_naming(ValueError, op, f"(?i:{dtype_name(dtype)})"):
+                    dist.reduce(torch.empty(4, dtype=dtype), 0, reduce_op(op, rank))
         check_usable()
 
 

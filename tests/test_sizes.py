@@ -58,7 +58,7 @@ def test_operations_with_a_part_for_each_rank(world, operation, dtype):
     @world.run
     def _(rank, size):
         # The work grows with the square of the ranks, so parts above 1 MiB stay with few ranks.
-        limit = None if size <= 3 else 1_300_000
+        limit = None if size <= 4 else 1_300_000
         for count in counts(size, dtype.itemsize, limit=limit):
             check(Case(operation, (count,), dtype, root=count, seed=count))
 

@@ -136,6 +136,25 @@ def test_callbacks_may_wait_for_further_collectives(world):
         assert tensor.eq(size**12).all()
 
 
+def test_calls_from_callbacks_pair_up_whatever_each_ranks_timing(world):
+    def reduce_tenfold(future):
+        return dist.all_reduce(future.value()[0] * 10, async_op=True).get_future().wait()
+
+    @world.run
+    def _(rank, size):
+        # Rank 0 posts everything before any callback can run. Rank 1 lets each callback run first.
+        futures = []
+        if rank == 1:
+            wait_for("posted")
+        for value in range(1, 6):
+            work = dist.all_reduce(torch.tensor([value]), async_op=True)
+            futures.append(work.get_future().then(reduce_tenfold))
+            if rank == 1:
+                futures[-1].wait()
+        reach("posted")
+        assert [future.wait()[0].item() for future in futures] == [40, 80, 120, 160, 200]
+
+
 @pytest.mark.parametrize("count", [4, 1_000_003])
 def test_dropping_a_work_and_its_tensors_is_safe(world, count):
     @world.run

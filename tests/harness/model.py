@@ -7,6 +7,7 @@ import random
 import torch
 
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
+FLOAT8 = [torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz]
 SIGNED = [torch.int8, torch.int16, torch.int32, torch.int64]
 UNSIGNED = [torch.uint8, torch.uint16, torch.uint32, torch.uint64]
 COMPLEX = [torch.complex32, torch.complex64, torch.complex128]
@@ -15,7 +16,7 @@ _ARITHMETIC = ["SUM", "PRODUCT", "MIN", "MAX"]
 _BITWISE = ["BAND", "BOR", "BXOR"]
 REDUCE_OPS = [*_ARITHMETIC, "AVG", *_BITWISE, "PREMUL_SUM"]
 OPS_OF = {
-    **{dtype: [*_ARITHMETIC, "AVG", "PREMUL_SUM"] for dtype in FLOATS},
+    **{dtype: [*_ARITHMETIC, "AVG", "PREMUL_SUM"] for dtype in FLOATS + FLOAT8},
     **{dtype: [*_ARITHMETIC, "AVG", *_BITWISE] for dtype in SIGNED + UNSIGNED},
     **{dtype: ["SUM", "AVG", "PREMUL_SUM"] for dtype in COMPLEX},
     torch.bool: _ARITHMETIC + _BITWISE,
@@ -78,7 +79,7 @@ def reduced(op, inputs, factor=premul_factor):
         return torch.view_as_complex(parts)
     if dtype in UNSIGNED:
         return _reduced_unsigned(op, inputs)
-    if dtype in (torch.float16, torch.bfloat16):
+    if dtype.is_floating_point and dtype.itemsize < 4:
         inputs = [tensor.float() for tensor in inputs]
     if op == "PREMUL_SUM":
         inputs = [tensor * factor(rank) for rank, tensor in enumerate(inputs)]

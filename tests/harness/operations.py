@@ -145,6 +145,16 @@ def gather(call):
     return partial(dist.gather, call.input(call.part(call.rank)), outputs, group_dst=call.root)
 
 
+if hasattr(dist, "gather_single"):
+
+    @operation()
+    def gather_single(call):
+        whole = _stacked([call.part(source) for source in call.ranks])
+        output = call.output(whole) if call.is_root else None
+        mine = call.input(call.part(call.rank))
+        return partial(dist.gather_single, mine, output, group_dst=call.root)
+
+
 @operation()
 def scatter(call):
     inputs = [call.input(call.part(target)) for target in call.ranks] if call.is_root else None
