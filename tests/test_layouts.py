@@ -78,13 +78,12 @@ def test_an_expanded_view_is_a_valid_input(world):
         assert torch.equal(gathered, torch.arange(float(size)).view(-1, 1, 1).expand(-1, 4, 3))
 
 
-def test_lazily_conjugated_and_negated_inputs_give_their_values(world):
+def test_lazily_conjugated_and_negated_views_give_their_values(world):
     @world.run
     def _(rank, size):
         total = sum(range(1, size + 1))
         conjugated = torch.full((5,), (rank + 1) * (1 + 2j))
-        # Only as inputs: PyTorch hands the backend a copy of such a view, and drops that copy.
-        conjugated = conjugated.conj().resolve_conj() if rank == 0 else conjugated.conj()
+        conjugated = conjugated.conj().resolve_conj() if rank == 1 else conjugated.conj()
         dist.reduce(conjugated, 0)
         assert conjugated.eq((total if rank == 0 else rank + 1) * (1 - 2j)).all()
 
@@ -93,6 +92,8 @@ def test_lazily_conjugated_and_negated_inputs_give_their_values(world):
         gathered = torch.empty(size)
         dist.all_gather_into_tensor(gathered, negated)
         assert gathered.tolist() == [-1.0 - peer for peer in range(size)]
+        dist.all_reduce(negated)
+        assert negated.item() == -total
 
 
 @pytest.mark.parametrize("layout", ["dense", "transposed", "every_other"])
