@@ -68,9 +68,10 @@ $(sort .venv $(VENV)):
 	$(INSTALL) --python .venv --group lint
 	@touch $@
 
+# Where Python may not write bytecode, every import of PyTorch would compile it again.
 $(VENV)/.dependencies: .venv/.build-tools | $(VENV)
 	@echo "==> Installing PyTorch and the test tools into $(VENV)"
-	$(INSTALL) --python $(VENV) --requirements pyproject.toml --group test '$(TORCH)'
+	$(INSTALL) --python $(VENV) --compile-bytecode --requirements pyproject.toml --group test '$(TORCH)'
 	@touch $@
 
 # One abi3 wheel serves every environment. Its stamp has the time at which the build began, so a
