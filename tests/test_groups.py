@@ -29,8 +29,12 @@ def assert_ours_with(members, group):
 
 
 def join_for_splitting():
-    # This PyTorch splits only groups that are bound to a device, which need not exist.
-    join_world(**({"device_id": torch.device("cuda", 0)} if SPLIT_NEEDS_A_DEVICE else {}))
+    join_world()
+    if SPLIT_NEEDS_A_DEVICE:
+        with pytest.raises(RuntimeError, match="No device associated"):
+            dist.split_group(split_ranks=[[0]])
+        # `device_id=` would bind one, but accepts only an accelerator that exists.
+        dist.group.WORLD.bound_device_id = torch.device("cpu", 0)
 
 
 def test_split_group_and_a_split_of_a_split(fresh):

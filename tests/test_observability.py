@@ -14,6 +14,7 @@ import ucc_rs
 from harness.calls import Case, check
 from harness.operations import OPERATIONS
 from harness.rank import join_world, reach, subgroup, wait_for
+from harness.versions import DEBUG_CHECKER_LACKS
 
 MIB = 2**20
 
@@ -150,8 +151,10 @@ def test_debug_detail_runs_every_operation_and_catches_a_mismatch(fresh):
         assert dist.get_debug_level() == dist.DebugLevel.DETAIL
         join_world()
         for operation in OPERATIONS:
-            # PyTorch's checker lacks this call, whatever the backend.
-            if operation != "gather_single":
+            if operation in DEBUG_CHECKER_LACKS:
+                with pytest.raises(RuntimeError, match="does not support"):
+                    check(Case(operation))
+            else:
                 check(Case(operation))
         assert ucc_rs.describe()["routes"]["shm"]["calls"] > 0
         with pytest.raises(RuntimeError, match=r"(?i)mismatch|rank 2"):
