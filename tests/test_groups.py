@@ -54,7 +54,10 @@ def test_split_group_and_a_split_of_a_split(fresh):
 def test_ranks_may_stay_out_of_a_split_or_a_new_group(fresh):
     def split(rank, size):
         join_for_splitting()
-        for group in (dist.split_group(split_ranks=[[1, 2]]), dist.new_group([1, 2])):
+        of_split = dist.split_group(split_ranks=[[1, 2]])
+        # new_group refuses a world that is bound to the CPU.
+        dist.group.WORLD.bound_device_id = None
+        for group in (of_split, dist.new_group([1, 2])):
             if rank == 0:
                 assert group in (None, dist.GroupMember.NON_GROUP_MEMBER)
             else:
