@@ -7,3 +7,9 @@ def cache_dir() -> str | None:
 
 def vector_instructions() -> str:
     """The instruction set that reductions use on this machine."""
+
+def add_fallback_library_folder(folder: str) -> None:
+    """Look for UCX here too, if the system has none."""
+
+def network_report() -> str:
+    """Load UCX and libucc as a group would, and return what was found, as JSON."""

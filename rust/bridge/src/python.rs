@@ -5,6 +5,7 @@ use pyo3::prelude::*;
 #[pymodule]
 mod _native {
     use std::ffi::OsString;
+    use std::path::PathBuf;
 
     use pyo3::exceptions::PyValueError;
     use pyo3::prelude::*;
@@ -20,6 +21,20 @@ mod _native {
         let settings =
             Settings::from_env().map_err(|error| PyValueError::new_err(error.to_string()))?;
         Ok(settings.cache_dir.map(OsString::from))
+    }
+
+    /// Adds a folder in which to look for UCX if the system has none.
+    #[pyfunction]
+    fn add_fallback_library_folder(folder: PathBuf) {
+        ucc_rs::add_fallback_library_folder(folder);
+    }
+
+    /// Loads UCX and libucc as a group would, and returns what was found, as JSON.
+    #[pyfunction]
+    fn network_report(python: Python<'_>) -> PyResult<String> {
+        let failed = |error: &dyn ToString| PyValueError::new_err(error.to_string());
+        let report = python.detach(ucc_rs::network_report).map_err(|error| failed(&error))?;
+        serde_json::to_string(&report).map_err(|error| failed(&error))
     }
 
     /// The vector instructions that reductions use on this processor.

@@ -54,6 +54,11 @@ impl Buffer {
         self.len == 0
     }
 
+    /// The address, for a library that moves the bytes.
+    pub(crate) fn as_ptr(self) -> *mut u8 {
+        self.start
+    }
+
     pub(crate) fn kind(self) -> MemoryKind {
         self.kind
     }
@@ -68,6 +73,16 @@ impl Buffer {
     pub(crate) fn window(self, offset: usize, len: usize) -> Self {
         let offset = offset.min(self.len);
         self.part(offset, len.min(self.len - offset))
+    }
+
+    /// Consecutive parts of these lengths, from the start.
+    pub(crate) fn split(self, lens: impl Iterator<Item = usize>) -> Buffers {
+        let mut end = 0;
+        lens.map(|len| {
+            end += len;
+            self.part(end - len, len)
+        })
+        .collect()
     }
 
     /// Fills this buffer from the start of `source`.

@@ -5,13 +5,18 @@
 //! Each call posted on a team gives a [`Request`], which always ends: with the exact result, or
 //! with an [`Error`] that names the rank at fault.
 
+mod across;
 mod algorithm;
 mod buffer;
 mod call;
+mod cluster;
 mod context;
 mod dtype;
 mod error;
+mod libucc;
 mod message;
+mod network;
+mod parcel;
 mod progress;
 mod reduce;
 mod settings;
@@ -25,6 +30,7 @@ pub use buffer::{Buffer, Buffers};
 pub use call::{Collective, Mode, Outcome, Owner, Plan, Step};
 pub use dtype::DType;
 pub use error::{Error, ErrorKind};
+pub use network::{NetworkReport, add_fallback_library_folder, network_report};
 pub use progress::Request;
 pub use reduce::{ReduceOp, vector_instructions};
 pub use settings::{Engine, Settings};

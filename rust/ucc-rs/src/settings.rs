@@ -57,6 +57,8 @@ pub struct Settings {
     pub log: LevelFilter,
     /// `UCC_RS_CACHE_DIR`: where compiled shims are kept.
     pub cache_dir: Option<PathBuf>,
+    /// `UCC_RS_LIBRARY_PATH`: prefixes under which UCX and libucc are looked for first.
+    pub library_path: Vec<PathBuf>,
 }
 
 impl Settings {
@@ -72,6 +74,11 @@ impl Settings {
             deterministic: parse("UCC_RS_DETERMINISTIC", raw, switch)?.unwrap_or(false),
             log: parse("UCC_RS_LOG", raw, level)?.unwrap_or(LevelFilter::Warn),
             cache_dir: raw("UCC_RS_CACHE_DIR").map(PathBuf::from),
+            library_path: raw("UCC_RS_LIBRARY_PATH")
+                .iter()
+                .flat_map(std::env::split_paths)
+                .filter(|prefix| !prefix.as_os_str().is_empty())
+                .collect(),
         })
     }
 }

@@ -104,6 +104,16 @@ impl Signature {
         self == Self { kind: self.kind, balance: self.balance, ..other }
     }
 
+    /// Whether the call's parts may differ in size.
+    pub(crate) fn is_uneven(self) -> bool {
+        self.count == UNEVEN
+    }
+
+    /// The signature for a comparison among only some ranks, whose balances need not cancel.
+    pub(crate) fn unbalanced(self) -> Self {
+        Self { balance: 0, ..self }
+    }
+
     pub(crate) fn to_bytes(self) -> [u8; Self::BYTES] {
         let mut bytes = [0; Self::BYTES];
         bytes[..4].copy_from_slice(&[self.operation, self.dtype, self.op, self.kind]);

@@ -1,5 +1,6 @@
 //! What the crate's tests share: seeded properties, simulated timing, and a model of collectives.
 
+use std::cell::RefCell;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
@@ -51,7 +52,7 @@ pub(crate) fn run_shuffled<T>(
 }
 
 /// One collective on float32, with the inputs that every rank passes and the outputs it must get.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Case {
     pub(crate) operation: &'static str,
     pub(crate) size: usize,
@@ -74,6 +75,11 @@ pub(crate) const OPERATIONS: [&str; 9] = [
     "scatter",
     "all_to_all",
 ];
+
+thread_local! {
+/// All ranks expect the same all-reduce, and a thousand should not each work it out.
+static LAST_SUM: RefCell<(Option<Case>, Vec<f32>)> = RefCell::default();
+}
 
 /// One rank's memory for a [`Case`].
 pub(crate) struct Posed {
@@ -131,12 +137,19 @@ impl Case {
         let from_all = || (0..self.size).map(|from| self.values(from, rank));
         let add =
             |sum: Vec<f32>, term: Vec<f32>| sum.iter().zip(term).map(|(a, b)| a + b).collect();
+        let sum = || from_all().reduce(add).unwrap_or_default();
         match self.operation {
             "barrier" => vec![],
             "gather" | "reduce" if rank != self.root => vec![],
             "broadcast" | "scatter" => vec![self.values(self.root, rank)],
             "all_gather" | "gather" | "all_to_all" => from_all().collect(),
-            _ => from_all().reduce(add).into_iter().collect(),
+            "reduce_scatter" => vec![sum()],
+            _ => LAST_SUM.with_borrow_mut(|(case, last)| {
+                if case.as_ref() != Some(self) {
+                    (*case, *last) = (Some(self.clone()), sum());
+                }
+                vec![last.clone()]
+            }),
         }
     }
 

@@ -12,6 +12,9 @@ const TICK: Duration = Duration::from_millis(100);
 /// The sleep while some call waits for something that cannot wake this thread.
 const SHORT_TICK: Duration = Duration::from_millis(1);
 
+/// The sleep while other threads use the network, and this one does not listen to it.
+const DEAF_TICK: Duration = Duration::from_millis(10);
+
 /// How long the thread drives calls before it looks at its sockets again.
 const SHIFT: Duration = Duration::from_micros(500);
 
@@ -20,6 +23,7 @@ pub(super) fn run(hub: &Hub) {
     let mut listening = Listening::new();
     let mut tidied = Instant::now();
     while !hub.is_stopped() {
+        let has_moved = hub.serve_network();
         let lanes = hub.lanes();
         let progress = match drive(&lanes) {
             Progress::Advanced => Progress::Advanced,
@@ -28,7 +32,9 @@ pub(super) fn run(hub: &Hub) {
         drop(lanes);
         let sleep = match progress {
             Progress::Advanced => Duration::ZERO,
+            _ if has_moved => Duration::ZERO,
             Progress::Polling => SHORT_TICK,
+            _ if hub.network().is_some_and(|network| !network.prepare_to_sleep()) => DEAF_TICK,
             Progress::Blocked | Progress::Idle => TICK,
         };
         hub.listen(sleep, &mut listening);

@@ -1,9 +1,9 @@
 //! The switchboard between this process's teams and its peers.
 
 use std::collections::{BTreeMap, HashMap};
-use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -16,15 +16,16 @@ use super::packet::{Address, Notice, Packet, Pending, Port, ProcessId};
 use super::socket::{self, Received};
 use super::{Mailbox, Peer, random};
 use crate::Error;
+use crate::network::Network;
 use crate::progress::Lane;
-use crate::shm::Segment;
 
 /// How long a caller may take to show the token.
 const GREETING_TIME: Duration = Duration::from_secs(10);
 
 /// Keys in the epoll set. Higher keys are peers.
 const KICK: u64 = 0;
-const LISTENER: u64 = 1;
+const NETWORK: u64 = 1;
+const LISTENER: u64 = 2;
 
 /// A formed team, as its context sees it.
 pub(crate) trait Client: Send + Sync {
@@ -35,6 +36,12 @@ pub(crate) trait Client: Send + Sync {
 
     /// Tells the members that another team of this process has failed.
     fn warn(&self, cause: &Error);
+
+    /// Answers a notice that has just been filed, where it needs an answer.
+    fn hear(&self, from: usize, notice: &Notice);
+
+    /// Passes a fault on to other hosts, if one is due.
+    fn relay(&self);
 }
 
 struct Entry {
@@ -54,6 +61,8 @@ pub(crate) struct Hub {
     teams: Mutex<BTreeMap<Port, Entry>>,
     /// Why waiting callers cannot be accepted, while that is so.
     accept_error: Mutex<Option<Errno>>,
+    network: OnceLock<Arc<Network>>,
+    opening_network: Mutex<()>,
 }
 
 impl Hub {
@@ -70,6 +79,8 @@ impl Hub {
             peers: Mutex::default(),
             teams: Mutex::default(),
             accept_error: Mutex::default(),
+            network: OnceLock::new(),
+            opening_network: Mutex::default(),
         };
         // Edge-triggered: a kick then needs no read, and a failing accept does not spin.
         let edge = epoll::EventFlags::IN | epoll::EventFlags::ET;
@@ -105,6 +116,7 @@ impl Hub {
 
     pub(crate) fn close_port(&self, port: Port) {
         self.teams.lock().remove(&port);
+        self.network().inspect(|network| network.close_port(port));
     }
 
     pub(crate) fn clients(&self) -> Vec<Arc<dyn Client>> {
@@ -159,19 +171,18 @@ impl Hub {
         Ok((key, Arc::new(Peer::new(socket))))
     }
 
-    /// Sleeps until something arrives or for `limit`, and delivers it. True if anything did arrive.
-    pub(super) fn listen(&self, limit: Duration, scratch: &mut Listening) -> bool {
+    /// Sleeps until something arrives or for `limit`, and delivers it.
+    pub(super) fn listen(&self, limit: Duration, scratch: &mut Listening) {
         let limit = Timespec::try_from(limit).unwrap_or_default();
         scratch.events.clear();
         _ = epoll::wait(&self.epoll, spare_capacity(&mut scratch.events), Some(&limit));
         for event in &scratch.events {
             match event.data.u64() {
-                KICK => {}
+                KICK | NETWORK => {}
                 LISTENER => self.accept(),
                 key => self.read(key, &mut scratch.packet),
             }
         }
-        !scratch.events.is_empty()
     }
 
     /// Retries what could not be done at once, and hangs up on callers that stay silent.
@@ -179,6 +190,7 @@ impl Hub {
         if self.accept_error.lock().is_some() {
             self.accept();
         }
+        self.network().inspect(|network| network.tidy());
         let peers = self.peers.lock().clone();
         for (key, (since, peer)) in peers {
             peer.flush();
@@ -242,27 +254,60 @@ impl Hub {
     fn deliver(&self, port: Port, from: usize, notice: Notice, fd: Option<OwnedFd>) {
         let entry = self.teams.lock().get(&port).map(|e| (e.mailbox.clone(), e.client.clone()));
         let Some((mailbox, client)) = entry else { return };
-        match notice {
-            Notice::Segment => {
-                // The kernel drops a passed descriptor when the receiver has no room for it.
-                let fd = fd.ok_or_else(|| Error::os("receive shared memory", Errno::MFILE));
-                let segment = fd.and_then(Segment::map);
-                mailbox.update(|mail| _ = mail.segments.insert(from, segment));
+        mailbox.file(from, notice.clone(), fd);
+        match (client, &notice) {
+            (Some(client), Notice::RollCall) => {
+                client.answer_roll_call(
+                    from,
+                    self.lanes().iter().find_map(|lane| lane.pending().pop()),
+                );
             }
-            Notice::Mapped => mailbox.update(|mail| _ = mail.mapped.insert(from)),
-            Notice::Left(departure) => {
-                mailbox.update(|mail| _ = mail.departures.entry(from).or_insert(departure));
-                mailbox.raise_alarm();
-            }
-            Notice::Troubled(cause) => {
-                mailbox.update(|mail| _ = mail.troubles.insert(from, (Instant::now(), cause)));
-            }
-            Notice::Status(status) => mailbox.update(|mail| _ = mail.statuses.insert(from, status)),
-            Notice::RollCall => {
-                let waiting_in = self.lanes().iter().find_map(|lane| lane.pending().pop());
-                client.inspect(|client| client.answer_roll_call(from, waiting_in));
-            }
+            (Some(client), _) => client.hear(from, &notice),
+            (None, _) => {}
         }
+    }
+
+    pub(super) fn network(&self) -> Option<&Arc<Network>> {
+        self.network.get()
+    }
+
+    /// The network, started if need be, and ready for the team at `port`.
+    pub(crate) fn open_network(self: &Arc<Self>, port: Port) -> Result<Arc<Network>, Error> {
+        let _only_one = self.opening_network.lock();
+        let network = match self.network.get() {
+            Some(network) => network.clone(),
+            None => Arc::new(Network::open(self)?),
+        };
+        self.network.get_or_init(|| network.clone()).open_port(port);
+        self.kick();
+        Ok(network)
+    }
+
+    pub(crate) fn add_network(&self, descriptor: BorrowedFd<'_>) -> Result<(), Error> {
+        let (key, flags) = (epoll::EventData::new_u64(NETWORK), epoll::EventFlags::ONESHOT);
+        epoll::add(&self.epoll, descriptor, key, flags)
+            .map_err(|errno| Error::os("listen to UCX", errno))
+    }
+
+    /// Lets the network's descriptor wake the background thread once, or not at all.
+    pub(crate) fn listen_to_network(&self, descriptor: BorrowedFd<'_>, wanted: bool) {
+        let mut flags = epoll::EventFlags::ONESHOT;
+        flags.set(epoll::EventFlags::IN, wanted);
+        _ = epoll::modify(&self.epoll, descriptor, epoll::EventData::new_u64(NETWORK), flags);
+    }
+
+    /// Drives the network and delivers what has come from other hosts. True if anything moved.
+    pub(super) fn serve_network(&self) -> bool {
+        let Some(network) = self.network() else { return false };
+        let (news, moved) = network.serve();
+        for (port, from, notice) in news.notices {
+            self.deliver(port, from, notice, None);
+        }
+        if news.has_loss {
+            self.mailboxes().iter().for_each(|mailbox| mailbox.raise_alarm());
+        }
+        self.clients().iter().for_each(|client| client.relay());
+        moved
     }
 }
 

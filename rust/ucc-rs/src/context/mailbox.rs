@@ -1,12 +1,15 @@
 //! What a team has heard from its members. The background thread fills it.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::packet::{Departure, Status};
+use rustix::io::Errno;
+
+use super::packet::{Absentee, Departure, Notice, Status};
 use crate::Error;
 use crate::shm::Segment;
 
@@ -19,6 +22,11 @@ pub(crate) struct Mail {
     pub(crate) departures: BTreeMap<usize, Departure>,
     pub(crate) troubles: BTreeMap<usize, (Instant, Error)>,
     pub(crate) statuses: BTreeMap<usize, Status>,
+    pub(crate) watchers: BTreeSet<usize>,
+    pub(crate) farewells: BTreeSet<usize>,
+    /// The first fault that a leader passed on, and when.
+    pub(crate) hearsay: Option<(Instant, Absentee)>,
+    pub(crate) has_relayed: bool,
 }
 
 #[derive(Default)]
@@ -37,6 +45,29 @@ impl Mailbox {
     pub(crate) fn update(&self, change: impl FnOnce(&mut Mail)) {
         change(&mut self.mail.lock());
         self.changed.notify_all();
+    }
+
+    /// Files a notice, which came with `fd` if it is about a segment.
+    pub(super) fn file(&self, from: usize, notice: Notice, fd: Option<OwnedFd>) {
+        let is_alarming = matches!(notice, Notice::Left(_) | Notice::Hearsay(_));
+        self.update(|mail| match notice {
+            Notice::Segment => {
+                // The kernel drops a passed descriptor when the receiver has no room for it.
+                let fd = fd.ok_or_else(|| Error::os("receive shared memory", Errno::MFILE));
+                mail.segments.insert(from, fd.and_then(Segment::map));
+            }
+            Notice::Mapped => _ = mail.mapped.insert(from),
+            Notice::Left(departure) => _ = mail.departures.entry(from).or_insert(departure),
+            Notice::Troubled(cause) => _ = mail.troubles.insert(from, (Instant::now(), cause)),
+            Notice::Watching => _ = mail.watchers.insert(from),
+            Notice::Farewell => _ = mail.farewells.insert(from),
+            Notice::Hearsay(absentee) => _ = mail.hearsay.get_or_insert((Instant::now(), absentee)),
+            Notice::Status(status) => _ = mail.statuses.insert(from, status),
+            Notice::RollCall => {}
+        });
+        if is_alarming {
+            self.raise_alarm();
+        }
     }
 
     /// Sleeps until there is news, or for `limit`.

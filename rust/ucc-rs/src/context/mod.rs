@@ -16,7 +16,9 @@ use std::thread::{self, JoinHandle};
 pub(crate) use fork::Generation;
 pub(crate) use hub::{Client, Hub};
 pub(crate) use mailbox::{Mail, Mailbox};
-pub(crate) use packet::{Address, Departure, Notice, Packet, Pending, Port, Status};
+pub(crate) use packet::{
+    Absentee, Address, Departure, Going, Notice, Packet, Pending, Port, ProcessId, Status,
+};
 use parking_lot::Mutex;
 pub(crate) use peer::Peer;
 
@@ -63,6 +65,7 @@ impl Drop for Context {
         if self.generation.is_current() {
             self.hub.stop();
             _ = thread.map(JoinHandle::join);
+            self.hub.network().inspect(|network| network.shut_down());
         } else {
             // The thread did not survive the fork. Its reference keeps the hub from being dropped.
             std::mem::forget(thread);

@@ -38,6 +38,12 @@ pub(crate) enum Notice {
     Left(Departure),
     /// Another team of the sender has failed, which explains it if the sender leaves soon.
     Troubled(Error),
+    /// From another host: the sender has connected, and wants to hear when the receiver leaves.
+    Watching,
+    /// From another host: the sender has heard that the receiver left.
+    Farewell,
+    /// A leader passes on that some member has gone.
+    Hearsay(Absentee),
     /// Asks for a [`Notice::Status`].
     RollCall,
     Status(Status),
@@ -49,6 +55,22 @@ pub(crate) struct Departure {
     pub(crate) finished: u64,
     /// The first cause, if it left because the team failed.
     pub(crate) cause: Option<Error>,
+}
+
+/// A member that has gone.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Absentee {
+    pub(crate) rank: usize,
+    pub(crate) going: Going,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Going {
+    Left(Departure),
+    /// Its socket closed without a word.
+    Died,
+    /// UCX's connection to it failed, for this reason.
+    Unreachable(String),
 }
 
 /// Where a rank stands.

@@ -2,8 +2,9 @@
 //!
 //! A small message is written at once, within a credit that bounds what its receiver must hold.
 //! Any other is offered by a header, and its data moves only when a receive has accepted it. So a
-//! ring never holds a frame that its reader cannot take, and no message blocks another.
+//! channel never holds a frame that its reader cannot take, and no message blocks another.
 
+mod channels;
 mod frame;
 mod matching;
 mod pair;
@@ -13,46 +14,44 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use frame::Frame;
+use channels::Channels;
 use matching::Matching;
 pub(crate) use transfer::Transfer;
 
 use crate::context::Pending;
 use crate::progress::{Driver, Progress};
-use crate::shm::{Host, Rings};
-use crate::team::{Awaited, Call, Health, Traffic};
+use crate::shm::Host;
+use crate::team::{Awaited, Call, Health, Meter};
 use crate::{Error, ErrorKind};
 
 /// How often a blocked lane goes through its calls to find one whose time is up.
 const TIMEOUT_CHECK: Duration = Duration::from_millis(10);
 
-/// One poll stops reading a ring after this many bytes, and counts a frame as at least 1 KiB.
-const READ_BUDGET: usize = 64 << 10;
-
 pub(crate) struct Messages {
     health: Arc<Health>,
     /// `None` once the team has failed or closed.
-    rings: Option<Rings>,
+    channels: Option<Channels>,
     /// Calls whose memory is not ready, and those posted after them.
     unready: VecDeque<Transfer>,
     matching: Matching,
     timeouts_checked: Instant,
     pub(crate) posted: u64,
     pub(crate) last_call: Option<(Instant, Call)>,
-    pub(crate) traffic: Traffic,
+    shm_meter: Arc<Meter>,
 }
 
 impl Messages {
-    pub(crate) fn new(health: Arc<Health>, host: Arc<Host>) -> Self {
+    pub(crate) fn new(health: Arc<Health>, host: Arc<Host>, shm_meter: Arc<Meter>) -> Self {
+        let (hosts, links) = (health.contacts.hosts.clone(), health.contacts.links.clone());
         Self {
+            channels: Some(Channels::new(health.roster.rank, hosts, host, links)),
             health,
-            rings: Some(Rings::new(host)),
             unready: VecDeque::new(),
             matching: Matching::default(),
             timeouts_checked: Instant::now(),
             posted: 0,
             last_call: None,
-            traffic: Traffic::default(),
+            shm_meter,
         }
     }
 
@@ -64,7 +63,15 @@ impl Messages {
             return transfer.fail(&self.health, &Error::new(ErrorKind::Invalid, message));
         }
         self.last_call = Some((transfer.since, transfer.call));
-        self.traffic.count(transfer.data.len());
+        if let Some(channels) = &self.channels {
+            transfer.peer().inspect(|&peer| channels.watch(peer));
+            if transfer
+                .peer()
+                .map_or(self.health.contacts.hosts.count() == 1, |peer| channels.is_local(peer))
+            {
+                self.shm_meter.count(transfer.data.len());
+            }
+        }
         self.unready.push_back(transfer);
     }
 
@@ -76,7 +83,7 @@ impl Messages {
     }
 
     pub(crate) fn shared_bytes(&self) -> usize {
-        self.rings.as_ref().map_or(0, Rings::allocated)
+        self.channels.as_ref().map_or(0, |channels| channels.rings.allocated())
     }
 
     fn transfers(&self) -> impl Iterator<Item = &Transfer> {
@@ -84,10 +91,12 @@ impl Messages {
     }
 
     fn advance(&mut self) -> Result<Progress, Error> {
-        let Self { health, rings, unready, matching, .. } = self;
-        let rings = match (health.failure(), rings) {
-            (None, Some(rings)) => rings,
-            (cause, _) => return Err(cause.cloned().expect("only a failure takes the rings")),
+        // With no call to serve, the network is left to the background thread.
+        let was_idle = self.is_idle();
+        let Self { health, channels, unready, matching, .. } = self;
+        let channels = match (health.failure(), channels) {
+            (None, Some(channels)) => channels,
+            (cause, _) => return Err(cause.cloned().expect("only a failure takes the channels")),
         };
         while unready.front_mut().is_some_and(|transfer| transfer.owner.is_ready()) {
             let Some(transfer) = unready.pop_front() else { break };
@@ -98,28 +107,24 @@ impl Messages {
         }
 
         let absentees = health.absentees();
-        let mut advanced = false;
-        for peer in 0..health.roster.size() {
-            let mut spent = 0;
-            while spent < READ_BUDGET
-                && let Some(handled) = rings.read(peer, |header, payload| {
-                    spent += payload.len().max(1 << 10);
-                    matching.handle(peer, Frame::from_bytes(header)?, payload, health)
-                })
-            {
-                handled.ok_or_else(|| {
-                    let who = health.roster.label(peer);
-                    Error::new(ErrorKind::System, format!("{who} sent a corrupt frame."))
-                })?;
-                advanced = true;
-            }
+        if !was_idle {
+            channels.drive_network();
         }
+        let read =
+            channels.read(|peer, frame, payload| matching.handle(peer, frame, payload, health));
+        let mut advanced = read.map_err(|peer| {
+            Error::new(
+                ErrorKind::System,
+                format!("{} sent a corrupt frame.", health.roster.label(peer)),
+            )
+        })?;
         for (&peer, pair) in &mut matching.pairs {
             if absentees.iter().any(|absentee| absentee.rank == peer) {
                 pair.replies.clear();
             } else {
-                advanced |= pair.write(peer, rings, health)?;
+                advanced |= pair.write(peer, channels, health)?;
             }
+            advanced |= pair.settle(channels.delivered(peer), health);
         }
         if advanced {
             return Ok(Progress::Advanced);
@@ -152,9 +157,13 @@ impl Messages {
         }
         self.timeouts_checked = now;
         let overdue = self.transfers().filter(|transfer| now - transfer.since >= transfer.timeout);
-        let cause = overdue
-            .min_by_key(|transfer| transfer.since)
-            .and_then(|late| self.health.timed_out(late.timeout, Awaited::Message(late.peer())));
+        let cause = overdue.min_by_key(|transfer| transfer.since).and_then(|late| {
+            self.health.timed_out(
+                late.timeout,
+                now - late.since - late.timeout,
+                Awaited::Message(late.peer()),
+            )
+        });
         cause.map_or(Ok(()), Err)
     }
 }
@@ -173,12 +182,12 @@ impl Driver for Messages {
     }
 
     fn set_bell(&mut self, wanted: bool) {
-        self.rings.iter().for_each(|rings| rings.set_bell(wanted));
+        self.channels.iter_mut().for_each(|channels| channels.set_bell(wanted));
     }
 
     fn fail(&mut self, cause: Error) {
         let cause = self.health.fail(cause);
-        self.rings = None;
+        self.channels = None;
         let matched = std::mem::take(&mut self.matching).into_transfers();
         self.unready.drain(..).chain(matched).for_each(|t| t.fail(&self.health, cause));
     }

@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use super::channels::{Channels, Mark};
 use super::frame::Frame;
 use super::transfer::Transfer;
-use crate::shm::Rings;
+
 use crate::team::Health;
 use crate::{Buffer, Error};
 
@@ -16,9 +17,6 @@ const CREDIT: usize = 256 << 10;
 
 /// Credit is given back in batches of this much, so a sender is allowed that much more.
 const CREDIT_BATCH: usize = 64 << 10;
-
-/// A large message travels in pieces of this size, so that both ranks copy at the same time.
-const PIECE: usize = 64 << 10;
 
 /// The credit that an eager message takes. Empty messages cost the receiver memory too.
 fn cost(len: usize) -> usize {
@@ -33,10 +31,13 @@ pub(super) struct Pair {
     pub(super) offered: BTreeMap<u64, Transfer>,
     /// Accepted sends. They go one after another, in the order of acceptance.
     pub(super) outgoing: VecDeque<Transfer>,
-    /// Receives that have accepted a message, in that same order.
+    /// Sends that are all written, each with its last frame, which may still need this process.
+    written: VecDeque<(Mark, Transfer)>,
+    /// Receives that have accepted a message, in the order in which their data comes.
     pub(super) incoming: VecDeque<Transfer>,
     /// Answers that are still to be written.
     pub(super) replies: VecDeque<Frame>,
+    delivered: Mark,
     pub(super) credit_spent: usize,
     credit_owed: usize,
 }
@@ -44,12 +45,13 @@ pub(super) struct Pair {
 impl Pair {
     pub(super) fn transfers(&self) -> impl Iterator<Item = &Transfer> {
         let sends = self.unannounced.iter().chain(self.offered.values()).chain(&self.outgoing);
-        sends.chain(&self.incoming)
+        sends.chain(self.written.iter().map(|(_, send)| send)).chain(&self.incoming)
     }
 
     pub(super) fn into_transfers(self) -> impl Iterator<Item = Transfer> {
         let sends = self.unannounced.into_iter().chain(self.offered.into_values());
-        sends.chain(self.outgoing).chain(self.incoming)
+        let written = self.written.into_iter().map(|(_, send)| send);
+        sends.chain(self.outgoing).chain(written).chain(self.incoming)
     }
 
     /// Whether a call depends on the peer.
@@ -66,21 +68,21 @@ impl Pair {
         }
     }
 
-    /// Writes what the ring to `peer` has room for, and at most one piece. True if it wrote any.
+    /// Writes what the channel to `peer` has room for, and at most one piece. True if it wrote any.
     pub(super) fn write(
         &mut self,
         peer: usize,
-        rings: &mut Rings,
+        channels: &mut Channels,
         health: &Health,
     ) -> Result<bool, Error> {
-        let mut wrote = false;
+        let (piece, mut wrote) = (channels.piece(peer), false);
         let mut write = |frame: Frame, payload| {
-            let fits = rings.write(peer, frame.to_bytes(), payload);
-            wrote |= fits == Ok(true);
-            fits.map_err(|error| error.at(health.roster.label(health.roster.rank)))
+            let mark = channels.write(peer, frame, payload);
+            wrote |= matches!(mark, Ok(Some(_)));
+            mark.map_err(|error| error.at(health.roster.label(health.roster.rank)))
         };
         while let Some(&reply) = self.replies.front()
-            && write(reply, Buffer::EMPTY)?
+            && write(reply, Buffer::EMPTY)?.is_some()
         {
             self.replies.pop_front();
         }
@@ -88,24 +90,38 @@ impl Pair {
             let (tag, id, len) = (send.tag(), send.sequence(), send.data.len());
             let is_eager =
                 len <= EAGER_LIMIT && self.credit_spent + cost(len) <= CREDIT + CREDIT_BATCH;
-            let fits = match is_eager {
+            let mark = match is_eager {
                 true => write(Frame::Eager { tag }, send.data)?,
                 false => write(Frame::Offer { tag, id, len: len as u64 }, Buffer::EMPTY)?,
             };
-            let Some(send) = fits.then(|| self.unannounced.pop_front()).flatten() else { break };
+            let Some((mark, send)) =
+                mark.and_then(|mark| Some((mark, self.unannounced.pop_front()?)))
+            else {
+                break;
+            };
             if is_eager {
                 self.credit_spent += cost(len);
-                send.succeed(health, None);
+                self.written.push_back((mark, send));
             } else {
                 self.offered.insert(id, send);
             }
         }
         if let Some(send) = self.outgoing.front_mut() {
-            let piece = send.data.window(send.moved, PIECE);
-            if write(Frame::Data, piece)? && send.advance(piece.len()) {
-                self.outgoing.pop_front().into_iter().for_each(|send| send.succeed(health, None));
+            let piece = send.data.window(send.moved, piece);
+            if let Some(mark) = write(Frame::Data, piece)?
+                && send.advance(piece.len())
+            {
+                self.written.extend(self.outgoing.pop_front().map(|send| (mark, send)));
             }
         }
         Ok(wrote)
+    }
+
+    /// Ends the sends whose frames are all delivered. True if the channel has moved on.
+    pub(super) fn settle(&mut self, delivered: Mark, health: &Health) -> bool {
+        while self.written.front().is_some_and(|&(mark, _)| mark <= delivered) {
+            self.written.pop_front().into_iter().for_each(|(_, send)| send.succeed(health, None));
+        }
+        std::mem::replace(&mut self.delivered, delivered) != delivered
     }
 }

@@ -163,13 +163,14 @@ fn rest(driver: &mut (impl Driver + ?Sized)) -> Progress {
     progress
 }
 
-/// A panic is a bug, but the calls must still end.
+/// Unwinding means that memory ran out, or a bug. The calls must still end.
 fn poll(driver: &mut (impl Driver + ?Sized)) -> Progress {
     catch_unwind(AssertUnwindSafe(|| driver.poll())).unwrap_or_else(|panic| {
         let text = panic.downcast_ref::<String>().map(String::as_str);
         let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("a panic");
         let message = format!("internal error in ucc_rs: {text}. Please report it.");
-        driver.fail(Error::new(ErrorKind::System, message));
+        let bug = Error::new(ErrorKind::System, message);
+        driver.fail(panic.downcast_ref::<Error>().cloned().unwrap_or(bug));
         Progress::Idle
     })
 }

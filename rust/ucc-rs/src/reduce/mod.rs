@@ -115,3 +115,9 @@ impl Kernel {
         }
     }
 }
+
+/// Runs a library's arithmetic with the rounding and denormals that our kernels have.
+pub(crate) fn in_default_float_mode<T>(action: impl FnOnce() -> T) -> T {
+    let _mode = float_mode::Ieee::enter();
+    action()
+}

@@ -53,6 +53,14 @@ pub(super) fn died(roster: &Roster, rank: usize) -> Error {
     Error::new(ErrorKind::PeerLost, message)
 }
 
+pub(super) fn unreachable(roster: &Roster, rank: usize, reason: &str) -> Error {
+    let message = format!(
+        "{} died, or the network to it failed (UCX: {reason}). Its own log, or its host's, says which.",
+        roster.label(rank)
+    );
+    Error::new(ErrorKind::PeerLost, message)
+}
+
 pub(super) fn left(roster: &Roster, rank: usize) -> Error {
     let message = format!(
         "{} exited or destroyed the group without taking part. Look for an error in its log.",

@@ -5,18 +5,16 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::blame::{self, Awaited};
+use super::Meter;
+use super::blame::Awaited;
 use super::health::Health;
 use super::roster::Call;
-use crate::algorithm::{self, Rounds};
-use crate::buffer::Scratch;
+use super::route::Route;
 use crate::context::Pending;
+use crate::network::NetBell;
 use crate::progress::{Completion, Driver, Poller, Progress, Task};
-use crate::shm::{Board, Host, Topic};
-use crate::signature::{self, Disagreement, Signature};
-use crate::{Error, ErrorKind, Outcome, Plan, Step};
-
-use super::describe::Traffic;
+use crate::shm::{Host, Topic};
+use crate::{Collective, DType, Error, ErrorKind, Outcome, Owner, Plan, Step};
 
 struct Posted {
     name: &'static str,
@@ -39,10 +37,12 @@ impl Posted {
     }
 }
 
-/// A step of the first call in the queue. It has the board, and gives it back when it ends.
+/// A step of the first call in the queue. It has the route, and gives it back when it ends.
 struct Running {
-    task: Task<(Board, Result<(), Error>)>,
+    task: Task<(Route, Result<(), Error>)>,
     is_last: bool,
+    /// The first poll sends before it spends a system call on looking for what has come.
+    has_started: bool,
     blocked_since: Option<Instant>,
 }
 
@@ -50,27 +50,39 @@ pub(super) struct Collectives {
     health: Arc<Health>,
     /// `None` once the team has failed or closed.
     host: Option<Arc<Host>>,
-    board: Option<Board>,
+    bell: Option<NetBell>,
+    route: Option<Route>,
     running: Option<Running>,
     queue: VecDeque<Posted>,
     poller: Poller,
     pub(super) posted: u64,
     pub(super) last_call: Option<(Instant, Call)>,
-    pub(super) traffic: Traffic,
+    /// `None` if no collective goes through shared memory.
+    shm_meter: Option<Arc<Meter>>,
 }
 
 impl Collectives {
-    pub(super) fn new(health: Arc<Health>, host: Arc<Host>) -> Self {
+    pub(super) fn new(
+        health: Arc<Health>,
+        host: Arc<Host>,
+        route: Route,
+        shm_meter: Arc<Meter>,
+    ) -> Self {
+        let uses_shm = match &route {
+            Route::OneHost(_) => true,
+            Route::Cluster(cluster) => cluster.board.is_some() && host.neighbours.len() > 1,
+        };
         Self {
+            bell: health.contacts.links.as_deref().map(NetBell::new),
             health,
-            board: Some(Board::new(host.clone())),
+            route: Some(route),
             host: Some(host),
             running: None,
             queue: VecDeque::new(),
             poller: Poller::new(),
             posted: 0,
             last_call: None,
-            traffic: Traffic::default(),
+            shm_meter: uses_shm.then_some(shm_meter),
         }
     }
 
@@ -87,6 +99,18 @@ impl Collectives {
         self.last_call = Some((Instant::now(), posted.call()));
         self.queue.push_back(posted);
         self.posted
+    }
+
+    /// Queues the barrier that ends the forming. It is call 0, so that the user's count from 1.
+    pub(super) fn push_first(&mut self, timeout: Duration, completion: Arc<Completion>) {
+        let plan: Option<Box<dyn Plan>> = Some(Box::new(Handshake));
+        self.queue.push_back(Posted {
+            name: "init_process_group",
+            sequence: 0,
+            timeout,
+            plan,
+            completion,
+        });
     }
 
     pub(super) fn shared_bytes(&self) -> usize {
@@ -108,17 +132,17 @@ impl Collectives {
             }
             step => step.and_then(Result::ok),
         };
-        if let Some(step) = &step {
-            self.traffic.count(step.collective.bytes());
+        if let (Some(step), Some(meter), 1..) = (&step, &self.shm_meter, head.sequence) {
+            meter.count(step.collective.bytes());
         }
         let is_last = step.as_ref().is_none_or(|step| step.remaining == 0);
-        let (mut board, health, sequence) =
-            (self.board.take()?, self.health.clone(), head.sequence);
+        let (mut route, health, sequence) =
+            (self.route.take()?, self.health.clone(), head.sequence);
         let task = Box::pin(async move {
-            let result = run(&mut board, &health, step.as_ref(), sequence).await;
-            (board, result)
+            let result = route.run(&health.roster, step.as_ref(), sequence).await;
+            (route, result)
         });
-        Some(Running { task, is_last, blocked_since: None })
+        Some(Running { task, is_last, has_started: false, blocked_since: None })
     }
 
     /// Ends the first call, all of whose steps have succeeded.
@@ -140,9 +164,15 @@ impl Collectives {
             return Ok(if self.is_idle() { Progress::Idle } else { Progress::Polling });
         };
         let absentees = self.health.absentees();
+        if running.has_started
+            && let Some(bell) = &self.bell
+        {
+            bell.network.drive();
+        }
+        running.has_started = true;
         let progress = match self.poller.poll(&mut running.task) {
-            Ok((board, result)) => {
-                self.board = Some(board);
+            Ok((route, result)) => {
+                self.route = Some(route);
                 result?;
                 if running.is_last {
                     self.complete();
@@ -158,8 +188,10 @@ impl Collectives {
             if let Some(absentee) = absentees.iter().find(|a| !a.has_finished(sequence)) {
                 return Err(self.health.explain(absentee));
             }
-            if running.blocked_since.get_or_insert_with(Instant::now).elapsed() >= timeout
-                && let Some(cause) = self.health.timed_out(timeout, Awaited::Collective(sequence))
+            let blocked = running.blocked_since.get_or_insert_with(Instant::now).elapsed();
+            if let Some(overdue) = blocked.checked_sub(timeout)
+                && let Some(cause) =
+                    self.health.timed_out(timeout, overdue, Awaited::Collective(sequence))
             {
                 return Err(cause);
             }
@@ -183,11 +215,12 @@ impl Driver for Collectives {
 
     fn set_bell(&mut self, wanted: bool) {
         self.host.iter().for_each(|host| host.set_bell(Topic::Collectives, wanted));
+        self.bell.iter_mut().for_each(|bell| bell.set(wanted));
     }
 
     fn fail(&mut self, cause: Error) {
         let cause = self.health.fail(cause);
-        (self.running, self.board, self.host) = (None, None, None);
+        (self.running, self.route, self.host, self.bell) = (None, None, None, None);
         for mut posted in self.queue.drain(..) {
             posted.end(Err(cause.at(self.health.roster.place(posted.call()))));
         }
@@ -200,43 +233,15 @@ impl Driver for Collectives {
     }
 }
 
-/// Runs one step, or with none, the round in which this rank owns up to a refusal.
-async fn run(
-    board: &mut Board,
-    health: &Health,
-    step: Option<&Step>,
-    sequence: u64,
-) -> Result<(), Error> {
-    let roster = &health.roster;
-    let agreed = if let Some(step) = step {
-        board.sign(Signature::of(step, sequence, roster.rank));
-        algorithm::run(board, step).await
-    } else {
-        board.sign(Signature::refusal(sequence));
-        algorithm::barrier(board).await
-    };
-    match agreed {
-        Ok(()) => Ok(()),
-        Err(Disagreement::Signatures(signatures)) => Err(blame::mismatch(roster, &signatures)),
-        Err(Disagreement::Counts) => {
-            let step = step.expect("refusals have no counts");
-            Err(blame::uneven_counts(roster, &Box::pin(share_counts(board, step)).await))
-        }
-    }
+/// The plan of the barrier that ends a team's forming.
+struct Handshake;
+
+impl Owner for Handshake {
+    fn end(self: Box<Self>, _: &Outcome) {}
 }
 
-/// Every rank's element counts, so that all can name the same pair.
-async fn share_counts(board: &mut Board, step: &Step) -> Vec<Vec<(usize, usize)>> {
-    let encode = |bytes: usize| ((bytes / step.dtype.size()) as u64).to_le_bytes();
-    let sizes = signature::pair_sizes(&step.collective);
-    let mine = Scratch::new(sizes.flat_map(|(out, back)| [out, back]).flat_map(encode).collect());
-    let (row, size) = (mine.buffer().len(), board.size());
-    let all = Scratch::zeroed(row * size);
-    let row_of = |rank: usize| all.buffer().part(rank * row, row);
-    // No signature is checked here, so this cannot fail.
-    _ = algorithm::share(board, mine.buffer(), row_of).await;
-    let word = |rank, index: usize| u64::from_le_bytes(row_of(rank).part(8 * index, 8).read());
-    let pair =
-        |rank, peer: usize| (word(rank, 2 * peer) as usize, word(rank, 2 * peer + 1) as usize);
-    (0..size).map(|rank| (0..size).map(|peer| pair(rank, peer)).collect()).collect()
+impl Plan for Handshake {
+    fn next_step(&mut self) -> Result<Step, String> {
+        Ok(Step { collective: Collective::Barrier, dtype: DType::U8, remaining: 0 })
+    }
 }

@@ -10,6 +10,8 @@ use crate::progress::Patience;
 /// The CPUs that one rank may use.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Cores {
+    /// The kernel's boot id. Containers of one machine compete for its CPUs.
+    machine: String,
     affinity: Vec<u16>,
     /// The cgroup's quota in CPUs, where it is tighter than the affinity.
     quota: Option<usize>,
@@ -21,7 +23,13 @@ impl Cores {
         let affinity = (0..CpuSet::MAX_CPU).filter(|&cpu| mask.is_set(cpu)).map(|cpu| cpu as u16);
         let affinity = Vec::from_iter(affinity);
         let usable = std::thread::available_parallelism().map(usize::from).ok();
-        Self { quota: usable.filter(|&usable| usable < affinity.len()), affinity }
+        let machine = std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
+            .unwrap_or_else(|_| rustix::system::uname().nodename().to_string_lossy().into_owned());
+        Self { machine, quota: usable.filter(|&usable| usable < affinity.len()), affinity }
+    }
+
+    pub(super) fn shares_cpus(&self, other: &Self) -> bool {
+        self.machine == other.machine
     }
 
     /// How `processes` processes should wait, of which those in this team may use `cores`.
@@ -45,7 +53,11 @@ mod tests {
     use super::*;
 
     fn patience(affinities: &[&[u16]], quota: Option<usize>, processes: usize) -> Patience {
-        let cores = affinities.iter().map(|cpus| Cores { affinity: cpus.to_vec(), quota });
+        let cores = affinities.iter().map(|cpus| Cores {
+            machine: String::new(),
+            affinity: cpus.to_vec(),
+            quota,
+        });
         Cores::patience(&Vec::from_iter(&Vec::from_iter(cores)), processes)
     }
 

@@ -1,11 +1,12 @@
 //! A snapshot of a team, for people and for tests that must prove which route ran.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use serde::Serialize;
 
 use super::Team;
-use crate::vector_instructions;
+use crate::{Engine, vector_instructions};
 
 /// What [`Team::describe`] returns. Read it by serialising it, to JSON for example.
 #[derive(Clone, Debug, Serialize)]
@@ -14,6 +15,8 @@ pub struct Description {
     rank: usize,
     size: usize,
     vector_instructions: &'static str,
+    engine: String,
+    deterministic: bool,
     peers: Vec<PeerRoute>,
     routes: BTreeMap<&'static str, Traffic>,
     shared_memory: SharedMemory,
@@ -26,55 +29,64 @@ struct PeerRoute {
     rank: usize,
     host: String,
     pid: u32,
+    /// What carries the collectives.
     route: &'static str,
-    reason: &'static str,
+    reason: String,
+    /// UCX's transports and devices, once this team has connected to the peer.
+    transports: Vec<String>,
 }
 
 /// The bytes that this rank has allocated for the team.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 struct SharedMemory {
     collectives: usize,
     messages: usize,
 }
 
-/// The calls that a route has carried, and the size of their buffers.
-#[derive(Clone, Copy, Debug, Default, Serialize)]
-pub(crate) struct Traffic {
+#[derive(Clone, Debug, Serialize)]
+struct Traffic {
     calls: u64,
     bytes: u64,
 }
 
-impl Traffic {
-    pub(crate) fn count(&mut self, bytes: usize) {
-        self.calls += 1;
-        self.bytes += bytes as u64;
+/// Counts the calls that this rank has made on a route, and the size of their buffers.
+#[derive(Default)]
+pub(crate) struct Meter {
+    calls: AtomicU64,
+    bytes: AtomicU64,
+}
+
+impl Meter {
+    pub(crate) fn count(&self, bytes: usize) {
+        self.calls.fetch_add(1, Relaxed);
+        self.bytes.fetch_add(bytes as u64, Relaxed);
     }
 
-    fn plus(self, other: Self) -> Self {
-        Self { calls: self.calls + other.calls, bytes: self.bytes + other.bytes }
+    fn read(&self) -> Traffic {
+        Traffic { calls: self.calls.load(Relaxed), bytes: self.bytes.load(Relaxed) }
     }
 }
 
 impl Team {
     /// The team's routes, their traffic and its pending calls. Any thread may ask at any time.
     pub fn describe(&self) -> Description {
-        let roster = &self.core.health.roster;
-        let peers = roster.members.iter().enumerate().filter(|&(rank, _)| rank != roster.rank);
-        let peers = peers.map(|(rank, member)| PeerRoute {
-            rank,
-            host: member.host.clone(),
-            pid: member.pid,
-            route: "shm",
-            reason: "it shares this host",
-        });
+        let (health, chosen) = (&self.core.health, &self.chosen);
+        let roster = &health.roster;
+        let uses_libucc = chosen.reason_for_native.is_none();
+        let mut routes = BTreeMap::from([("shm", self.shm_meter.read())]);
+        routes.extend(health.contacts.links.as_ref().map(|links| ("ucx", links.meter.read())));
+        routes.extend(uses_libucc.then(|| ("ucc", chosen.libucc_meter.read())));
+        let peers = (0..roster.size()).filter(|&rank| rank != roster.rank);
         let mut description = Description {
             group: roster.name.lock().clone(),
             rank: roster.rank,
             size: roster.size(),
             vector_instructions: vector_instructions(),
-            peers: peers.collect(),
-            routes: BTreeMap::new(),
-            shared_memory: SharedMemory { collectives: 0, messages: 0 },
+            engine: if uses_libucc { Engine::Ucc } else { Engine::Native }.to_string(),
+            deterministic: chosen.is_deterministic,
+            peers: peers.map(|rank| self.route_to(rank)).collect(),
+            routes,
+            shared_memory: SharedMemory::default(),
             pending: Vec::new(),
             error: self.error().map(|error| error.to_string()),
         };
@@ -86,9 +98,24 @@ impl Team {
             description.pending = pending.map(|pending| pending.call).collect();
             description.shared_memory.collectives = collectives.lock().shared_bytes();
             description.shared_memory.messages = messages.lock().shared_bytes();
-            let traffic = collectives.lock().traffic;
-            description.routes.insert("shm", traffic.plus(messages.lock().traffic));
         }
         description
+    }
+
+    fn route_to(&self, rank: usize) -> PeerRoute {
+        let (member, contacts) =
+            (&self.core.health.roster.members[rank], &self.core.health.contacts);
+        let apart = "it cannot share memory with this rank";
+        let (route, reason) = match (contacts.links_to(rank), &self.chosen.reason_for_native) {
+            (Some(_), Some(reason)) => ("ucx", format!("{apart}, and {reason}")),
+            (Some(_), None) => ("ucc", format!("{apart}, and every rank has libucc")),
+            (None, None) if contacts.hosts.count() == 1 => {
+                ("ucc", "libucc was asked for".to_owned())
+            }
+            (None, _) => ("shm", "it shares this host".to_owned()),
+        };
+        let links = contacts.links.as_ref().filter(|_| self.generation.is_current());
+        let transports = links.map(|links| links.transports(rank)).unwrap_or_default();
+        PeerRoute { rank, host: member.host.clone(), pid: member.pid, route, reason, transports }
     }
 }

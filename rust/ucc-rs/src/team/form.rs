@@ -1,37 +1,41 @@
-//! Forms a team: the ranks meet in the store, connect, and map each other's segments.
+//! Forms a team. The ranks meet twice in the store: to learn who is there, and who shares a host.
 
-use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use super::TeamSpec;
+use super::choice::Wish;
+use super::contacts::Contacts;
 use super::cores::Cores;
-use super::health::{Contact, Health};
+use super::health::Health;
 use super::rendezvous::{Rendezvous, Store};
 use super::roster::{Identity, Roster};
-use crate::context::{Address, Context, Mailbox, Notice, Port};
+use super::route::Route;
+use super::{Meter, TeamSpec, blame, segments};
+use crate::cluster::{Cluster, Hosts, Libucc, Site};
+use crate::context::{Address, Context, Mailbox, Peer, Port};
+use crate::network::{Links, Target};
 use crate::progress::Patience;
-use crate::shm::{Host, Layout, Neighbour, Segment};
-use crate::{Error, ErrorKind, Settings};
+use crate::shm::{Board, Host, Layout};
+use crate::{Engine, Error, Settings};
 
-/// Descriptors in flight count against `ulimit -n`, summed over all of a user's processes.
-const DESCRIPTORS_IN_FLIGHT: usize = 4;
-
-/// What a rank tells the others about itself.
+/// What a rank first tells the others.
 #[derive(Serialize, Deserialize)]
 struct Card {
-    identity: Identity,
-    /// A rank that cannot take part says why, so that nobody waits for it.
-    offer: Result<Offer, Error>,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-struct Offer {
     address: Address,
     port: Port,
     cores: Cores,
+    wish: Wish,
+}
+
+/// What a rank tells the others once it has tried their sockets.
+#[derive(Serialize, Deserialize)]
+struct Reach {
+    /// The first rank that it can share memory with, which may be itself.
+    leader: usize,
+    /// Its UCX address, if it sees a need for one.
+    address: Option<Vec<u8>>,
+    without_libucc: Option<String>,
 }
 
 /// A team's place in its context, given up when this is dropped.
@@ -54,10 +58,20 @@ impl Drop for Seat {
     }
 }
 
+/// Whose algorithms a team runs, as `describe` reports it.
+pub(super) struct Chosen {
+    pub(super) is_deterministic: bool,
+    /// `None` if libucc is in use.
+    pub(super) reason_for_native: Option<String>,
+    pub(super) libucc_meter: Arc<Meter>,
+}
+
 pub(super) struct Formed {
     pub(super) seat: Seat,
     pub(super) health: Health,
-    pub(super) host: Host,
+    pub(super) host: Arc<Host>,
+    pub(super) route: Route,
+    pub(super) chosen: Chosen,
     pub(super) patience: Patience,
 }
 
@@ -67,146 +81,154 @@ pub(super) fn form(
     context: Result<Arc<Context>, Error>,
 ) -> Result<Formed, Error> {
     spec.check()?;
-    let seat = Settings::from_env().and(context).map(Seat::take);
-    let offer = seat.as_ref().map_err(Error::clone).map(|seat| Offer {
-        address: seat.context.hub.address,
-        port: seat.port,
-        cores: Cores::mine(),
-    });
-    let identity = Identity {
-        global_rank: spec.global(spec.rank),
-        host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
-        pid: std::process::id(),
-    };
+    let seat = context.map(Seat::take);
     let mut rendezvous = Rendezvous::open(store, spec)?;
-    let cards = rendezvous.all_gather(&Card { identity, offer })?;
-    let members = cards.iter().map(|card| card.identity.clone()).collect();
+    // A rank that cannot take part says why in place of its card, so that nobody waits for it.
+    let card = seat.as_ref().map_err(Error::clone).and_then(|seat| card(spec, seat));
+    let (members, cards): (Vec<_>, Vec<_>) =
+        rendezvous.all_gather(&(identity(spec), card))?.into_iter().unzip();
     let roster = Roster { rank: spec.rank, name: spec.name.clone().into(), members };
-    let offers = cards.into_iter().enumerate();
-    let offers =
-        offers.map(|(rank, card)| card.offer.map_err(|error| error.at(roster.label(rank))));
-    let offers = offers.collect::<Result<Vec<Offer>, Error>>()?;
-    let seat = seat?;
+    let (cards, seat) = (all_or_first_error(&roster, cards)?, seat?);
+    let wish = Wish::common(&roster, &Vec::from_iter(cards.iter().map(|card| card.wish)))?;
 
-    let contacts = connect(&seat, &roster, &offers, &rendezvous)?;
+    let reaches = rendezvous.all_gather(&reach(&seat, spec.rank, &cards, wish))?;
+    let reaches = all_or_first_error(&roster, reaches)?;
+    let hosts = Arc::new(Hosts::new(reaches.iter().map(|reach| reach.leader)));
+    let reasons = Vec::from_iter(reaches.iter().map(|reach| reach.without_libucc.as_deref()));
+    let chosen = Chosen {
+        is_deterministic: wish.is_deterministic,
+        reason_for_native: wish.reason_for_native(&roster, &reasons)?,
+        libucc_meter: Arc::default(),
+    };
+    let needs_links = hosts.count() > 1 || chosen.reason_for_native.is_none();
+    let contacts = Contacts {
+        rank: spec.rank,
+        ports: cards.iter().map(|card| card.port).collect(),
+        peers: connect(&seat, &roster, &hosts, &cards, &rendezvous)?,
+        links: needs_links.then(|| links(&seat, &roster, &hosts, &cards, reaches)).transpose()?,
+        hosts: hosts.clone(),
+    };
     let hub = &seat.context.hub;
     let health = Health::new(roster, contacts, seat.mailbox.clone(), Arc::downgrade(hub));
-    let cores = Vec::from_iter(offers.iter().map(|offer| &offer.cores));
-    // The layout is everyone's, so it depends on the team alone. Patience is this rank's own.
-    let layout = Layout::new(spec.size, Cores::patience(&cores, spec.size) != Patience::ROOMY);
-    let patience = Cores::patience(&cores, hub.processes());
-    match share_segments(&health, layout, &rendezvous) {
-        Ok(host) => Ok(Formed { seat, health, host, patience }),
+
+    let machine = &cards[spec.rank].cores;
+    let cores =
+        Vec::from_iter(cards.iter().map(|card| &card.cores).filter(|c| c.shares_cpus(machine)));
+    // The layout is the whole host's, so it depends on the team alone. Patience is this rank's own.
+    let is_crowded = Cores::patience(&cores, cores.len()) != Patience::ROOMY;
+    let patience = Cores::patience(&cores, hub.processes().max(cores.len()));
+    let layout = Layout::new(hosts.neighbours(spec.rank).len(), is_crowded);
+    let routed = segments::share(&health, layout, &rendezvous)
+        .map(Arc::new)
+        .and_then(|host| Ok((route(&health.contacts, &host, &chosen)?, host)));
+    match routed {
+        Ok((route, host)) => Ok(Formed { seat, health, host, route, chosen, patience }),
         Err(cause) => Err(health.fail(cause).clone()),
     }
 }
 
-/// Connects to every other member.
+fn identity(spec: &TeamSpec) -> Identity {
+    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    Identity { global_rank: spec.global(spec.rank), host, pid: std::process::id() }
+}
+
+fn card(spec: &TeamSpec, seat: &Seat) -> Result<Card, Error> {
+    let settings = Settings::from_env()?;
+    let wish = Wish {
+        engine: spec.engine.unwrap_or(settings.engine),
+        is_deterministic: spec.deterministic.unwrap_or(settings.deterministic),
+    };
+    Ok(Card { address: seat.context.hub.address, port: seat.port, cores: Cores::mine(), wish })
+}
+
+fn all_or_first_error<T>(roster: &Roster, results: Vec<Result<T, Error>>) -> Result<Vec<T>, Error> {
+    let named =
+        |(rank, result): (usize, Result<T, Error>)| result.map_err(|e| e.at(roster.label(rank)));
+    results.into_iter().enumerate().map(named).collect()
+}
+
+/// Tries every other rank's socket, and starts UCX only if the team cannot do without.
+fn reach(seat: &Seat, rank: usize, cards: &[Card], wish: Wish) -> Result<Reach, Error> {
+    let hub = &seat.context.hub;
+    let is_near = |(other, card): (usize, &Card)| Ok(other == rank || hub.reach(card.address)?);
+    let near = cards.iter().enumerate().map(is_near).collect::<Result<Vec<bool>, Error>>()?;
+    let leader = near.iter().position(|&is_near| is_near).unwrap_or(rank);
+    let asks_for_libucc = wish.engine == Engine::Ucc && !wish.is_deterministic && cards.len() > 1;
+    if !near.contains(&false) && !asks_for_libucc {
+        // A team of one rank has nothing for any engine to do.
+        return Ok(Reach { leader, address: None, without_libucc: Some(String::new()) });
+    }
+    let network = hub.open_network(seat.port)?;
+    let ruled_out = wish.rules_out_libucc(network.is_tcp_only).map(str::to_owned);
+    let without_libucc =
+        ruled_out.or_else(|| network.libucc().err().map(|error| error.to_string()));
+    Ok(Reach { leader, address: Some(network.address.clone()), without_libucc })
+}
+
+/// The sockets to this rank's neighbours, once each has called or been called.
 fn connect(
     seat: &Seat,
     roster: &Roster,
-    offers: &[Offer],
+    hosts: &Hosts,
+    cards: &[Card],
     rendezvous: &Rendezvous<'_>,
-) -> Result<Vec<Contact>, Error> {
+) -> Result<Vec<Option<Arc<Peer>>>, Error> {
     let hub = &seat.context.hub;
     let mine = |error: Error| error.at(roster.label(roster.rank));
-    let others = || offers.iter().enumerate().filter(|&(rank, _)| rank != roster.rank);
-    let unreachable = |rank| {
-        let message = format!(
-            "{} has died, or cannot share memory with this rank because it is on another host, in \
-             another network namespace or run by another user. Only one host is supported so far.",
-            roster.label(rank)
-        );
-        Error::new(ErrorKind::PeerLost, message)
-    };
-    for (rank, offer) in others() {
-        if !hub.reach(offer.address).map_err(mine)? {
-            return Err(unreachable(rank));
-        }
-    }
-    let mut contacts = Vec::from_iter(offers.iter().map(|o| Contact { port: o.port, peer: None }));
-    for (rank, offer) in others() {
+    let mut peers = vec![None; roster.size()];
+    for &rank in hosts.neighbours(roster.rank).iter().filter(|&&rank| rank != roster.rank) {
         loop {
             let mut mail = seat.mailbox.open();
-            contacts[rank].peer = hub.peer(offer.address.id).map_err(mine)?;
-            if contacts[rank].peer.is_some() {
+            peers[rank] = hub.peer(cards[rank].address.id).map_err(mine)?;
+            if peers[rank].is_some() {
                 break;
             }
             seat.mailbox.wait(&mut mail, rendezvous.nap());
+            let cause = mail.departures.values().find_map(|departure| departure.cause.clone());
             drop(mail);
-            if !hub.reach(offer.address).map_err(mine)? {
-                return Err(unreachable(rank));
+            if !hub.reach(cards[rank].address).map_err(mine)? {
+                return Err(cause.unwrap_or_else(|| blame::died(roster, rank)));
             }
             if rendezvous.is_overdue()? {
                 return Err(rendezvous.timed_out(&format!("{} never called", roster.label(rank))));
             }
         }
     }
-    Ok(contacts)
+    Ok(peers)
 }
 
-/// Gives this rank's segment to every other, and maps theirs.
-fn share_segments(
-    health: &Health,
-    layout: Layout,
-    rendezvous: &Rendezvous<'_>,
-) -> Result<Host, Error> {
-    let Health { roster, mailbox, .. } = health;
-    let (rank, size) = (roster.rank, roster.size());
-    let mine = |error: Error| error.at(roster.label(rank));
-    let (own, fd) = Segment::create(layout.len()).map_err(mine)?;
-    own.populate(0, layout.fixed_bytes()).map_err(mine)?;
-
-    let mut segments = Vec::from_iter((0..size).map(|_| None));
-    segments[rank] = Some(own);
-    let mut offered = 0;
-    loop {
-        let mut mail = mailbox.open();
-        for (from, segment) in std::mem::take(&mut mail.segments) {
-            if let Some(place @ None) = segments.get_mut(from) {
-                *place = Some(segment.map_err(mine)?).filter(|s| s.len() == layout.len());
-                health.tell(from, Notice::Mapped);
-            }
-        }
-        while offered + 1 < size && offered < mail.mapped.len() + DESCRIPTORS_IN_FLIGHT {
-            if !offer(health, (rank + 1 + offered) % size, &fd).map_err(mine)? {
-                break;
-            }
-            offered += 1;
-        }
-        let owes = |peer: &usize| {
-            *peer != rank && (segments[*peer].is_none() || !mail.mapped.contains(peer))
-        };
-        let waited_for = Vec::from_iter((0..size).filter(owes));
-        if waited_for.is_empty() {
-            break;
-        }
-        if let Some(absentee) = health.absentees_in(&mail).iter().find(|a| owes(&a.rank)) {
-            drop(mail);
-            return Err(health.explain(absentee));
-        }
-        mailbox.wait(&mut mail, rendezvous.nap());
-        drop(mail);
-        if rendezvous.is_overdue()? {
-            let finding = format!("{} stopped half-way", roster.label_all(&waited_for));
-            return Err(rendezvous.timed_out(&finding));
-        }
-    }
-    let neighbours =
-        segments.into_iter().flatten().zip(&health.contacts).map(|(segment, contact)| Neighbour {
-            segment: Arc::new(segment),
-            peer: contact.peer.clone(),
-        });
-    Ok(Host { rank, layout, neighbours: neighbours.collect() })
+fn links(
+    seat: &Seat,
+    roster: &Roster,
+    hosts: &Hosts,
+    cards: &[Card],
+    reaches: Vec<Reach>,
+) -> Result<Arc<Links>, Error> {
+    // A rank that reached everyone has no address. If another then missed someone, that one died.
+    let target = |(card, reach): (&Card, Reach)| {
+        let missed = || blame::died(roster, hosts.leaders[0]);
+        Ok(Target::new(card.address.id, card.port, reach.address.ok_or_else(missed)?))
+    };
+    let targets = cards.iter().zip(reaches).map(target).collect::<Result<_, Error>>()?;
+    Ok(Arc::new(Links::new(seat.context.hub.open_network(seat.port)?, roster.rank, targets)))
 }
 
-/// Passes the descriptor to `rank`. False means that it must be tried again.
-fn offer(health: &Health, rank: usize, fd: &OwnedFd) -> Result<bool, Error> {
-    let peer = health.contacts[rank].peer.as_ref().expect("every other rank is connected");
-    match peer.send_now(&health.packet_for(rank, Notice::Segment), Some(fd.as_fd())) {
-        // A peer that has died is noticed by the wait for its answer.
-        Ok(()) | Err(Errno::PIPE | Errno::CONNRESET | Errno::NOTCONN) => Ok(true),
-        Err(Errno::AGAIN | Errno::TOOMANYREFS) => Ok(false),
-        Err(errno) => Err(Error::os("pass shared memory", errno)),
-    }
+fn route(contacts: &Contacts, host: &Arc<Host>, chosen: &Chosen) -> Result<Route, Error> {
+    let board = Board::new(host.clone());
+    let Some(links) = contacts.links.clone() else { return Ok(Route::OneHost(board)) };
+    // On one host, libucc gets the whole collective by treating each rank as a host.
+    let hosts = match contacts.hosts.count() {
+        1 => Arc::new(Hosts::new(0..contacts.ports.len())),
+        _ => contacts.hosts.clone(),
+    };
+    let library = chosen.reason_for_native.is_none().then(|| links.network.libucc()).transpose()?;
+    Ok(Route::Cluster(Box::new(Cluster {
+        board: (!hosts.is_one_rank_each()).then_some(board),
+        is_deterministic: chosen.is_deterministic,
+        libucc: library.map(|library| {
+            [(); 2].map(|()| Libucc::new(library.clone(), chosen.libucc_meter.clone()))
+        }),
+        stage: None,
+        site: Site { wire: links, hosts, rank: contacts.rank },
+    })))
 }

@@ -1,37 +1,35 @@
-//! Whether a team can go on: who has gone, who answers, and the first cause of a failure.
+//! Whether a team can go on, and how a rank leaves it.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 use super::blame::{self, Awaited};
+use super::contacts::Contacts;
 use super::roster::{Call, Roster};
-use crate::context::{Departure, Hub, Mail, Mailbox, Notice, Packet, Peer, Port, Status};
+use crate::context::{Departure, Hub, Mail, Mailbox, Notice, Status};
 use crate::{Error, ErrorKind};
 
 /// How long members get to answer a roll call. Their background threads answer, so a rank that is
 /// merely busy is in time.
 const ROLL_CALL_TIME: Duration = Duration::from_millis(500);
 
-/// For so long, a failure that a rank reported elsewhere explains its going.
-const TROUBLE_MEMORY: Duration = Duration::from_secs(60);
+/// A roll call connects to every member. So only this many hosts start one when their time is up,
+/// and the others first give those the time to announce what they found.
+const FIRST_CALLERS: usize = 4;
 
-/// How a member's team is reached.
-pub(super) struct Contact {
-    pub(super) port: Port,
-    /// `None` for this rank itself.
-    pub(super) peer: Option<Arc<Peer>>,
-}
+/// How long a closing rank waits to hear that other hosts have all that it sent.
+const FAREWELL_TIME: Duration = Duration::from_secs(1);
 
 pub(crate) struct Health {
     pub(crate) roster: Roster,
+    pub(crate) contacts: Contacts,
     pub(super) mailbox: Arc<Mailbox>,
-    pub(super) contacts: Vec<Contact>,
     hub: Weak<Hub>,
     failure: OnceLock<Error>,
-    has_left: AtomicBool,
+    departure: OnceLock<Notice>,
     /// How many collectives this rank has completed.
     pub(super) finished: AtomicU64,
     /// The last collective that every member is known to have entered.
@@ -42,17 +40,17 @@ pub(crate) struct Health {
 impl Health {
     pub(super) fn new(
         roster: Roster,
-        contacts: Vec<Contact>,
+        contacts: Contacts,
         mailbox: Arc<Mailbox>,
         hub: Weak<Hub>,
     ) -> Self {
         Self {
             roster,
-            mailbox,
             contacts,
+            mailbox,
             hub,
             failure: OnceLock::new(),
-            has_left: AtomicBool::new(false),
+            departure: OnceLock::new(),
             finished: AtomicU64::new(0),
             last_agreed: Mutex::new(None),
             roll_called: Mutex::new(None),
@@ -87,89 +85,85 @@ impl Health {
     }
 
     fn leave(&self, cause: Option<Error>) {
-        if !self.has_left.swap(true, Relaxed) {
-            self.tell_all(&Notice::Left(Departure {
-                finished: self.finished.load(Relaxed),
-                cause,
-            }));
+        let notice = Notice::Left(Departure { finished: self.finished.load(Relaxed), cause });
+        if self.departure.set(notice.clone()).is_ok() {
+            self.announce(&notice);
         }
     }
 
-    pub(super) fn packet_for(&self, rank: usize, notice: Notice) -> Packet {
-        Packet::Team { port: self.contacts[rank].port, from: self.roster.rank, notice }
+    /// The ranks of other hosts that would notice this process's end.
+    fn acquaintances(&self, mail: &Mail) -> Vec<usize> {
+        let knows = |&rank: &usize| {
+            let links = self.contacts.links_to(rank);
+            links.is_some_and(|links| {
+                links.endpoint(rank).is_some() || mail.watchers.contains(&rank)
+            })
+        };
+        (0..self.roster.size()).filter(knows).collect()
     }
 
-    pub(super) fn tell(&self, rank: usize, notice: Notice) {
-        if let Some(peer) = &self.contacts[rank].peer {
-            peer.send(&self.packet_for(rank, notice));
-        }
+    /// Tells all that would notice this process's end.
+    pub(super) fn announce(&self, notice: &Notice) {
+        let neighbours = self.contacts.hosts.neighbours(self.roster.rank).iter().copied();
+        let acquaintances = self.acquaintances(&self.mailbox.open());
+        neighbours.chain(acquaintances).for_each(|rank| self.contacts.tell(rank, notice));
     }
 
-    pub(super) fn tell_all(&self, notice: &Notice) {
-        (0..self.roster.size()).for_each(|rank| self.tell(rank, notice.clone()));
-    }
-
-    /// The members that have gone, those that went with a fault first.
-    ///
-    /// All that they wrote is visible once this returns. So a call asks first, then reads, and
-    /// blames a member only if it is still blocked.
-    pub(crate) fn absentees(&self) -> Vec<Absentee> {
-        if !self.mailbox.is_alarmed() {
-            return Vec::new();
-        }
-        self.absentees_in(&self.mailbox.open())
-    }
-
-    pub(super) fn absentees_in(&self, mail: &Mail) -> Vec<Absentee> {
-        let mut absentees =
-            Vec::from_iter(self.contacts.iter().enumerate().filter_map(|(rank, contact)| {
-                match mail.departures.get(&rank) {
-                    Some(departure) => Some(Absentee { rank, departure: Some(departure.clone()) }),
-                    None if contact.peer.as_ref()?.is_gone() => {
-                        Some(Absentee { rank, departure: None })
-                    }
-                    None => None,
-                }
-            }));
-        absentees.sort_by_key(|absentee| {
-            (absentee.is_blameless(), mail.troubles.contains_key(&absentee.rank))
-        });
-        absentees
-    }
-
-    /// The first cause behind a member's going.
-    pub(crate) fn explain(&self, absentee: &Absentee) -> Error {
-        let Absentee { rank, departure } = absentee;
-        if let Some(Departure { cause: Some(cause), .. }) = departure {
-            return cause.clone();
-        }
-        let trouble = self.mailbox.open().troubles.get(rank).cloned();
-        match (trouble.filter(|(at, _)| at.elapsed() < TROUBLE_MEMORY), departure) {
-            (Some((_, cause)), _) => {
-                let witness = self.roster.label(*rank);
-                Error::new(cause.kind(), format!("{cause} (Reported by {witness} before it left.)"))
+    /// Answers a notice from another host.
+    pub(super) fn acknowledge(&self, from: usize, notice: &Notice) {
+        match (notice, self.departure.get()) {
+            (Notice::Watching, Some(left)) => self.contacts.tell(from, left),
+            (Notice::Left(_), None) if self.contacts.links_to(from).is_some() => {
+                self.contacts.tell(from, &Notice::Farewell);
             }
-            (None, Some(_)) => blame::left(&self.roster, *rank),
-            (None, None) => blame::died(&self.roster, *rank),
+            _ => {}
         }
     }
 
-    /// For a call whose time is up: asks the members where they stand, and gives the error once
-    /// they have answered or had their chance.
-    pub(crate) fn timed_out(&self, limit: Duration, awaited: Awaited) -> Option<Error> {
+    /// Waits until the other hosts have heard that this rank left, and so have all it sent before.
+    /// Closing a connection any earlier could discard a completed send.
+    pub(super) fn await_farewells(&self) {
+        let (start, mut mail) = (Instant::now(), self.mailbox.open());
+        let is_owed = |mail: &Mail, rank: usize| {
+            let is_lost = self
+                .contacts
+                .links_to(rank)
+                .and_then(|links| links.endpoint(rank)?.lost())
+                .is_some();
+            !(is_lost || mail.farewells.contains(&rank) || mail.departures.contains_key(&rank))
+        };
+        while self.acquaintances(&mail).into_iter().any(|rank| is_owed(&mail, rank)) {
+            let Some(limit) = FAREWELL_TIME.checked_sub(start.elapsed()) else { return };
+            self.mailbox.wait(&mut mail, limit);
+        }
+    }
+
+    /// For a call that is `overdue` past its `limit`: asks the members where they stand, and gives
+    /// the error once they have answered or had their chance.
+    pub(crate) fn timed_out(
+        &self,
+        limit: Duration,
+        overdue: Duration,
+        awaited: Awaited,
+    ) -> Option<Error> {
+        if self.contacts.hosts.host_of(self.roster.rank) >= FIRST_CALLERS
+            && overdue < 4 * ROLL_CALL_TIME
+        {
+            return None;
+        }
         let mut roll_called = self.roll_called.lock();
         let Some(since) = roll_called.filter(|since| since.elapsed() < 4 * ROLL_CALL_TIME) else {
             self.mailbox.open().statuses.clear();
-            self.tell_all(&Notice::RollCall);
+            (0..self.roster.size()).for_each(|rank| self.contacts.tell(rank, &Notice::RollCall));
             *roll_called = Some(Instant::now());
             return None;
         };
         let mail = self.mailbox.open();
         let mut answers = mail.statuses.clone();
-        // A member that left in good order after finishing this call is neither silent nor missing.
+        // A member that left after finishing this call is neither silent nor missing.
         for (&rank, departure) in &mail.departures {
-            let last_call = Some("its last call before it left".to_owned());
-            let posted = departure.finished;
+            let (posted, last_call) =
+                (departure.finished, Some("its last call before it left".to_owned()));
             answers.entry(rank).or_insert(Status { posted, last_call, waiting_in: None });
         }
         if answers.len() + 1 < self.roster.size() && since.elapsed() < ROLL_CALL_TIME {
@@ -177,21 +171,5 @@ impl Health {
         }
         let last_seen = self.last_agreed.lock().map(|call| self.roster.short(call));
         Some(blame::timeout(&self.roster, limit, awaited, &answers, last_seen))
-    }
-}
-
-/// A member that has gone: in good order if it has a departure, else by dying.
-pub(crate) struct Absentee {
-    pub(crate) rank: usize,
-    departure: Option<Departure>,
-}
-
-impl Absentee {
-    pub(crate) fn is_blameless(&self) -> bool {
-        self.departure.as_ref().is_some_and(|departure| departure.cause.is_none())
-    }
-
-    pub(super) fn has_finished(&self, sequence: u64) -> bool {
-        self.departure.as_ref().is_some_and(|departure| departure.finished >= sequence)
     }
 }

@@ -1,13 +1,18 @@
 //! A group of processes that communicate.
 
+mod absence;
 mod blame;
+mod choice;
 mod collectives;
+mod contacts;
 mod cores;
 mod describe;
 mod form;
 mod health;
 mod rendezvous;
 mod roster;
+mod route;
+mod segments;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
@@ -18,8 +23,8 @@ use std::time::{Duration, Instant};
 pub(crate) use blame::Awaited;
 use collectives::Collectives;
 pub use describe::Description;
-pub(crate) use describe::Traffic;
-use form::{Formed, Seat};
+pub(crate) use describe::Meter;
+use form::{Chosen, Formed, Seat};
 pub(crate) use health::Health;
 use parking_lot::Mutex;
 pub use rendezvous::Store;
@@ -29,6 +34,8 @@ use crate::context::{Client, Context, Generation, Notice, Pending, Status};
 use crate::message::{Messages, Transfer};
 use crate::progress::{Completion, Lane, in_forked_child};
 use crate::{Buffer, Engine, Error, ErrorKind, Mode, Owner, Plan, Request};
+
+const NETWORK_HINT: &str = "If that rank is running, UCX has no working path to it: name an interface that connects the hosts in UCX_NET_DEVICES, and check the firewall.";
 
 /// One rank's description of the team to form.
 #[derive(Clone, Debug)]
@@ -72,6 +79,8 @@ pub struct Team {
     core: Arc<Core>,
     /// `None` once closed.
     seat: Mutex<Option<Seat>>,
+    chosen: Chosen,
+    shm_meter: Arc<Meter>,
     timeout: Mutex<Duration>,
     is_draining: AtomicBool,
     generation: Generation,
@@ -95,25 +104,53 @@ impl Team {
         spec: &TeamSpec,
         store: &dyn Store,
     ) -> Result<Self, Error> {
-        let Formed { seat, health, host, patience } = form::form(spec, store, context)
-            .map_err(|error| error.at(format_args!("forming group {:?}", spec.name)))?;
-        log::info!("rank {} of {} has joined group {:?}", spec.rank, spec.size, spec.name);
-        let (health, host, hub) = (Arc::new(health), Arc::new(host), &seat.context.hub);
-        let collectives = Collectives::new(health.clone(), host.clone());
-        let messages = Messages::new(health.clone(), host);
+        let place = || format!("forming group {:?}", spec.name);
+        let Formed { seat, health, host, route, chosen, patience } =
+            form::form(spec, store, context).map_err(|error| error.at(place()))?;
+        let (health, hub, shm_meter) =
+            (Arc::new(health), &seat.context.hub, Arc::<Meter>::default());
+        let collectives = Collectives::new(health.clone(), host.clone(), route, shm_meter.clone());
+        let messages = Messages::new(health.clone(), host, shm_meter.clone());
         let core = Arc::new(Core {
             health,
             collectives: Arc::new(Lane::new(collectives, Arc::downgrade(hub), patience)),
             messages: Arc::new(Lane::new(messages, Arc::downgrade(hub), patience)),
         });
         hub.attach(seat.port, core.clone());
-        Ok(Self {
+        let team = Self {
             core,
             seat: Mutex::new(Some(seat)),
+            chosen,
+            shm_meter,
             timeout: Mutex::new(spec.timeout),
             is_draining: AtomicBool::new(false),
             generation: Generation::current(),
-        })
+        };
+        team.try_network(store).map_err(|error| error.at(place()))?;
+        log::info!("rank {} of {} has joined group {:?}", spec.rank, spec.size, spec.name);
+        Ok(team)
+    }
+
+    /// Opens the watch ring and passes a barrier, so that a bad network shows when the team forms.
+    fn try_network(&self, store: &dyn Store) -> Result<(), Error> {
+        let Core { health, collectives, .. } = &*self.core;
+        let Some(links) = &health.contacts.links else { return Ok(()) };
+        health.contacts.watch_ring().for_each(|rank| links.watch(rank));
+        let (completion, timeout) = (Arc::<Completion>::default(), *self.timeout.lock());
+        collectives.post(Mode::Blocking, |driver| driver.push_first(timeout, completion.clone()));
+        let request = Request::new(collectives.clone(), completion, 0);
+        while !request.wait(Duration::from_millis(100)) {
+            if store.interrupted() {
+                self.abort();
+                return Err(Error::new(ErrorKind::Interrupted, "interrupted."));
+            }
+        }
+        match (request.outcome(), health.failure()) {
+            (Some(Err(_)), Some(cause)) => {
+                Err(Error::new(cause.kind(), format!("{cause} {NETWORK_HINT}")))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Posts a collective, which errors will call `name`. `timeout` overrides the team's.
@@ -260,6 +297,9 @@ impl Team {
         if self.generation.is_current() {
             let mut seat = self.seat.lock();
             self.core.end_calls(self.core.health.close());
+            if seat.is_some() {
+                self.core.health.await_farewells();
+            }
             *seat = None;
         }
     }
@@ -292,13 +332,25 @@ impl Client for Core {
         let last = collective.into_iter().chain(self.messages.lock().last_call).max_by_key(|c| c.0);
         let last_call = last.map(|(_, call)| self.health.roster.short(call));
         if asker < self.health.roster.size() {
-            self.health.tell(asker, Notice::Status(Status { posted, last_call, waiting_in }));
+            self.health
+                .contacts
+                .tell(asker, &Notice::Status(Status { posted, last_call, waiting_in }));
         }
     }
 
     fn warn(&self, cause: &Error) {
         if self.health.failure().is_none() {
-            self.health.tell_all(&Notice::Troubled(cause.clone()));
+            self.health.announce(&Notice::Troubled(cause.clone()));
         }
+    }
+
+    fn hear(&self, from: usize, notice: &Notice) {
+        if from < self.health.roster.size() {
+            self.health.acknowledge(from, notice);
+        }
+    }
+
+    fn relay(&self) {
+        self.health.relay();
     }
 }

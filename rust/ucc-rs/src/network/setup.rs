@@ -1,0 +1,165 @@
+//! Finds UCX, and configures it for the transports that this host has.
+
+use std::ffi::{CStr, CString};
+use std::path::PathBuf;
+use std::ptr;
+
+use parking_lot::Mutex;
+use serde::Serialize;
+use ucc_sys::Libraries;
+use ucc_sys::ucp::*;
+
+use crate::{Error, ErrorKind, Settings};
+
+/// TCP's defaults suit neither large messages nor a peer that never answers.
+const FOR_TCP: [(&str, &str); 3] = [
+    ("TCP_TX_SEG_SIZE", "512k"),
+    ("TCP_RX_SEG_SIZE", "512k"),
+    // A blocking connect would hold every team of the process for minutes.
+    ("TCP_CONN_NB", "y"),
+];
+
+/// These would slow RDMA down, so they apply where TCP is all there is.
+const FOR_TCP_ALONE: [(&str, &str); 3] = [
+    ("RNDV_SCHEME", "am"),
+    // Full pieces wait for their receive, which bounds what a slow receiver must buffer.
+    ("RNDV_THRESH", "200k"),
+    // A second interface is more often a bridge that leads nowhere than a second rail.
+    ("MAX_RNDV_RAILS", "1"),
+];
+
+/// UCX's transports that do not leave the host.
+const LOCAL_TRANSPORTS: [&str; 6] = ["self", "sysv", "posix", "cma", "knem", "xpmem"];
+
+static LAST_RESORTS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+
+/// Adds a folder in which to look for UCX if the system has none, such as that of a Python wheel.
+/// It has no effect once UCX has been looked for.
+pub fn add_fallback_library_folder(folder: PathBuf) {
+    LAST_RESORTS.lock().push(folder);
+}
+
+pub(super) fn libraries() -> Result<&'static Libraries, Error> {
+    Ok(ucc_sys::load(&Settings::from_env()?.library_path, &LAST_RESORTS.lock()))
+}
+
+/// A transport on a device, such as `tcp` on `eth0`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub(crate) struct Resource {
+    pub(super) transport: String,
+    pub(super) device: String,
+}
+
+impl Resource {
+    fn is_rdma(&self) -> bool {
+        let is_gpu =
+            ["cuda", "rocm", "gdr", "ze_"].iter().any(|gpu| self.transport.starts_with(gpu));
+        !(is_gpu || self.transport == "tcp" || LOCAL_TRANSPORTS.contains(&&*self.transport))
+    }
+}
+
+pub(super) struct UcpContext {
+    pub(super) ucp: &'static Ucp,
+    pub(super) handle: ucp_context_h,
+}
+
+impl UcpContext {
+    /// The context, its resources, and whether TCP is its only way to other hosts.
+    pub(super) fn open() -> Result<(Self, Vec<Resource>, bool), Error> {
+        let ucp = libraries()?.ucp.as_ref().map_err(|reason| {
+            let message = format!(
+                "UCX is needed to reach the other ranks. Run `pip install \"ucc-rs[ucx]\"` on this \
+                 host, or name UCX's prefix in UCC_RS_LIBRARY_PATH. {reason}"
+            );
+            Error::new(ErrorKind::System, message)
+        })?;
+        // Settings are fixed when a context is made, and only a context can list the transports.
+        let resources = Self::with(ucp, &[])?.resources();
+        let has_tcp = resources.iter().any(|resource| resource.transport == "tcp");
+        let is_tcp_only = !resources.iter().any(Resource::is_rdma);
+        let mut settings = Vec::from_iter(FOR_TCP.into_iter().filter(|_| has_tcp));
+        settings.extend(FOR_TCP_ALONE.into_iter().filter(|_| is_tcp_only));
+        settings.retain(|(name, _)| std::env::var_os(format!("UCX_{name}")).is_none());
+        Ok((Self::with(ucp, &settings)?, resources, is_tcp_only))
+    }
+
+    fn with(ucp: &'static Ucp, settings: &[(&str, &str)]) -> Result<Self, Error> {
+        let params = ucp_params_t {
+            field_mask: UCP_PARAM_FIELD_FEATURES,
+            features: UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP,
+            ..Default::default()
+        };
+        let (mut config, mut handle) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: every pointer is valid for its call, and the config is released once, last.
+        let status = unsafe {
+            match (ucp.ucp_config_read)(ptr::null(), ptr::null(), &mut config) {
+                UCS_OK => {
+                    for (name, value) in settings {
+                        let [name, value] =
+                            [name, value].map(|text| CString::new(*text).unwrap_or_default());
+                        (ucp.ucp_config_modify)(config, name.as_ptr(), value.as_ptr());
+                    }
+                    let (major, minor, _) = ucp.version;
+                    let status = (ucp.ucp_init_version)(major, minor, &params, config, &mut handle);
+                    (ucp.ucp_config_release)(config);
+                    status
+                }
+                status => status,
+            }
+        };
+        check(ucp, status, "start").map(|()| Self { ucp, handle })
+    }
+
+    /// UCX offers this list only as text, in lines such as `# resource 2 : md 1 dev 1 flags -- tcp/lo`.
+    fn resources(&self) -> Vec<Resource> {
+        let (mut text, mut len) = (ptr::null_mut(), 0);
+        // SAFETY: closing the stream leaves a C string in `text`, which is copied and then freed.
+        let info = unsafe {
+            let stream = libc::open_memstream(&mut text, &mut len);
+            if stream.is_null() {
+                return Vec::new();
+            }
+            (self.ucp.ucp_context_print_info)(self.handle, stream);
+            libc::fclose(stream);
+            let info = CStr::from_ptr(text).to_string_lossy().into_owned();
+            libc::free(text.cast());
+            info
+        };
+        let lines = info.lines().filter(|line| line.contains(" resource "));
+        let names = lines.filter_map(|line| line.split_whitespace().last()?.split_once('/'));
+        names
+            .map(|(transport, device)| Resource {
+                transport: transport.into(),
+                device: device.into(),
+            })
+            .collect()
+    }
+}
+
+impl Drop for UcpContext {
+    fn drop(&mut self) {
+        // SAFETY: the worker, which owns this, has been destroyed.
+        unsafe { (self.ucp.ucp_cleanup)(self.handle) }
+    }
+}
+
+pub(super) fn status_text(ucp: &Ucp, status: ucs_status_t) -> String {
+    // SAFETY: UCX returns a C string in static storage for any status.
+    unsafe { CStr::from_ptr((ucp.ucs_status_string)(status)) }.to_string_lossy().into_owned()
+}
+
+/// Turns a failure to set UCX up into an error that shows the settings most often at fault.
+pub(super) fn check(ucp: &Ucp, status: ucs_status_t, action: &str) -> Result<(), Error> {
+    if status == UCS_OK {
+        return Ok(());
+    }
+    let suspects = ["UCX_TLS", "UCX_NET_DEVICES"].into_iter().filter_map(|name| {
+        Some(format!(" Check that this host has what {name}={} names.", std::env::var(name).ok()?))
+    });
+    let message = format!(
+        "UCX could not {action}: {}.{} `ucc-rs doctor` lists the host's transports and devices.",
+        status_text(ucp, status),
+        String::from_iter(suspects)
+    );
+    Err(Error::new(ErrorKind::System, message))
+}

@@ -1,0 +1,109 @@
+//! The members that have gone, and why.
+
+use std::time::Duration;
+
+use super::blame;
+use super::health::Health;
+use crate::Error;
+use crate::context::{Absentee, Departure, Going, Mail, Notice};
+
+/// A broken connection, or word from a third rank, may overtake what the absent rank itself sent:
+/// its last messages, or the notice that it left in good order. So it counts only after this long.
+const HEARSAY_DELAY: Duration = Duration::from_millis(300);
+
+/// For so long, a failure that a rank reported elsewhere explains its going.
+const TROUBLE_MEMORY: Duration = Duration::from_secs(60);
+
+impl Health {
+    /// The members that have gone, the likeliest first cause first.
+    ///
+    /// All that they wrote is visible once this returns. So a call asks first, then reads, and
+    /// blames a member only if it is still blocked.
+    pub(crate) fn absentees(&self) -> Vec<Absentee> {
+        if !self.mailbox.is_alarmed() {
+            return Vec::new();
+        }
+        self.absentees_in(&self.mailbox.open())
+    }
+
+    pub(super) fn absentees_in(&self, mail: &Mail) -> Vec<Absentee> {
+        let going = |rank: usize| {
+            if let Some(departure) = mail.departures.get(&rank) {
+                return Some(Going::Left(departure.clone()));
+            } else if let Some(peer) = &self.contacts.peers[rank] {
+                return peer.is_gone().then_some(Going::Died);
+            }
+            let links = self.contacts.links_to(rank)?;
+            if let Some((since, hearsay)) =
+                mail.hearsay.as_ref().filter(|(_, heard)| heard.rank == rank)
+            {
+                return (since.elapsed() >= HEARSAY_DELAY).then(|| hearsay.going.clone());
+            }
+            let (since, reason) = links.endpoint(rank)?.lost()?;
+            (since.elapsed() >= HEARSAY_DELAY).then(|| Going::Unreachable(reason.clone()))
+        };
+        let absentee = |rank| Some(Absentee { rank, going: going(rank)? });
+        let mut absentees = Vec::from_iter((0..self.roster.size()).filter_map(absentee));
+        absentees.sort_by_key(|absentee| {
+            let is_unheard = matches!(absentee.going, Going::Unreachable(_));
+            (absentee.is_blameless(), mail.troubles.contains_key(&absentee.rank), is_unheard)
+        });
+        absentees
+    }
+
+    /// The first cause behind a member's going.
+    pub(crate) fn explain(&self, absentee: &Absentee) -> Error {
+        let (roster, rank) = (&self.roster, absentee.rank);
+        let trouble = self.mailbox.open().troubles.get(&rank).cloned();
+        match (&absentee.going, trouble.filter(|(at, _)| at.elapsed() < TROUBLE_MEMORY)) {
+            (Going::Left(Departure { cause: Some(cause), .. }), _) => cause.clone(),
+            (_, Some((_, cause))) => {
+                let witness = roster.label(rank);
+                Error::new(cause.kind(), format!("{cause} (Reported by {witness} before it left.)"))
+            }
+            (Going::Left(_), None) => blame::left(roster, rank),
+            (Going::Died, None) => blame::died(roster, rank),
+            (Going::Unreachable(reason), None) => blame::unreachable(roster, rank, reason),
+        }
+    }
+
+    /// A leader passes the team's first fault on: along the watch ring, and to its own host.
+    pub(super) fn relay(&self) {
+        let contacts = &self.contacts;
+        if contacts.hosts.count() == 1 || !contacts.is_leader() || !self.mailbox.is_alarmed() {
+            return;
+        }
+        let mut mail = self.mailbox.open();
+        if mail.has_relayed {
+            return;
+        }
+        let heard = mail.hearsay.as_ref().map(|(_, heard)| heard.clone());
+        let seen =
+            || self.absentees_in(&mail).into_iter().find(|absentee| !absentee.is_blameless());
+        let Some(absentee) = heard.or_else(seen) else { return };
+        mail.has_relayed = true;
+        let trouble = mail.troubles.contains_key(&absentee.rank);
+        drop(mail);
+        let going = match trouble {
+            true => Going::Left(Departure { finished: 0, cause: Some(self.explain(&absentee)) }),
+            false => absentee.going,
+        };
+        let notice = Notice::Hearsay(Absentee { rank: absentee.rank, going });
+        let neighbours = contacts.hosts.neighbours(contacts.rank).iter().copied();
+        contacts.watch_ring().chain(neighbours).for_each(|rank| contacts.tell(rank, &notice));
+    }
+}
+
+impl Absentee {
+    pub(crate) fn is_blameless(&self) -> bool {
+        matches!(&self.going, Going::Left(departure) if departure.cause.is_none())
+    }
+
+    /// Call 0 is the barrier that ends the forming, which any rank that left in good order passed.
+    pub(super) fn has_finished(&self, sequence: u64) -> bool {
+        match &self.going {
+            Going::Left(departure) if departure.finished > 0 => departure.finished >= sequence,
+            _ => sequence == 0 && self.is_blameless(),
+        }
+    }
+}
