@@ -83,7 +83,7 @@ def test_lazily_conjugated_and_negated_views_give_their_values(world):
     def _(rank, size):
         total = sum(range(1, size + 1))
         conjugated = torch.full((5,), (rank + 1) * (1 + 2j))
-        conjugated = conjugated.conj() if rank == 0 else conjugated.conj().resolve_conj()
+        conjugated = conjugated.conj().resolve_conj() if rank == 1 else conjugated.conj()
         dist.reduce(conjugated, 0)
         assert conjugated.eq((total if rank == 0 else rank + 1) * (1 - 2j)).all()
 
@@ -92,6 +92,8 @@ def test_lazily_conjugated_and_negated_views_give_their_values(world):
         gathered = torch.empty(size)
         dist.all_gather_into_tensor(gathered, negated)
         assert gathered.tolist() == [-1.0 - peer for peer in range(size)]
+        dist.all_reduce(negated)
+        assert negated.item() == -total
 
 
 @pytest.mark.parametrize("layout", ["dense", "transposed", "every_other"])
