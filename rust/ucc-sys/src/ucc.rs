@@ -41,7 +41,7 @@ constants! {
         UCC_THREAD_MULTIPLE = 2,
     }
     ucc_context_type_t {
-        UCC_CONTEXT_SHARED = 1,
+        UCC_CONTEXT_EXCLUSIVE = 0,
     }
     ucc_ep_range_type_t {
         UCC_COLLECTIVE_EP_RANGE_CONTIG = 0,
@@ -97,7 +97,6 @@ constants! {
         UCC_COLL_ARGS_FLAG_IN_PLACE = 1 << 0,
         UCC_COLL_ARGS_FLAG_COUNT_64BIT = 1 << 2,
         UCC_COLL_ARGS_FLAG_DISPLACEMENTS_64BIT = 1 << 3,
-        UCC_COLL_ARGS_FLAG_CONTIG_SRC_BUFFER = 1 << 4,
         UCC_COLL_ARGS_FLAG_CONTIG_DST_BUFFER = 1 << 5,
     }
 }
@@ -193,9 +192,10 @@ structs! {
     }
 }
 
+// Before 1.5, each rank of a small all-reduce added the terms in an order of its own.
 functions! {
     /// The functions of a loaded libucc. `ucc_collective_test` is inline: read the request's status.
-    Ucc, version from ucc_get_version, at least (1, 3);
+    Ucc, version from ucc_get_version, at least (1, 5);
 
     fn ucc_get_version(major: *mut c_uint, minor: *mut c_uint, release: *mut c_uint);
     fn ucc_lib_config_read(
