@@ -180,6 +180,10 @@ int64_t Call::work_result() const {
 }
 
 FuturePtr Call::future() {
+  // Nobody may ever wait, and asking is what hands a small receive to the background thread.
+  if (!ended() && posted_.load(std::memory_order_acquire)) {
+    (*request_)->test();
+  }
   std::unique_lock lock(mutex_);
   if (future_) {
     return future_;

@@ -65,6 +65,10 @@ impl Parcel {
         parcel
     }
 
+    pub(crate) fn truncate(&mut self, len: usize) {
+        self.len = self.len.min(len);
+    }
+
     pub(crate) fn buffer(&self) -> Buffer {
         self.memory.as_ref().map_or(Buffer::EMPTY, |memory| memory.buffer().part(0, self.len))
     }

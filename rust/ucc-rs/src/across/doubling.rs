@@ -11,7 +11,7 @@ use crate::Buffer;
 ///
 /// `merge(target, lower, upper, is_last)` gets its operands in rank order, so both sides of a step
 /// compute the same bits.
-pub(crate) async fn doubling(
+pub(super) async fn doubling(
     circle: Circle<'_, impl Wire>,
     input: Buffer,
     output: Buffer,

@@ -8,7 +8,7 @@ mod ring;
 mod tree;
 mod wire;
 
-pub(crate) use agreement::{Totals, agree};
+pub(crate) use agreement::{Agreement, Totals, agree};
 pub(crate) use bruck::all_gather as all_gather_short;
 pub(crate) use pairwise::all_to_all;
 pub(crate) use wire::{Channel, Circle, Wire};
@@ -21,7 +21,7 @@ use crate::{Buffer, Collective, DType, ReduceOp, Step};
 const SHORT: usize = 64 << 10;
 
 /// Algorithms that need memory of their own go through a long part in slabs of this size.
-const SLAB: usize = 4 * wire::PIECE;
+const SLAB: usize = 1 << 20;
 
 /// How to reduce.
 #[derive(Clone, Copy)]

@@ -7,30 +7,29 @@ use crate::parcel::Parcel;
 use crate::progress::pause;
 
 /// Long transfers go in pieces that stay in L2 between being staged and being sent.
-pub(super) const PIECE: usize = 256 << 10;
+pub(super) const PIECE: usize = 128 << 10;
 
-/// The pieces in flight each way, which hide the round trip that each begins with.
-const WINDOW: usize = 3;
+/// The pieces in flight each way, which hide the round trip that each begins with on RDMA.
+const WINDOW: usize = 2;
 
 /// Messages between two ranks keep their order within a channel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Channel {
-    /// Signatures, which are the same messages whatever the call. So they pair up even when the
-    /// ranks' data, in different algorithms, never will.
+    /// What ranks tell each other about a call, with the data of a short one.
     Signatures,
     Data,
 }
 
 /// Messages between the ranks of a team. Transfers start when made, not when first polled.
 ///
-/// Nothing here fails. A transfer with a lost peer, or of the wrong size, stays pending, and the
-/// team finds the cause.
+/// Nothing here fails. A transfer with a lost peer stays pending, and the team finds the cause.
 pub(crate) trait Wire: Sync {
     /// Ends with the parcel that was sent, or that has been received.
     type Transfer: Future<Output = Parcel> + Send;
 
     fn send(&self, channel: Channel, to: usize, parcel: Parcel) -> Self::Transfer;
 
+    /// Receives a message of at most `len` bytes.
     fn receive(&self, channel: Channel, from: usize, len: usize) -> Self::Transfer;
 }
 
@@ -90,7 +89,7 @@ impl<W: Wire> Circle<'_, W> {
             }
             let Some((offset, received, sent)) = in_flight.pop_front() else { return };
             if let Some(received) = received {
-                sink(offset, received.await.buffer());
+                sink(offset, received.await.buffer().part(0, (len - offset).min(PIECE)));
             }
             if let Some(sent) = sent {
                 sent.await;

@@ -12,7 +12,7 @@ pub(crate) use between::Libucc;
 pub(crate) use hosts::Hosts;
 use layered::{Layered, pass};
 
-use crate::across::{self, Channel, Circle, Fold, Totals, Wire};
+use crate::across::{self, Agreement, Channel, Circle, Fold, Totals, Wire};
 use crate::algorithm::{self, Rounds};
 use crate::parcel::Parcel;
 use crate::progress::try_join;
@@ -75,26 +75,26 @@ impl<W: Wire> Site<W> {
         leaders: Circle<'_, W>,
         signature: Signature,
         totals: Totals,
-    ) -> Result<Totals, Stop> {
-        across::agree(leaders, signature, totals).await.map_err(|sides| {
-            let ranks = |(host, signature): (usize, Signature)| {
-                self.hosts.ranks_of(host).iter().map(move |&rank| (rank, signature))
-            };
+        step: Option<(&Step, Option<Fold>)>,
+    ) -> Result<Agreement, Stop> {
+        across::agree(leaders, signature, totals, step).await.map_err(|by_host| {
+            let side = |&rank: &usize| (rank, by_host[self.hosts.host_of(rank)]);
             Stop::Disagreement(Disagreement::Signatures(
-                sides.into_iter().flat_map(ranks).collect(),
+                self.hosts.everyone.iter().map(side).collect(),
             ))
         })
     }
 
-    /// Compares the signatures and counts of all ranks. Gives the longest part that any rank has.
+    /// Compares the signatures and counts of all ranks. Where every host has one rank, a short `step` is carried out on the way.
     async fn agree(
         &self,
         board: Option<&mut Board>,
         signature: Signature,
         longest: usize,
-    ) -> Result<usize, Stop> {
-        let mut totals = Totals { balance: signature.balance, longest: longest as u64 };
-        if let Some(board) = board {
+        step: Option<(&Step, Option<Fold>)>,
+    ) -> Result<Agreement, Stop> {
+        let totals = Totals { balance: signature.balance, longest: longest as u64 };
+        let agreement = if let Some(board) = board {
             let shared = Parcel::new(Totals::BYTES * board.size());
             let slot = |rank| shared.buffer().part(rank * Totals::BYTES, Totals::BYTES);
             let mine = slot(board.rank());
@@ -103,16 +103,17 @@ impl<W: Wire> Site<W> {
             algorithm::share(board, mine, slot).await.map_err(|d| self.on_host(d))?;
             if let Some(leaders) = self.leaders() {
                 let host = (0..board.size())
-                    .fold(Totals::default(), |sum, rank| sum.plus(Totals::read(slot(rank))));
-                self.agree_across(leaders, signature, host).await?.write(mine);
+                    .map(|rank| Totals::read(slot(rank)))
+                    .fold(Totals::default(), Totals::plus);
+                self.agree_across(leaders, signature, host, None).await?.totals.write(mine);
             }
             pass(board, Some(0), mine, mine).await.map_err(|d| self.on_host(d))?;
-            totals = Totals::read(mine);
+            Agreement { totals: Totals::read(mine), is_done: false }
         } else {
-            totals = self.agree_across(self.everyone(Channel::Data), signature, totals).await?;
-        }
-        match totals.balance {
-            0 => Ok(totals.longest as usize),
+            self.agree_across(self.everyone(Channel::Data), signature, totals, step).await?
+        };
+        match agreement.totals.balance {
+            0 => Ok(agreement),
             _ => Err(Stop::Disagreement(Disagreement::Counts)),
         }
     }
@@ -120,9 +121,6 @@ impl<W: Wire> Site<W> {
 
 impl<W: Wire> Cluster<W> {
     /// Runs a checked step, or with none, compares signatures only.
-    ///
-    /// Our algorithms send their data at once, beside the signatures: data that does not fit only
-    /// ever meets a parcel, and the call cannot succeed until the signatures have matched.
     pub(crate) async fn run(
         &mut self,
         step: Option<&Step>,
@@ -130,7 +128,7 @@ impl<W: Wire> Cluster<W> {
     ) -> Result<(), Stop> {
         let Self { site, board, is_deterministic, libucc, stage } = self;
         let Some(step) = step else {
-            return site.agree(board.as_mut(), signature, 0).await.map(drop);
+            return site.agree(board.as_mut(), signature, 0, None).await.map(drop);
         };
         let (ranks, op) = (site.hosts.everyone.len(), step.collective.reduce_op());
         // A float16 sum may overflow on one host although the average of all hosts does not.
@@ -139,39 +137,59 @@ impl<W: Wire> Cluster<W> {
         let in_rank_order = op.is_some() && *is_deterministic || may_overflow;
         let fold = op.map(|op| Fold::new(step.dtype, op, ranks, in_rank_order));
         let libucc = libucc.as_mut().filter(|_| !in_rank_order && Libucc::supports(step));
-        match (&step.collective, board.as_mut(), libucc) {
-            (Collective::Barrier, Some(board), None) => {
-                site.agree(Some(board), signature, 0).await.map(drop)
+        let (leaders, everyone) = libucc.map(|[leaders, everyone]| (leaders, everyone)).unzip();
+        match (&step.collective, board.as_mut()) {
+            (Collective::Barrier, board) => {
+                site.agree(board, signature, 0, None).await?;
+                match (site.leaders(), leaders) {
+                    (Some(circle), Some(libucc)) => {
+                        between(circle, Some(libucc), step, None, 0).await
+                    }
+                    _ => Ok(()),
+                }
             }
-            (Collective::Barrier, Some(board), Some([libucc, _])) => {
-                site.agree(Some(board), signature, 0).await?;
-                let Some(leaders) = site.leaders() else { return Ok(()) };
-                libucc.run(leaders, step, None, 0).await.map_err(Stop::Libucc)
+            (Collective::AllToAll { .. }, Some(board)) => {
+                all_to_all(site, board, everyone, step, signature).await
             }
-            (Collective::AllToAll { .. }, Some(board), libucc) => {
-                all_to_all(site, board, libucc.map(|[_, all]| all), step, signature).await
-            }
-            (_, Some(board), libucc) if !in_rank_order => {
+            (_, Some(board)) if !in_rank_order => {
                 let layered = Layered::new(step, &site.hosts, site.rank, *stage);
-                pipeline(site, board, libucc.map(|[leaders, _]| leaders), &layered, fold, signature)
-                    .await
+                pipeline(site, board, leaders, &layered, fold, signature).await
             }
-            (_, board, Some([libucc, _])) => {
-                let longest = site.agree(board, signature, longest_input(step)).await?;
-                libucc
-                    .run(site.everyone(Channel::Data), step, fold, longest)
-                    .await
-                    .map_err(Stop::Libucc)
-            }
-            (_, board, None) => {
-                let data = async {
-                    across::run(site.everyone(Channel::Data), step, fold).await;
-                    Ok(())
-                };
-                try_join(data, site.agree(board, signature, 0)).await.map(drop)
+            (_, board) => {
+                let short = leaders.is_none().then_some((step, fold));
+                match site.agree(board, signature, longest_input(step), short).await? {
+                    Agreement { is_done: true, .. } => Ok(()),
+                    Agreement { totals, .. } => {
+                        between(
+                            site.everyone(Channel::Data),
+                            leaders,
+                            step,
+                            fold,
+                            totals.longest as usize,
+                        )
+                        .await
+                    }
+                }
             }
         }
     }
+}
+
+/// Runs a step whose signatures have matched, by libucc if it is given.
+async fn between<W: Wire>(
+    circle: Circle<'_, W>,
+    libucc: Option<&mut Libucc>,
+    step: &Step,
+    fold: Option<Fold>,
+    longest: usize,
+) -> Result<(), Stop> {
+    match libucc {
+        Some(libucc) => {
+            Box::pin(libucc.run(circle, step, fold, longest)).await.map_err(Stop::Libucc)?
+        }
+        None => Box::pin(across::run(circle, step, fold)).await,
+    }
+    Ok(())
 }
 
 fn longest_input(step: &Step) -> usize {
@@ -190,7 +208,7 @@ async fn pipeline<W: Wire>(
     // The ranks of a host read each other's parts by their own counts, so those must match first.
     let is_agreed = signature.is_uneven();
     if is_agreed {
-        site.agree(Some(board), signature, 0).await?;
+        site.agree(Some(board), signature, 0, None).await?;
     } else {
         board.sign(signature);
     }
@@ -216,21 +234,13 @@ async fn pipeline<W: Wire>(
                 return Ok(());
             };
             let step = layered.across(turn - 1, stage(turn - 1));
-            let agreement = async {
-                if turn == 1 && !is_agreed {
-                    site.agree_across(leaders, signature, Totals::default()).await?;
+            if turn == 1 && !is_agreed {
+                let short = libucc.is_none().then_some((&step, fold));
+                if site.agree_across(leaders, signature, Totals::default(), short).await?.is_done {
+                    return Ok(());
                 }
-                Ok(())
-            };
-            if let Some(libucc) = libucc.as_mut() {
-                agreement.await?;
-                return libucc.run(leaders, &step, fold, 0).await.map_err(Stop::Libucc);
             }
-            let data = async {
-                across::run(leaders, &step, fold).await;
-                Ok(())
-            };
-            try_join(data, agreement).await.map(drop)
+            between(leaders, libucc.as_deref_mut(), &step, fold, 0).await
         };
         try_join(remote, local).await?;
     }
@@ -258,21 +268,9 @@ async fn all_to_all<W: Wire>(
     let (remote, everyone) = (Step { collective, ..*step }, site.everyone(Channel::Data));
     let (source, sink) =
         (|to: usize| inputs[neighbours[to]], |from: usize| outputs[neighbours[from]]);
-    if let Some(libucc) = libucc {
-        let longest = site.agree(Some(board), signature, longest_input(&remote)).await?;
-        let local =
-            async { algorithm::all_to_all(board, source, sink).await.map_err(|d| site.on_host(d)) };
-        let remote =
-            async { libucc.run(everyone, &remote, None, longest).await.map_err(Stop::Libucc) };
-        return try_join(remote, local).await.map(drop);
-    }
-    let local = async {
-        site.agree(Some(board), signature, 0).await?;
-        algorithm::all_to_all(board, source, sink).await.map_err(|d| site.on_host(d))
-    };
-    let remote = async {
-        across::run(everyone, &remote, None).await;
-        Ok(())
-    };
-    try_join(remote, local).await.map(drop)
+    let longest =
+        site.agree(Some(board), signature, longest_input(&remote), None).await?.totals.longest;
+    let local =
+        async { algorithm::all_to_all(board, source, sink).await.map_err(|d| site.on_host(d)) };
+    try_join(between(everyone, libucc, &remote, None, longest as usize), local).await.map(drop)
 }

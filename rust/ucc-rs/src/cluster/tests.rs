@@ -15,7 +15,7 @@ use crate::shm::{Board, Layout};
 use crate::signature::Signature;
 use crate::testing::{Case, OPERATIONS, host_views, run_shuffled, seeded};
 
-/// What a rank has cost the network, on the channel of the data.
+/// What a rank has cost the network.
 #[derive(Clone, Copy, Debug, Default)]
 struct Cost {
     bytes_sent: usize,
@@ -56,7 +56,7 @@ impl Future for Transfer {
             Self::Send(Some(slot)) if slot.lock().is_some() => Poll::Pending,
             Self::Send(_) => Poll::Ready(Parcel::new(0)),
             Self::Receive { slot, len, ether, rank } => {
-                let fits = |letter: &mut Letter| letter.0.buffer().len() == *len;
+                let fits = |letter: &mut Letter| letter.0.buffer().len() <= *len;
                 let Some((parcel, chain)) = slot.lock().take_if(fits) else { return Poll::Pending };
                 let cost = &mut ether.costs.lock()[*rank];
                 cost.steps = cost.steps.max(chain);
@@ -88,10 +88,9 @@ impl Wire for Tap {
 
     fn send(&self, channel: Channel, to: usize, parcel: Parcel) -> Transfer {
         let cost = &mut self.0.costs.lock()[self.1];
-        let is_data = usize::from(channel == Channel::Data);
-        cost.bytes_sent += is_data * parcel.buffer().len();
+        cost.bytes_sent += parcel.buffer().len();
         let slot = self.slot((channel, self.1, to), true);
-        *slot.lock() = Some((parcel, is_data * (cost.steps + 1)));
+        *slot.lock() = Some((parcel, cost.steps + 1));
         Transfer::Send(Some(slot).filter(|_| !self.0.is_eager))
     }
 
@@ -254,19 +253,30 @@ mod at_1024_ranks {
     const HOSTS: usize = 128;
     const LOG: usize = 7;
 
+    /// What a signature takes on the network.
+    const RECORD: usize = 52;
+
+    /// The steps and the bytes per host, beyond those that give each host every other's signature.
     fn cost(operation: &'static str, count: usize) -> (usize, usize) {
         let cost = World::of(HOSTS, 8).cost(operation, count);
-        (cost.steps, cost.bytes_sent)
+        (cost.steps - LOG, cost.bytes_sent - (HOSTS - 1) * RECORD)
+    }
+
+    #[test]
+    fn the_shortest_calls_ride_with_their_signatures() {
+        assert_eq!(cost("barrier", 0), (0, 0));
+        // A part travels after four bytes that give its length.
+        assert_eq!(cost("all_reduce", 16), (0, (HOSTS - 1) * (4 + 64)));
+        assert_eq!(cost("all_gather", 2), (0, (HOSTS - 1) * (4 + 8 * 8)));
     }
 
     #[test]
     fn short_calls_take_log_steps() {
-        assert_eq!(cost("barrier", 0), (0, 0));
-        assert_eq!(cost("all_reduce", 16), (LOG, LOG * 64));
-        assert_eq!(cost("reduce", 16), (LOG, LOG * 64));
-        assert_eq!(cost("broadcast", 16), (LOG, LOG * 64));
-        assert_eq!(cost("all_gather", 2), (LOG, (HOSTS - 1) * 8 * 8));
+        assert_eq!(cost("all_reduce", 256), (LOG, LOG * 1024));
+        assert_eq!(cost("all_gather", 8), (LOG, (HOSTS - 1) * 8 * 32));
         assert_eq!(cost("reduce_scatter", 1), (LOG, LOG * 1024 * 4));
+        assert_within(cost("reduce", 256), (LOG, LOG * 1024));
+        assert_within(cost("broadcast", 256), (LOG, LOG * 1024));
     }
 
     #[test]
@@ -274,18 +284,24 @@ mod at_1024_ranks {
         let bytes = 128 << 10;
         let share = bytes / HOSTS * (HOSTS - 1);
         assert_eq!(cost("all_reduce", bytes / 4), (2 * (HOSTS - 1), 2 * share));
-        assert_eq!(cost("reduce", bytes / 4), (HOSTS, bytes));
-        assert_eq!(cost("broadcast", bytes / 4), (HOSTS - 1, bytes));
         assert_eq!(cost("all_gather", bytes / 4 / 1024), (HOSTS - 1, share));
         assert_eq!(cost("reduce_scatter", bytes / 4 / 1024), (HOSTS - 1, share));
+        assert_within(cost("reduce", bytes / 4), (HOSTS, bytes));
+        assert_within(cost("broadcast", bytes / 4), (HOSTS - 1, bytes));
     }
 
     #[test]
     fn personal_parts_cross_the_network_once() {
-        assert_eq!(cost("gather", 4), (1, 8 * 16));
-        assert_eq!(cost("scatter", 4), (1, (HOSTS - 1) * 8 * 16));
+        assert_within(cost("gather", 64), (1, 8 * 256));
+        assert_within(cost("scatter", 64), (1, (HOSTS - 1) * 8 * 256));
         let (steps, bytes) = cost("all_to_all", 1);
         assert!(steps < 1024);
         assert_eq!(bytes, 8 * (1024 - 8) * 4);
+    }
+
+    /// In a rooted call, the hosts that have nothing to send still say so, in four bytes each.
+    fn assert_within((steps, bytes): (usize, usize), bound: (usize, usize)) {
+        assert_eq!(steps, bound.0);
+        assert!((bound.1..=bound.1 + 4 * HOSTS).contains(&bytes), "{bytes} against {}", bound.1);
     }
 }

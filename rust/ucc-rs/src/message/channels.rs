@@ -11,7 +11,7 @@ use crate::{Buffer, Error};
 /// A large message travels in pieces, so that both ranks copy at the same time. A piece on the
 /// network is larger, since each costs system calls.
 const LOCAL_PIECE: usize = 64 << 10;
-const REMOTE_PIECE: usize = 256 << 10;
+const REMOTE_PIECE: usize = 128 << 10;
 
 /// One poll stops reading a channel after this many bytes, and counts a frame as at least 1 KiB.
 const READ_BUDGET: usize = 64 << 10;
@@ -48,6 +48,11 @@ impl Channels {
     pub(super) fn set_bell(&mut self, wanted: bool) {
         self.rings.set_bell(wanted);
         self.remote.iter_mut().for_each(|remote| remote.bell.set(wanted));
+    }
+
+    /// Wakes a rank of this host whether or not it has asked for that.
+    pub(super) fn knock(&self, peer: usize) {
+        self.hosts.place_beside(self.rank, peer).inspect(|&place| self.rings.knock(place));
     }
 
     pub(super) fn drive_network(&self) {

@@ -181,6 +181,16 @@ impl Driver for Messages {
             && self.matching.pairs.values().all(|pair| pair.replies.is_empty())
     }
 
+    /// An eager sender does not wait for its receive. A blocking `recv` is posted just like an
+    /// `irecv`, and setting the bell for that moment would often wake the background thread.
+    fn can_lie(&self) -> bool {
+        let Matching { receives, pairs, .. } = &self.matching;
+        self.unready.is_empty()
+            && receives.len() <= 16
+            && receives.iter().all(|receive| receive.data.len() <= pair::EAGER_LIMIT)
+            && pairs.values().all(|pair| !pair.has_transfers() && pair.replies.is_empty())
+    }
+
     fn set_bell(&mut self, wanted: bool) {
         self.channels.iter_mut().for_each(|channels| channels.set_bell(wanted));
     }

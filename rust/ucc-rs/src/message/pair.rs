@@ -10,7 +10,7 @@ use crate::team::Health;
 use crate::{Buffer, Error};
 
 /// The largest message that is sent before its receive is posted.
-const EAGER_LIMIT: usize = 64 << 10;
+pub(super) const EAGER_LIMIT: usize = 64 << 10;
 
 /// How many bytes of eager messages may wait for their receives, per peer.
 const CREDIT: usize = 256 << 10;
@@ -75,7 +75,7 @@ impl Pair {
         channels: &mut Channels,
         health: &Health,
     ) -> Result<bool, Error> {
-        let (piece, mut wrote) = (channels.piece(peer), false);
+        let (piece, mut wrote, mut is_out_of_credit) = (channels.piece(peer), false, false);
         let mut write = |frame: Frame, payload| {
             let mark = channels.write(peer, frame, payload);
             wrote |= matches!(mark, Ok(Some(_)));
@@ -103,6 +103,7 @@ impl Pair {
                 self.credit_spent += cost(len);
                 self.written.push_back((mark, send));
             } else {
+                is_out_of_credit |= len <= EAGER_LIMIT;
                 self.offered.insert(id, send);
             }
         }
@@ -113,6 +114,10 @@ impl Pair {
             {
                 self.written.extend(self.outgoing.pop_front().map(|send| (mark, send)));
             }
+        }
+        if is_out_of_credit {
+            // A small receive expects an eager message, and may not have set its bell.
+            channels.knock(peer);
         }
         Ok(wrote)
     }

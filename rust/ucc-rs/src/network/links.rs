@@ -81,17 +81,11 @@ impl Links {
         let tag = Tag { kind, port, from: self.rank }.pack();
         self.network.with(|state| state.worker.send(id, tag, parcel))
     }
-
-    fn count(&self, channel: Channel, bytes: usize) {
-        if channel == Channel::Data {
-            self.meter.count(bytes);
-        }
-    }
 }
 
 /// A transfer that gives its parcel back when it succeeds, and otherwise never ends.
 pub(crate) struct Flight {
-    network: Arc<Network>,
+    links: Arc<Links>,
     operation: Option<Operation>,
 }
 
@@ -99,20 +93,22 @@ impl Future for Flight {
     type Output = Parcel;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Parcel> {
-        let Self { network, operation } = self.get_mut();
+        let Self { links, operation } = self.get_mut();
         let has_succeeded = |operation: &mut Operation| {
-            network.with(|state| state.worker.test(operation)) == Some(Poll::Ready(true))
+            links.network.with(|state| state.worker.test(operation)) == Some(Poll::Ready(true))
         };
         let Some(operation) = operation.take_if(has_succeeded) else { return Poll::Pending };
         context.waker().wake_by_ref();
-        Poll::Ready(operation.into_parcel())
+        let parcel = operation.into_parcel();
+        links.meter.count(parcel.buffer().len());
+        Poll::Ready(parcel)
     }
 }
 
 impl Drop for Flight {
     fn drop(&mut self) {
         if let Some(operation) = self.operation.take() {
-            self.network.with(|state| state.worker.abandon(operation));
+            self.links.network.with(|state| state.worker.abandon(operation));
         }
     }
 }
@@ -121,17 +117,15 @@ impl Wire for Arc<Links> {
     type Transfer = Flight;
 
     fn send(&self, channel: Channel, to: usize, parcel: Parcel) -> Flight {
-        self.count(channel, parcel.buffer().len());
         let operation = self.start_send(Kind::Expected(channel), to, parcel);
-        Flight { network: self.network.clone(), operation }
+        Flight { links: self.clone(), operation }
     }
 
     fn receive(&self, channel: Channel, from: usize, len: usize) -> Flight {
-        self.count(channel, len);
         self.watch(from);
         let tag = Tag { kind: Kind::Expected(channel), port: self.port(), from }.pack();
         let operation = self.network.with(|state| state.worker.receive(tag, len));
-        Flight { network: self.network.clone(), operation }
+        Flight { links: self.clone(), operation }
     }
 }
 

@@ -22,8 +22,8 @@ const FOR_TCP: [(&str, &str); 3] = [
 /// These would slow RDMA down, so they apply where TCP is all there is.
 const FOR_TCP_ALONE: [(&str, &str); 3] = [
     ("RNDV_SCHEME", "am"),
-    // Full pieces wait for their receive, which bounds what a slow receiver must buffer.
-    ("RNDV_THRESH", "200k"),
+    // TCP has its own flow control, and our pieces are small, so a handshake only adds latency.
+    ("RNDV_THRESH", "inf"),
     // A second interface is more often a bridge that leads nowhere than a second rail.
     ("MAX_RNDV_RAILS", "1"),
 ];

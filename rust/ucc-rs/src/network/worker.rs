@@ -248,7 +248,7 @@ impl Worker {
         Operation::new(request, parcel, Some(endpoint.clone()))
     }
 
-    /// Receives the next message with this tag, which must be `len` bytes long.
+    /// Receives the next message with this tag, which has at most `len` bytes.
     pub(super) fn receive(&mut self, tag: u64, len: usize) -> Operation {
         let parcel = Parcel::new(len);
         let start = parcel.buffer().as_ptr().cast();
@@ -283,7 +283,7 @@ impl Worker {
         Some((info.sender_tag, Operation::new(request, parcel, None)))
     }
 
-    /// Whether a transfer has ended, and if so whether it moved its whole parcel.
+    /// Whether a transfer has ended, and if so whether it succeeded.
     pub(super) fn test(&mut self, operation: &mut Operation) -> Poll<bool> {
         let Operation { request, status, parcel, endpoint } = operation;
         if !request.is_null() {
@@ -300,9 +300,7 @@ impl Worker {
                 }
                 (self.ucp().ucp_request_free)(std::mem::replace(request, ptr::null_mut()));
             }
-            if *status == UCS_OK && info.length != parcel.buffer().len() {
-                *status = UCS_ERR_MESSAGE_TRUNCATED;
-            }
+            parcel.truncate(info.length);
         }
         if let Some(endpoint) = endpoint.take().filter(|_| *status != UCS_OK) {
             endpoint.lose(*status);

@@ -31,6 +31,12 @@ pub(crate) trait Driver: Send {
 
     fn is_idle(&self) -> bool;
 
+    /// Whether nobody is held up if the pending calls lie until they are asked about, or until the
+    /// background thread's next round.
+    fn can_lie(&self) -> bool {
+        self.is_idle()
+    }
+
     /// Asks the peers to wake the background thread when they write, or stops asking.
     fn set_bell(&mut self, wanted: bool);
 
@@ -75,7 +81,7 @@ impl<D: Driver + ?Sized> Lane<D> {
         let mut driver = self.lock();
         let added = add(&mut driver);
         poll(&mut *driver);
-        if mode == Mode::Background {
+        if mode == Mode::Background && !driver.can_lie() {
             self.hand_over(driver);
         }
         added

@@ -63,6 +63,10 @@ impl Rings {
         self.host.set_bell(Topic::Messages, wanted);
     }
 
+    pub(crate) fn knock(&self, peer: usize) {
+        self.host.neighbours[peer].peer.iter().for_each(|peer| peer.ring());
+    }
+
     /// Appends a frame to the ring to `peer`, unless it is full.
     pub(crate) fn write(
         &mut self,
