@@ -31,6 +31,12 @@ pub(crate) trait Driver: Send {
 
     fn is_idle(&self) -> bool;
 
+    /// Whether nobody is held up if the pending calls lie until they are asked about, or until the
+    /// background thread's next round.
+    fn can_lie(&self) -> bool {
+        self.is_idle()
+    }
+
     /// Asks the peers to wake the background thread when they write, or stops asking.
     fn set_bell(&mut self, wanted: bool);
 
@@ -75,7 +81,7 @@ impl<D: Driver + ?Sized> Lane<D> {
         let mut driver = self.lock();
         let added = add(&mut driver);
         poll(&mut *driver);
-        if mode == Mode::Background {
+        if mode == Mode::Background && !driver.can_lie() {
             self.hand_over(driver);
         }
         added
@@ -163,13 +169,14 @@ fn rest(driver: &mut (impl Driver + ?Sized)) -> Progress {
     progress
 }
 
-/// A panic is a bug, but the calls must still end.
+/// Unwinding means that memory ran out, or a bug. The calls must still end.
 fn poll(driver: &mut (impl Driver + ?Sized)) -> Progress {
     catch_unwind(AssertUnwindSafe(|| driver.poll())).unwrap_or_else(|panic| {
         let text = panic.downcast_ref::<String>().map(String::as_str);
         let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("a panic");
         let message = format!("internal error in ucc_rs: {text}. Please report it.");
-        driver.fail(Error::new(ErrorKind::System, message));
+        let bug = Error::new(ErrorKind::System, message);
+        driver.fail(panic.downcast_ref::<Error>().cloned().unwrap_or(bug));
         Progress::Idle
     })
 }
