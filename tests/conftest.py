@@ -8,10 +8,10 @@ import pytest
 pytest.register_assert_rewrite("harness")
 
 from harness.job import Job  # noqa: E402
-from harness.placement import one_host  # noqa: E402
+from harness.placement import CLUSTERS, one_host  # noqa: E402
 
 # Every test that takes `world` runs on each of these, unless its marks narrow them.
-PLACEMENTS = [one_host(size) for size in (1, 2, 3, 4, 7)]
+PLACEMENTS = [one_host(size) for size in (1, 2, 3, 4, 7)] + CLUSTERS
 
 
 def pytest_addoption(parser):
@@ -64,11 +64,15 @@ def world(request, shared_jobs, new_job):
 
 @pytest.fixture
 def fresh(new_job):
-    """Makes ranks for this test alone: `fresh(size, join=True, **environment)`."""
+    """Makes ranks for this test alone: `fresh(size or placement, **environment)`.
+
+    `per_rank` maps ranks to variables of their own. A value of None unsets a variable.
+    """
     jobs = []
 
-    def start(size, *, join=True, **environment):
-        jobs.append(new_job(one_host(size, **environment), join=join))
+    def start(where, *, join=True, per_rank=None, **environment):
+        placement = one_host(where) if isinstance(where, int) else where
+        jobs.append(new_job(placement.with_environment(environment, per_rank), join=join))
         return jobs[-1]
 
     yield start

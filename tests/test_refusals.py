@@ -10,7 +10,7 @@ from torch import ones
 import ucc_rs
 from harness.calls import check_usable, reduce_op
 from harness.errors import blames, raises_naming
-from harness.job import fail_or_skip
+from harness.needs import fail_or_skip
 from harness.model import OPS_OF, REDUCE_OPS, dtype_name
 from harness.placement import CLONE_NEWNET
 from harness.rank import join_world, meet

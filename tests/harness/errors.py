@@ -1,11 +1,12 @@
 """Checks on error messages that do not depend on their exact wording."""
 
 import re
-import socket
 from contextlib import contextmanager
 
 import pytest
 import torch.distributed as dist
+
+from harness.rank import my_placement
 
 
 @contextmanager
@@ -20,7 +21,7 @@ def raises_naming(kind, *words):
         )
 
 
-def blames(rank, *words):
+def blames(rank, *words, world_rank=None):
     """The block raises a DistBackendError that names this rank, its host and these words."""
-    host = re.escape(socket.gethostname())
+    host = re.escape(my_placement().host_name(rank if world_rank is None else world_rank))
     return raises_naming(dist.DistBackendError, f"rank {rank}", host, *words)

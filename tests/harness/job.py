@@ -11,8 +11,9 @@ from multiprocessing.connection import wait
 from types import CodeType
 
 import cloudpickle
-import pytest
 
+from harness.hosts import Network
+from harness.needs import need_all_for
 from harness.rank import join_world, serve
 
 # Ranks are forked from a server that has paid for these imports once.
@@ -61,14 +62,28 @@ class Job:
     """The processes of one placement. After a failure, the next run starts new ones."""
 
     def __init__(self, placement, backend, new_folder, *, join=True):
+        need_all_for(placement)
         self.size = placement.size
-        self._placement = placement
+        self.placement = placement
+        self._network = None
         self._backend = backend
         self._new_folder = new_folder
         self._join = join
         self._folder = None
         self._processes = []
         self._connections = []
+
+    @property
+    def network(self):
+        """This job's own hosts. They can be changed before the first run starts the ranks."""
+        if self._network is None:
+            placement = self.placement
+            self._network = Network(placement.host_count, one_kernel=placement.one_kernel)
+        return self._network
+
+    @property
+    def hosts(self):
+        return self.network.hosts if self.placement.host_count else []
 
     @property
     def pids(self):
@@ -99,6 +114,9 @@ class Job:
             process.close()
             connection.close()
         self._processes, self._connections = [], []
+        if self._network is not None:
+            self._network.close()
+            self._network = None
 
     def _ensure_started(self):
         __tracebackhide__ = True
@@ -106,10 +124,10 @@ class Job:
             return
         self._folder = self._new_folder()
         backend, join = self._backend, self._join
-        for rank, seat in enumerate(self._placement.seats):
+        for rank in range(self.size):
             ours, theirs = _FORK_SERVER.Pipe()
             process = _FORK_SERVER.Process(
-                target=serve, args=(theirs, seat, rank, self.size, backend, self._folder)
+                target=serve, args=(theirs, self.placement, self.hosts, rank, backend, self._folder)
             )
             process.start()
             theirs.close()
@@ -163,10 +181,3 @@ class Job:
 
     def _stack(self, rank):
         return (self._folder / f"stack-{rank}").read_text()
-
-
-def fail_or_skip(reason):
-    """For something that a user's machine may lack but CI must have."""
-    if os.environ.get("CI"):
-        pytest.fail(reason)
-    pytest.skip(reason)

@@ -1,42 +1,80 @@
 """Where the ranks of a job run."""
 
-import ctypes
 import os
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 
-CLONE_NEWNET = 0x40000000
+from harness.hosts import host_name
 
 
 @dataclass(frozen=True)
 class Seat:
-    """The surroundings of one rank: a network namespace's file, and extra variables."""
+    """The surroundings of one rank: its host's index (None for this machine), and variables."""
 
-    namespace: Path | None = None
-    environment: tuple[tuple[str, str], ...] = ()
+    host: int | None = None
+    environment: tuple[tuple[str, str | None], ...] = ()
 
-    def take(self):
-        """Moves the calling process here. It must not have opened a socket of its own yet."""
-        os.environ.update(self.environment)
-        if self.namespace is not None:
-            with self.namespace.open() as namespace:
-                if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), CLONE_NEWNET):
-                    raise OSError(ctypes.get_errno(), f"cannot enter {self.namespace}")
+    def take(self, hosts):
+        if self.host is not None:
+            hosts[self.host].enter()
+        for name, value in self.environment:
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
 
 
 @dataclass(frozen=True)
 class Placement:
     name: str
     seats: tuple[Seat, ...]
+    one_kernel: bool = False
 
     @property
     def size(self):
         return len(self.seats)
 
     @property
+    def host_count(self):
+        """How many hosts have to be made."""
+        return len({seat.host for seat in self.seats} - {None})
+
+    @property
     def is_one_host(self):
-        return len({seat.namespace for seat in self.seats}) == 1
+        return self.host_count <= 1
+
+    @property
+    def engine(self):
+        """The engine that rank 0 asks for."""
+        return dict(self.seats[0].environment).get("UCC_RS_ENGINE") or "auto"
+
+    def host_name(self, rank):
+        host = self.seats[rank].host
+        return os.uname().nodename if host is None else host_name(host)
+
+    def with_environment(self, everywhere, per_rank=None):
+        """Adds variables for all ranks, then some for single ranks. None unsets one."""
+
+        def extended(rank, seat):
+            added = {**dict(seat.environment), **everywhere, **(per_rank or {}).get(rank, {})}
+            return replace(seat, environment=tuple(added.items()))
+
+        return replace(self, seats=tuple(extended(*each) for each in enumerate(self.seats)))
 
 
 def one_host(size, **environment):
-    return Placement(f"{size}ranks", (Seat(environment=tuple(environment.items())),) * size)
+    return Placement(f"{size}ranks", (Seat(),) * size).with_environment(environment)
+
+
+def on_hosts(*hosts, engine="native", one_kernel=False):
+    """Rank i runs on host `hosts[i]`: `on_hosts(0, 1, 0, 1)` deals four ranks to two hosts."""
+    name = "+".join(str(hosts.count(host)) for host in sorted(set(hosts)))
+    placement = Placement(f"{name}-{engine}", tuple(map(Seat, hosts)), one_kernel)
+    return placement.with_environment({"UCC_RS_ENGINE": engine})
+
+
+ENGINES = ("native", "ucc")
+CLUSTERS = [
+    on_hosts(*hosts, engine=engine)
+    for hosts in [(0, 1, 0, 1), (0, 0, 0, 1), (0, 1, 2)]
+    for engine in ENGINES
+]

@@ -15,6 +15,8 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from harness.placement import Placement
+
 GROUP_TIMEOUT = timedelta(seconds=60)
 
 
@@ -24,17 +26,19 @@ class _Identity:
     size: int
     backend: str
     folder: Path
+    placement: Placement
     command: int = 0
 
 
 _me = None
 
 
-def serve(connection, seat, rank, size, backend, folder):
+def serve(connection, placement, hosts, rank, backend, folder):
     """Runs each function that arrives, and answers (succeeded, result or traceback)."""
     global _me
-    _me = _Identity(rank, size, backend, folder)
-    seat.take()
+    size = placement.size
+    _me = _Identity(rank, size, backend, folder, placement)
+    placement.seats[rank].take(hosts)
     with (folder / f"stack-{rank}").open("w") as stack:
         faulthandler.enable(stack)
         faulthandler.register(signal.SIGUSR1, stack)
@@ -49,6 +53,10 @@ def serve(connection, seat, rank, size, backend, folder):
             except BaseException:  # pytest's own failures are not Exceptions.
                 answer = pickle.dumps((False, traceback.format_exc()))
             connection.send_bytes(answer)
+
+
+def my_placement():
+    return _me.placement
 
 
 def open_store():

@@ -1,0 +1,48 @@
+"""What some tests need from the machine. A user may lack it, but CI may not."""
+
+import ctypes.util
+import functools
+import os
+from pathlib import Path
+
+import pytest
+
+from harness.hosts import why_no_hosts
+
+LEFT_OUT = "Left out: "
+
+
+def fail_or_skip(reason):
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(LEFT_OUT + reason)
+
+
+@functools.cache
+def _has_library(name):
+    prefixes = filter(None, os.environ.get("UCC_RS_LIBRARY_PATH", "").split(os.pathsep))
+    found = any(any(Path(prefix).glob(f"lib*/lib{name}.so*")) for prefix in prefixes)
+    return found or ctypes.util.find_library(name) is not None
+
+
+def need_hosts():
+    if reason := why_no_hosts():
+        fail_or_skip(f"the tests between hosts, because {reason}")
+
+
+def need_ucx():
+    if not _has_library("ucp"):
+        fail_or_skip("the tests over UCX, which was not found (make libucc installs it)")
+
+
+def need_libucc():
+    if not _has_library("ucc"):
+        fail_or_skip("the tests of libucc, which was not found (make libucc installs it)")
+
+
+def need_all_for(placement):
+    if placement.host_count:
+        need_hosts()
+        need_ucx()
+    if placement.engine == "ucc":
+        need_libucc()
