@@ -5,6 +5,14 @@ use std::ptr::{self, NonNull};
 use smallvec::SmallVec;
 
 use crate::reduce::Kernel;
+use crate::streaming;
+
+/// Copies into a buffer of this size or more go past the cache. They would be faster for smaller
+/// ones too, but whoever uses the result next would then have to fetch it from memory.
+const HUGE: usize = 4 << 20;
+
+/// A shorter copy does not earn back the fence that ends a streaming one.
+const SHORTEST_STREAM: usize = 4096;
 
 /// One buffer for each rank of a team.
 pub type Buffers = SmallVec<[Buffer; 8]>;
@@ -22,6 +30,8 @@ pub struct Buffer {
     start: *mut u8,
     len: usize,
     kind: MemoryKind,
+    /// Whether this is part of a buffer that is too large to stay in cache.
+    is_huge: bool,
 }
 
 // SAFETY: the contract of `Buffer::host` lets any thread of the engine use the memory.
@@ -31,8 +41,12 @@ unsafe impl Sync for Buffer {}
 
 impl Buffer {
     /// The buffer of no bytes.
-    pub const EMPTY: Self =
-        Self { start: NonNull::dangling().as_ptr(), len: 0, kind: MemoryKind::Host };
+    pub const EMPTY: Self = Self {
+        start: NonNull::dangling().as_ptr(),
+        len: 0,
+        kind: MemoryKind::Host,
+        is_huge: false,
+    };
 
     /// Describes `bytes` bytes of ordinary memory at `ptr`, which may have any alignment.
     ///
@@ -41,7 +55,8 @@ impl Buffer {
     /// Until the call that is given this buffer has ended, the memory must stay readable from any
     /// thread, writable too if it is an output, and nothing else may write to it.
     pub unsafe fn host(ptr: *mut u8, bytes: usize) -> Self {
-        if bytes == 0 { Self::EMPTY } else { Self { start: ptr, len: bytes, ..Self::EMPTY } }
+        let start = if bytes == 0 { Self::EMPTY.start } else { ptr };
+        Self { start, len: bytes, is_huge: bytes >= HUGE, ..Self::EMPTY }
     }
 
     /// The size in bytes.
@@ -88,7 +103,11 @@ impl Buffer {
     /// Fills this buffer from the start of `source`.
     pub(crate) fn copy_from(self, source: Self) {
         let source = source.part(0, self.len);
-        if self.start != source.start {
+        let distance = self.start.addr().abs_diff(source.start.addr());
+        if self.is_huge && self.len >= SHORTEST_STREAM && distance >= self.len {
+            // SAFETY: both hold `len` valid bytes by the contract of `host`, and lie apart.
+            unsafe { streaming::copy(source.start, self.start, self.len) }
+        } else if distance != 0 {
             // SAFETY: both hold `len` valid bytes by the contract of `host`.
             unsafe { ptr::copy(source.start, self.start, self.len) }
         }
@@ -142,7 +161,7 @@ impl Scratch {
     pub(crate) fn new(bytes: Vec<u8>) -> Self {
         let len = bytes.len();
         let start = Box::into_raw(bytes.into_boxed_slice()).cast();
-        Self(Buffer { start, len, kind: MemoryKind::Host })
+        Self(Buffer { start, len, ..Buffer::EMPTY })
     }
 
     pub(crate) fn zeroed(len: usize) -> Self {

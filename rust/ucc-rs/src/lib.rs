@@ -22,6 +22,7 @@ mod reduce;
 mod settings;
 mod shm;
 mod signature;
+mod streaming;
 mod team;
 #[cfg(all(test, not(loom)))]
 mod testing;

@@ -36,7 +36,8 @@ pub(crate) trait Rounds {
     /// Whether ranks take turns on the cores, which makes a round expensive.
     fn is_crowded(&self) -> bool;
 
-    /// The next round's outbox. It may be filled while the last round's inboxes are being read.
+    /// The next round's outbox. It may be filled while the last round's inboxes are being read,
+    /// except that between two ranks, each byte of it may overwrite that byte of the peer's inbox.
     fn outbox(&mut self, bytes: usize) -> Buffer;
 
     /// Ends this rank's use of the inboxes, and publishes its outbox (empty, if none was taken).
@@ -45,7 +46,7 @@ pub(crate) trait Rounds {
     /// Waits for every rank to publish, and tells whether any of them has more.
     async fn collect(&mut self) -> Agreed<bool>;
 
-    /// What `rank` published in the round last collected.
+    /// What another rank published in the round last collected.
     fn inbox(&self, rank: usize) -> Buffer;
 }
 

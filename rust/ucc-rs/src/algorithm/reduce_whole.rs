@@ -4,8 +4,13 @@
 //! is for small buffers and for two ranks.
 
 use super::{Agreed, Rounds, part_capacity};
-use crate::Buffer;
 use crate::reduce::Kernel;
+use crate::{Buffer, Buffers};
+
+/// Summing one chunk and publishing the next take turns in blocks of this size. Then fetching from
+/// the peer's cache overlaps fetching from memory, and a block that was read is still in L1 when
+/// it is written again.
+const BLOCK: usize = 4096;
 
 pub(super) async fn reduce_whole(
     rounds: &mut impl Rounds,
@@ -14,13 +19,25 @@ pub(super) async fn reduce_whole(
     kernel: Kernel,
 ) -> Agreed {
     let (rank, size, chunk) = (rounds.rank(), rounds.size(), part_capacity(rounds, 1));
+    let first = input.window(0, chunk);
+    rounds.outbox(first.len()).copy_from(first);
     for offset in (0..input.len().max(1)).step_by(chunk) {
-        let piece = input.window(offset, chunk);
-        rounds.outbox(piece.len()).copy_from(piece);
         rounds.publish(false);
         rounds.collect().await?;
-        let terms = (0..size).map(|peer| if peer == rank { piece } else { rounds.inbox(peer) });
-        output.window(offset, chunk).reduce(kernel, None, terms);
+        let (piece, next) = (input.window(offset, chunk), input.window(offset + chunk, chunk));
+        let terms = Buffers::from_iter(
+            (0..size).map(|peer| if peer == rank { piece } else { rounds.inbox(peer) }),
+        );
+        let (sum, outbox) = (output.window(offset, chunk), rounds.outbox(next.len()));
+        let block = if next.is_empty() { chunk } else { BLOCK };
+        for at in (0..piece.len()).step_by(block) {
+            sum.window(at, block).reduce(
+                kernel,
+                None,
+                terms.iter().map(|term| term.window(at, block)),
+            );
+            outbox.window(at, block).copy_from(next.window(at, block));
+        }
     }
     Ok(())
 }

@@ -69,8 +69,14 @@ impl Board {
 
     fn payload(&self, rank: usize, round: u32, len: usize) -> Buffer {
         assert!(len <= self.capacity());
-        let at = if INLINE_AT + len <= SLOT_HEADER { INLINE_AT } else { SLOT_HEADER };
-        self.host.segment(rank).buffer(self.slot(round) + at, len)
+        let (owner, at) = match self.size() {
+            _ if INLINE_AT + len <= SLOT_HEADER => (rank, self.slot(round) + INLINE_AT),
+            // Two ranks swap outboxes: each writes where it has just read. The lines are then already
+            // in its cache, and cross between the cores once per round instead of twice.
+            2 => ((rank + round as usize) % 2, self.slot(0) + SLOT_HEADER),
+            _ => (rank, self.slot(round) + SLOT_HEADER),
+        };
+        self.host.segment(owner).buffer(at, len)
     }
 
     fn signature_bytes(&self, rank: usize) -> Buffer {

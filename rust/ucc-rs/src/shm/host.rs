@@ -38,7 +38,7 @@ impl Layout {
     pub(crate) fn new(size: usize, crowded: bool) -> Self {
         // With a core each, an outbox and a peer's should stay in L2 beside the user's chunk.
         // Where ranks take turns, a round costs context switches, so fewer and larger win.
-        let base = if crowded { 1 << 20 } else { 256 << 10 };
+        let base = if crowded { 1 << 20 } else { size.min(4) * (64 << 10) };
         Self { size, capacity: (size * (16 << 10)).clamp(base, 2 << 20), crowded }
     }
 
