@@ -21,7 +21,7 @@ pub(crate) use transfer::Transfer;
 use crate::context::Pending;
 use crate::progress::{Driver, Progress};
 use crate::shm::Host;
-use crate::team::{Awaited, Call, Health, Meter};
+use crate::team::{Awaited, Call, Health, Meter, STRANDED_TIME};
 use crate::{Error, ErrorKind};
 
 /// How often a blocked lane goes through its calls to find one whose time is up.
@@ -146,8 +146,18 @@ impl Messages {
         if self.is_idle() {
             return Ok(Progress::Idle);
         }
+        if let Some(fault) = absentees.first().filter(|absentee| !absentee.is_blameless())
+            && self.transfers().any(|transfer| self.is_stranded(transfer))
+        {
+            return Err(self.health.explain(fault));
+        }
         self.check_timeouts()?;
         Ok(if self.unready.is_empty() { Progress::Blocked } else { Progress::Polling })
+    }
+
+    fn is_stranded(&self, transfer: &Transfer) -> bool {
+        transfer.since.elapsed() >= STRANDED_TIME
+            && transfer.peer().is_some_and(|peer| !self.health.is_in_touch(peer))
     }
 
     fn check_timeouts(&mut self) -> Result<(), Error> {

@@ -12,7 +12,11 @@ use crate::context::{Absentee, Departure, Going, Mail, Notice};
 const HEARSAY_DELAY: Duration = Duration::from_millis(300);
 
 /// For so long, a failure that a rank reported elsewhere explains its going.
-const TROUBLE_MEMORY: Duration = Duration::from_secs(60);
+pub(super) const TROUBLE_MEMORY: Duration = Duration::from_secs(60);
+
+/// Only a team's first fault reaches every member. A rank of another host that left because of it,
+/// before this one connected, says nothing. So a call that is blocked this long after a fault ends.
+pub(crate) const STRANDED_TIME: Duration = Duration::from_secs(1);
 
 impl Health {
     /// The members that have gone, the likeliest first cause first.
@@ -46,18 +50,28 @@ impl Health {
         let mut absentees = Vec::from_iter((0..self.roster.size()).filter_map(absentee));
         absentees.sort_by_key(|absentee| {
             let is_unheard = matches!(absentee.going, Going::Unreachable(_));
-            (absentee.is_blameless(), mail.troubles.contains_key(&absentee.rank), is_unheard)
+            let is_secondhand = mail.recent_trouble(absentee.rank).is_some();
+            (absentee.is_blameless(), is_secondhand, is_unheard)
         });
         absentees
     }
 
     /// The first cause behind a member's going.
     pub(crate) fn explain(&self, absentee: &Absentee) -> Error {
+        let mail = self.mailbox.open();
+        // A connection also breaks when its rank exits after an earlier fault.
+        let earlier = || {
+            let heard = mail.hearsay.as_ref().map(|(_, heard)| heard.clone());
+            heard.or_else(|| self.absentees_in(&mail).into_iter().find(|a| !a.is_blameless()))
+        };
+        let is_unexplained = matches!(absentee.going, Going::Unreachable(_))
+            && mail.recent_trouble(absentee.rank).is_none();
+        let earlier = is_unexplained.then(earlier).flatten();
+        let absentee = earlier.as_ref().unwrap_or(absentee);
         let (roster, rank) = (&self.roster, absentee.rank);
-        let trouble = self.mailbox.open().troubles.get(&rank).cloned();
-        match (&absentee.going, trouble.filter(|(at, _)| at.elapsed() < TROUBLE_MEMORY)) {
+        match (&absentee.going, mail.recent_trouble(rank)) {
             (Going::Left(Departure { cause: Some(cause), .. }), _) => cause.clone(),
-            (_, Some((_, cause))) => {
+            (_, Some(cause)) => {
                 let witness = roster.label(rank);
                 Error::new(cause.kind(), format!("{cause} (Reported by {witness} before it left.)"))
             }
@@ -65,6 +79,11 @@ impl Health {
             (Going::Died, None) => blame::died(roster, rank),
             (Going::Unreachable(reason), None) => blame::unreachable(roster, rank, reason),
         }
+    }
+
+    /// Whether `rank` is sure to tell this rank when it leaves.
+    pub(crate) fn is_in_touch(&self, rank: usize) -> bool {
+        self.contacts.links_to(rank).is_none() || self.mailbox.open().watchers.contains(&rank)
     }
 
     /// A leader passes the team's first fault on: along the watch ring, and to its own host.
@@ -78,19 +97,32 @@ impl Health {
             return;
         }
         let heard = mail.hearsay.as_ref().map(|(_, heard)| heard.clone());
-        let seen =
-            || self.absentees_in(&mail).into_iter().find(|absentee| !absentee.is_blameless());
+        let is_troubled = |absentee: &Absentee| mail.recent_trouble(absentee.rank).is_some();
+        let is_fault = |absentee: &Absentee| !absentee.is_blameless() || is_troubled(absentee);
+        let seen = || self.absentees_in(&mail).into_iter().find(is_fault);
         let Some(absentee) = heard.or_else(seen) else { return };
+        let trouble = is_troubled(&absentee);
         mail.has_relayed = true;
-        let trouble = mail.troubles.contains_key(&absentee.rank);
         drop(mail);
+        let finished = match &absentee.going {
+            Going::Left(departure) => departure.finished,
+            _ => 0,
+        };
         let going = match trouble {
-            true => Going::Left(Departure { finished: 0, cause: Some(self.explain(&absentee)) }),
+            true => Going::Left(Departure { finished, cause: Some(self.explain(&absentee)) }),
             false => absentee.going,
         };
         let notice = Notice::Hearsay(Absentee { rank: absentee.rank, going });
         let neighbours = contacts.hosts.neighbours(contacts.rank).iter().copied();
         contacts.watch_ring().chain(neighbours).for_each(|rank| contacts.tell(rank, &notice));
+    }
+}
+
+impl Mail {
+    /// The failure that `rank` has lately had on another team.
+    pub(super) fn recent_trouble(&self, rank: usize) -> Option<&Error> {
+        let (at, cause) = self.troubles.get(&rank)?;
+        (at.elapsed() < TROUBLE_MEMORY).then_some(cause)
     }
 }
 

@@ -82,16 +82,12 @@ pub(crate) enum Awaited {
     Message(Option<usize>),
 }
 
-/// Lists the missing ranks from the answers to a roll call, the likeliest first cause first.
-///
-/// `last_seen` is the last collective that all ranks are known to have entered.
-pub(super) fn timeout(
+/// Finds the missing ranks from the answers to a roll call, the likeliest first cause first.
+pub(super) fn missing(
     roster: &Roster,
-    limit: Duration,
     awaited: Awaited,
     answers: &BTreeMap<usize, Status>,
-    last_seen: Option<String>,
-) -> Error {
+) -> Vec<usize> {
     let others = (0..roster.size()).filter(|&rank| rank != roster.rank);
     let mut missing: Vec<usize> = match awaited {
         Awaited::Collective(sequence) => {
@@ -113,7 +109,19 @@ pub(super) fn timeout(
         missing.extend(Vec::from_iter(more.filter(holds_it_up)));
     }
     missing.sort_by_key(|rank| answers.get(rank).map(|status| status.waiting_in.is_some()));
+    missing
+}
 
+/// `last_seen` is the last collective that all ranks are known to have entered. `report` is a
+/// failure that a missing rank has had on another group.
+pub(super) fn timeout(
+    roster: &Roster,
+    limit: Duration,
+    missing: &[usize],
+    answers: &BTreeMap<usize, Status>,
+    last_seen: Option<String>,
+    report: Option<(usize, &Error)>,
+) -> Error {
     let mut lines = Vec::from_iter(missing.iter().take(MOST_NAMED).map(|&rank| {
         let who = roster.label(rank);
         let seen = |call: &Option<String>| match call {
@@ -138,8 +146,9 @@ pub(super) fn timeout(
         true => "Every rank has posted the call and answers, but its data does not move".to_owned(),
         false => format!("Missing: {}", lines.join("; ")),
     };
-    let message = format!(
-        "timed out after {limit:?}. {finding}. If this wait is normal, raise the group's timeout."
-    );
-    Error::new(ErrorKind::Timeout, message)
+    let ending = match report {
+        Some((rank, cause)) => format!("On another group, {} got: {cause}", roster.label(rank)),
+        None => "If this wait is normal, raise the group's timeout.".to_owned(),
+    };
+    Error::new(ErrorKind::Timeout, format!("timed out after {limit:?}. {finding}. {ending}"))
 }

@@ -5,16 +5,20 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::Meter;
 use super::blame::Awaited;
 use super::health::Health;
 use super::roster::Call;
 use super::route::Route;
-use crate::context::Pending;
+use super::{Meter, STRANDED_TIME};
+use crate::context::{Absentee, Pending};
 use crate::network::NetBell;
 use crate::progress::{Completion, Driver, Poller, Progress, Task};
 use crate::shm::{Host, Topic};
 use crate::{Collective, DType, Error, ErrorKind, Outcome, Owner, Plan, Step};
+
+/// libucc can fail on a broken connection before the team knows whose it was. Its error is held
+/// back for this long, and stands only if no member turns out to have gone.
+const INQUEST_TIME: Duration = Duration::from_millis(1500);
 
 struct Posted {
     name: &'static str,
@@ -53,6 +57,8 @@ pub(super) struct Collectives {
     bell: Option<NetBell>,
     route: Option<Route>,
     running: Option<Running>,
+    /// See [`INQUEST_TIME`].
+    inquest: Option<(Instant, Error)>,
     queue: VecDeque<Posted>,
     poller: Poller,
     pub(super) posted: u64,
@@ -78,6 +84,7 @@ impl Collectives {
             route: Some(route),
             host: Some(host),
             running: None,
+            inquest: None,
             queue: VecDeque::new(),
             poller: Poller::new(),
             posted: 0,
@@ -160,6 +167,18 @@ impl Collectives {
         if let Some(cause) = self.health.failure() {
             return Err(cause.clone());
         }
+        if let Some((since, error)) = &self.inquest {
+            return match self
+                .health
+                .absentees()
+                .iter()
+                .find(|a| !a.has_finished(self.queue[0].sequence))
+            {
+                Some(absentee) => Err(self.health.explain(absentee)),
+                None if since.elapsed() >= INQUEST_TIME => Err(error.clone()),
+                None => Ok(Progress::Blocked),
+            };
+        }
         let Some(mut running) = self.running.take().or_else(|| self.start()) else {
             return Ok(if self.is_idle() { Progress::Idle } else { Progress::Polling });
         };
@@ -173,7 +192,13 @@ impl Collectives {
         let progress = match self.poller.poll(&mut running.task) {
             Ok((route, result)) => {
                 self.route = Some(route);
-                result?;
+                match result {
+                    Err(error) if error.kind() == ErrorKind::System && self.bell.is_some() => {
+                        self.inquest = Some((Instant::now(), error));
+                        return Ok(Progress::Advanced);
+                    }
+                    result => result?,
+                }
                 if running.is_last {
                     self.complete();
                 }
@@ -185,10 +210,14 @@ impl Collectives {
             running.blocked_since = None;
         } else {
             let Posted { sequence, timeout, .. } = self.queue[0];
-            if let Some(absentee) = absentees.iter().find(|a| !a.has_finished(sequence)) {
+            let blocked = running.blocked_since.get_or_insert_with(Instant::now).elapsed();
+            let is_stranded = self.bell.is_some() && blocked >= STRANDED_TIME;
+            let is_cause = |absentee: &&Absentee| {
+                !absentee.has_finished(sequence) || is_stranded && !absentee.is_blameless()
+            };
+            if let Some(absentee) = absentees.iter().find(is_cause) {
                 return Err(self.health.explain(absentee));
             }
-            let blocked = running.blocked_since.get_or_insert_with(Instant::now).elapsed();
             if let Some(overdue) = blocked.checked_sub(timeout)
                 && let Some(cause) =
                     self.health.timed_out(timeout, overdue, Awaited::Collective(sequence))

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::absence::TROUBLE_MEMORY;
 use super::blame::{self, Awaited};
 use super::contacts::Contacts;
 use super::roster::{Call, Roster};
@@ -29,7 +30,9 @@ pub(crate) struct Health {
     pub(super) mailbox: Arc<Mailbox>,
     hub: Weak<Hub>,
     failure: OnceLock<Error>,
-    departure: OnceLock<Notice>,
+    departure: OnceLock<(Instant, Notice)>,
+    /// The last failure of another team of this process.
+    trouble: Mutex<Option<(Instant, Error)>>,
     /// How many collectives this rank has completed.
     pub(super) finished: AtomicU64,
     /// The last collective that every member is known to have entered.
@@ -51,6 +54,7 @@ impl Health {
             hub,
             failure: OnceLock::new(),
             departure: OnceLock::new(),
+            trouble: Mutex::new(None),
             finished: AtomicU64::new(0),
             last_agreed: Mutex::new(None),
             roll_called: Mutex::new(None),
@@ -86,8 +90,16 @@ impl Health {
 
     fn leave(&self, cause: Option<Error>) {
         let notice = Notice::Left(Departure { finished: self.finished.load(Relaxed), cause });
-        if self.departure.set(notice.clone()).is_ok() {
+        if self.departure.set((Instant::now(), notice.clone())).is_ok() {
             self.announce(&notice);
+        }
+    }
+
+    /// Tells the members that another team of this process has failed.
+    pub(super) fn warn(&self, cause: &Error) {
+        if self.failure().is_none() {
+            *self.trouble.lock() = Some((Instant::now(), cause.clone()));
+            self.announce(&Notice::Troubled(cause.clone()));
         }
     }
 
@@ -103,7 +115,7 @@ impl Health {
     }
 
     /// Tells all that would notice this process's end.
-    pub(super) fn announce(&self, notice: &Notice) {
+    fn announce(&self, notice: &Notice) {
         let neighbours = self.contacts.hosts.neighbours(self.roster.rank).iter().copied();
         let acquaintances = self.acquaintances(&self.mailbox.open());
         neighbours.chain(acquaintances).for_each(|rank| self.contacts.tell(rank, notice));
@@ -112,7 +124,15 @@ impl Health {
     /// Answers a notice from another host.
     pub(super) fn acknowledge(&self, from: usize, notice: &Notice) {
         match (notice, self.departure.get()) {
-            (Notice::Watching, Some(left)) => self.contacts.tell(from, left),
+            (Notice::Watching, left) => {
+                // Watching back shows the other rank that this one is still there to be watched.
+                self.contacts.links_to(from).inspect(|links| links.watch(from));
+                let trouble = self.trouble.lock().clone();
+                if let Some((_, cause)) = trouble.filter(|(at, _)| at.elapsed() < TROUBLE_MEMORY) {
+                    self.contacts.tell(from, &Notice::Troubled(cause));
+                }
+                left.inspect(|(_, left)| self.contacts.tell(from, left));
+            }
             (Notice::Left(_), None) if self.contacts.links_to(from).is_some() => {
                 self.contacts.tell(from, &Notice::Farewell);
             }
@@ -123,7 +143,8 @@ impl Health {
     /// Waits until the other hosts have heard that this rank left, and so have all it sent before.
     /// Closing a connection any earlier could discard a completed send.
     pub(super) fn await_farewells(&self) {
-        let (start, mut mail) = (Instant::now(), self.mailbox.open());
+        let Some((start, _)) = self.departure.get() else { return };
+        let mut mail = self.mailbox.open();
         let is_owed = |mail: &Mail, rank: usize| {
             let is_lost = self
                 .contacts
@@ -169,7 +190,20 @@ impl Health {
         if answers.len() + 1 < self.roster.size() && since.elapsed() < ROLL_CALL_TIME {
             return None;
         }
+        let missing = blame::missing(&self.roster, awaited, &answers);
+        let is_silent = |rank: &usize| !answers.contains_key(rank);
+        let report = missing.iter().find_map(|&rank| Some((rank, mail.recent_trouble(rank)?)));
+        let report = report.filter(|_| !missing.iter().any(is_silent));
+        // A rank that waits on another group is probably about to time out there, and say for whom.
+        let is_waiting = |rank| answers.get(rank).is_some_and(|status| status.waiting_in.is_some());
+        if !missing.is_empty()
+            && missing.iter().all(is_waiting)
+            && report.is_none()
+            && since.elapsed() < 3 * ROLL_CALL_TIME
+        {
+            return None;
+        }
         let last_seen = self.last_agreed.lock().map(|call| self.roster.short(call));
-        Some(blame::timeout(&self.roster, limit, awaited, &answers, last_seen))
+        Some(blame::timeout(&self.roster, limit, &missing, &answers, last_seen, report))
     }
 }

@@ -20,6 +20,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+pub(crate) use absence::STRANDED_TIME;
 pub(crate) use blame::Awaited;
 use collectives::Collectives;
 pub use describe::Description;
@@ -339,9 +340,7 @@ impl Client for Core {
     }
 
     fn warn(&self, cause: &Error) {
-        if self.health.failure().is_none() {
-            self.health.announce(&Notice::Troubled(cause.clone()));
-        }
+        self.health.warn(cause);
     }
 
     fn hear(&self, from: usize, notice: &Notice) {
