@@ -44,7 +44,8 @@ set(cold_sources
     src/interpreter.cpp
     src/life_cycle.cpp
     src/profiling.cpp
-    src/sparse_plan.cpp)
+    src/sparse_plan.cpp
+    src/store_caller.cpp)
 set_source_files_properties(${hot_sources} PROPERTIES UNITY_GROUP hot)
 set_source_files_properties(${cold_sources} PROPERTIES UNITY_GROUP cold)
 

@@ -31,7 +31,15 @@ WorkPtr Backend::run(const Operation& operation, Posting posting,
   const bool waits = posting.blocking && !region_open_.load(std::memory_order_relaxed);
   work->set_number(sequencer_->post(work->call(), posting.timeout, waits));
   if (waits) {
-    work->call()->wait(std::nullopt);
+    try {
+      work->call()->wait(std::nullopt);
+    } catch (const std::exception&) {
+      // After Ctrl-C nobody has a handle on the call, so it must not write into its tensors later.
+      if (!work->call()->ended()) {
+        abort();
+      }
+      throw;
+    }
   } else {
     join_region(work);
   }
@@ -54,8 +62,8 @@ c10::intrusive_ptr<Work> Backend::make_work(const Operation& operation, std::uni
   if (profiled) {
     record_param_comms(operation, *plan, blocking);
   }
-  auto call = std::make_shared<Call>(operation.name, std::move(plan),
-                                     c10d::isP2POp(operation.type) ? nullptr : sequencer_);
+  auto call = std::make_shared<Call>(operation.name, std::move(plan), sequencer_,
+                                     !c10d::isP2POp(operation.type));
   return c10::make_intrusive<Work>(std::move(call), rank_, operation.type,
                                    profiled ? operation.title : nullptr);
 }

@@ -35,7 +35,8 @@ class Backend final : public c10d::Backend {
   // life_cycle.cpp
 
   // Forms the team, and so waits for every rank. The backend takes `options` for its own.
-  Backend(c10d::Store& store, int rank, int size, c10::intrusive_ptr<GroupOptions> options);
+  Backend(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
+          c10::intrusive_ptr<GroupOptions> options);
   ~Backend() override;
 
   // Closes every backend and stops the pool, before the interpreter exits.
@@ -45,8 +46,19 @@ class Backend final : public c10d::Backend {
   c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
                                           const std::vector<int>& ranks,
                                           const c10::intrusive_ptr<Options>& opts) override;
+  bool supportsShrinking() const override { return true; }
+  c10::intrusive_ptr<c10d::Backend> shrink(const std::vector<int64_t>& excluded, int flags,
+                                           const c10::intrusive_ptr<Options>& opts) override;
   void abort() override;
   void shutdown() override;
+
+  bool supportsAbortHooks() const UCC_RS_OVERRIDE_IF_PRESENT { return true; }
+  void registerAbortHook(int64_t id, std::function<void()> hook) UCC_RS_OVERRIDE_IF_PRESENT {
+    sequencer_->abort_hooks().add(id, std::move(hook));
+  }
+  void unregisterAbortHook(int64_t id) UCC_RS_OVERRIDE_IF_PRESENT {
+    sequencer_->abort_hooks().remove(id);
+  }
 
   // backend.cpp
 
@@ -137,6 +149,8 @@ class Backend final : public c10d::Backend {
   // profiling.cpp
   void record_param_comms(const Operation& operation, const Plan& plan, bool blocking) const;
 
+  // Where the survivors meet if the group is shrunk.
+  const c10::intrusive_ptr<c10d::Store> store_;
   const c10::intrusive_ptr<GroupOptions> options_;
   const std::shared_ptr<Sequencer> sequencer_;
   std::atomic<bool> label_published_ = false;

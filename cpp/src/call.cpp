@@ -11,6 +11,8 @@
 namespace ucc_rs {
 namespace {
 
+std::atomic<int> interrupted_calls = 0;
+
 FuturePtr completed_verdict(int64_t result) {
   auto verdict = c10::make_intrusive<c10::ivalue::Future>(c10::AnyEnumType::get());
   verdict->markCompleted(result);
@@ -23,7 +25,7 @@ void Call::adopt(rust::Box<bridge::Request> request) {
   const std::lock_guard lock(mutex_);
   request_.emplace(std::move(request));
   posted_.store(true, std::memory_order_release);
-  was_posted_.notify_all();
+  changed_.notify_all();
 }
 
 void Call::end(const bridge::Status& status) {
@@ -34,6 +36,9 @@ void Call::end(const bridge::Status& status) {
     message_ = std::string(status.message);
   }
   ended_.store(true, std::memory_order_release);
+  if (interrupted_) {
+    --interrupted_calls;
+  }
   unsettled_ = on_end_ || future_ || verdict_;
 
   // A thread in wait() settles the call itself, which saves waking another.
@@ -102,10 +107,42 @@ bool Call::wait(std::optional<std::chrono::milliseconds> limit) {
   }
   // Users read the future's value straight after wait().
   if (future && !future->completed()) {
-    const WithoutGil released;
-    future->wait();
+    await_future(*future);
   }
+  run_abort_hooks();
   return true;
+}
+
+// The future may be waiting for its turn, behind a callback that waits for peers.
+void Call::await_future(c10::ivalue::Future& future) {
+  const WithoutGil released;
+  const auto has_turn = [&] {
+    std::unique_lock lock(mutex_);
+    return changed_.wait_for(lock, kWaitSlice, [&] { return completing_future_; });
+  };
+  while (!has_turn() && !future.completed()) {
+    check_signals();
+  }
+  future.wait();
+}
+
+// A message of the wrong size fails only itself, and a group that was closed has not failed.
+void Call::run_abort_hooks() const {
+  if (failed() && failure_ != bridge::Failure::Closed &&
+      sequencer_->team().failure() != bridge::Failure::None) {
+    sequencer_->abort_hooks().run();
+  }
+}
+
+void Call::note_interruption() {
+  const std::lock_guard lock(mutex_);
+  if (!ended() && !std::exchange(interrupted_, true)) {
+    ++interrupted_calls;
+  }
+}
+
+bool Call::any_interrupted() {
+  return interrupted_calls > 0;
 }
 
 bool Call::drive(std::optional<std::chrono::milliseconds> limit) {
@@ -131,7 +168,12 @@ bool Call::drive(std::optional<std::chrono::milliseconds> limit) {
   const auto began = limit ? Clock::now() : Clock::time_point();
   auto slice = std::min(kWaitSlice, limit.value_or(kWaitSlice));
   while (!drive_for(slice)) {
-    check_signals();
+    try {
+      check_signals();
+    } catch (const std::exception&) {
+      note_interruption();
+      throw;
+    }
     if (limit) {
       const auto spent = std::chrono::floor<std::chrono::milliseconds>(Clock::now() - began);
       if (spent >= *limit) {
@@ -153,7 +195,7 @@ void Call::require_ended() const {
 bool Call::drive_for(std::chrono::nanoseconds slice) {
   if (!posted_.load(std::memory_order_acquire)) {
     std::unique_lock lock(mutex_);
-    if (!was_posted_.wait_for(lock, slice, [&] { return posted_.load(); })) {
+    if (!changed_.wait_for(lock, slice, [&] { return posted_.load(); })) {
       return false;
     }
   }
@@ -192,7 +234,7 @@ FuturePtr Call::future() {
   const bool pending = !ended();
   // Callbacks that post collectives come from Python. DDP's built-in reducer, which asks without
   // the GIL, is spared the wait for a thread between its buckets.
-  const bool takes_turn = pending && sequencer_ && holds_gil();
+  const bool takes_turn = pending && ordered_ && holds_gil();
   if (pending) {
     completer_ = takes_turn ? Completer::kSequencer : Completer::kSettle;
   }
@@ -206,6 +248,11 @@ FuturePtr Call::future() {
 }
 
 void Call::complete_future() {
+  run_abort_hooks();
+  std::unique_lock lock(mutex_);
+  completing_future_ = true;
+  lock.unlock();
+  changed_.notify_all();
   if (failed()) {
     future_->setError(error());
   } else {

@@ -27,9 +27,10 @@ using FuturePtr = c10::intrusive_ptr<c10::ivalue::Future>;
 // engine nor takes the GIL.
 class Call : public std::enable_shared_from_this<Call> {
  public:
-  // `sequencer` is null for point-to-point calls, which have no place in the group's order.
-  Call(const char* name, std::unique_ptr<Plan> plan, std::shared_ptr<Sequencer> sequencer)
-      : name_(name), plan_(std::move(plan)), sequencer_(std::move(sequencer)) {}
+  // Point-to-point calls are not `ordered`: they have no place in the group's order.
+  Call(const char* name, std::unique_ptr<Plan> plan, std::shared_ptr<Sequencer> sequencer,
+       bool ordered)
+      : name_(name), plan_(std::move(plan)), sequencer_(std::move(sequencer)), ordered_(ordered) {}
 
   const char* name() const { return name_; }
   Plan& plan() const { return *plan_; }
@@ -54,6 +55,9 @@ class Call : public std::enable_shared_from_this<Call> {
   bool test();
   bool wait(std::optional<std::chrono::milliseconds> limit);
 
+  // Whether a call of this process is still pending although Ctrl-C ended a wait for it.
+  static bool any_interrupted();
+
   bool ended() const { return ended_.load(std::memory_order_acquire); }
   bool failed() const { return ended() && failure_ != bridge::Failure::None; }
   // Null unless the call has failed.
@@ -75,6 +79,9 @@ class Call : public std::enable_shared_from_this<Call> {
   void adopt(rust::Box<bridge::Request> request);
   bool drive(std::optional<std::chrono::milliseconds> limit);
   bool drive_for(std::chrono::nanoseconds slice);
+  void note_interruption();
+  void await_future(c10::ivalue::Future& future);
+  void run_abort_hooks() const;
   void require_ended() const;
   void settle();
   int64_t work_result() const;
@@ -82,6 +89,7 @@ class Call : public std::enable_shared_from_this<Call> {
   const char* const name_;
   const std::unique_ptr<Plan> plan_;
   const std::shared_ptr<Sequencer> sequencer_;
+  const bool ordered_;
   std::shared_ptr<Call> engine_reference_;
 
   // Each of these two flags publishes the fields below it, which then never change.
@@ -93,7 +101,7 @@ class Call : public std::enable_shared_from_this<Call> {
   std::string message_;
 
   std::mutex mutex_;
-  std::condition_variable was_posted_;
+  std::condition_variable changed_;
   std::function<void()> on_end_;
   FuturePtr future_;
   FuturePtr verdict_;
@@ -102,6 +110,8 @@ class Call : public std::enable_shared_from_this<Call> {
   // Something is left for settle() to do.
   bool unsettled_ = false;
   bool abandoned_ = false;
+  bool interrupted_ = false;
+  bool completing_future_ = false;
 };
 
 }  // namespace ucc_rs

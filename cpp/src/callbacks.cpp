@@ -1,7 +1,9 @@
 #include "callbacks.h"
 
+#include <algorithm>
+
 #include "call.h"
-#include "interpreter.h"
+#include "store_caller.h"
 
 namespace ucc_rs {
 namespace {
@@ -9,17 +11,26 @@ namespace {
 // Mirrors `Table` in rust/bridge/src/callbacks.rs, field for field. A callback that takes `error`
 // returns false after filling it in.
 struct CallbackTable {
-  bool (*store_set)(Rendezvous&, const rust::String& key, const rust::Vec<uint8_t>& value,
+  bool (*store_set)(StoreCaller&, const rust::String& key, const rust::Vec<uint8_t>& value,
                     rust::String& error) noexcept;
-  bool (*store_append)(Rendezvous&, const rust::String& key, const rust::Vec<uint8_t>& value,
+  bool (*store_append)(StoreCaller&, const rust::String& key, const rust::Vec<uint8_t>& value,
                        rust::String& error) noexcept;
-  bool (*store_get)(Rendezvous&, const rust::String& key, bool& found, rust::Vec<uint8_t>& value,
+  bool (*store_get)(StoreCaller&, const rust::String& key, bool& found, rust::Vec<uint8_t>& value,
                     rust::String& error) noexcept;
-  bool (*interrupted)(Rendezvous&) noexcept;
+  bool (*interrupted)(StoreCaller&) noexcept;
   bool (*next_step)(Call&, bridge::Step& step, rust::String& error) noexcept;
   bool (*finish)(Call&, rust::String& error) noexcept;
   void (*end)(Call&, const bridge::Status& status) noexcept;
 };
+
+constexpr const char* kMemoryCure =
+    "The process is out of memory: raise `ulimit -v` or the container's memory limit.";
+
+// PyTorch's CPU allocator throws a plain c10::Error, which only its text gives away.
+std::string with_cure(const std::string& message) {
+  const bool lacks_memory = message.find("can't allocate memory") != std::string::npos;
+  return lacks_memory ? message + ". " + kMemoryCure : message;
+}
 
 template <typename Body>
 bool attempt(rust::String& error, const Body& body) noexcept {
@@ -27,7 +38,9 @@ bool attempt(rust::String& error, const Body& body) noexcept {
     body();
     return true;
   } catch (const c10::Error& thrown) {
-    error = rust::String::lossy(thrown.what_without_backtrace());
+    error = rust::String::lossy(with_cure(thrown.what_without_backtrace()));
+  } catch (const std::bad_alloc&) {
+    error = kMemoryCure;
   } catch (const std::exception& thrown) {
     error = rust::String::lossy(thrown.what());
   } catch (...) {
@@ -42,38 +55,41 @@ std::vector<uint8_t> to_bytes(const rust::Vec<uint8_t>& value) {
 
 constexpr CallbackTable kCallbacks{
     .store_set =
-        [](Rendezvous& rendezvous, const rust::String& key, const rust::Vec<uint8_t>& value,
-           rust::String& error) noexcept {
-          return attempt(error, [&] { rendezvous.store.set(std::string(key), to_bytes(value)); });
-        },
-    .store_append =
-        [](Rendezvous& rendezvous, const rust::String& key, const rust::Vec<uint8_t>& value,
-           rust::String& error) noexcept {
-          return attempt(error,
-                         [&] { rendezvous.store.append(std::string(key), to_bytes(value)); });
-        },
-    .store_get =
-        [](Rendezvous& rendezvous, const rust::String& key, bool& found, rust::Vec<uint8_t>& value,
+        [](StoreCaller& caller, const rust::String& key, const rust::Vec<uint8_t>& value,
            rust::String& error) noexcept {
           return attempt(error, [&] {
-            // get() alone would wait for the key.
-            found = rendezvous.store.check({std::string(key)});
-            if (found) {
-              for (const uint8_t byte : rendezvous.store.get(std::string(key))) {
-                value.push_back(byte);
+            caller.call([key = std::string(key), value = to_bytes(value)](c10d::Store& store) {
+              store.set(key, value);
+            });
+          });
+        },
+    .store_append =
+        [](StoreCaller& caller, const rust::String& key, const rust::Vec<uint8_t>& value,
+           rust::String& error) noexcept {
+          return attempt(error, [&] {
+            caller.call([key = std::string(key), value = to_bytes(value)](c10d::Store& store) {
+              store.append(key, value);
+            });
+          });
+        },
+    .store_get =
+        [](StoreCaller& caller, const rust::String& key, bool& found, rust::Vec<uint8_t>& value,
+           rust::String& error) noexcept {
+          return attempt(error, [&] {
+            const auto bytes = std::make_shared<std::optional<std::vector<uint8_t>>>();
+            caller.call([key = std::string(key), bytes](c10d::Store& store) {
+              // get() alone would wait for the key.
+              if (store.check({key})) {
+                *bytes = store.get(key);
               }
+            });
+            found = bytes->has_value();
+            if (found) {
+              std::copy((*bytes)->begin(), (*bytes)->end(), std::back_inserter(value));
             }
           });
         },
-    .interrupted =
-        [](Rendezvous& rendezvous) noexcept {
-          try {
-            check_signals();
-          } catch (...) {
-            rendezvous.interruption = std::current_exception();
-          }
-          return rendezvous.interruption != nullptr;
-        },
+    .interrupted = [](StoreCaller& caller) noexcept { return caller.is_interrupted(); },
     .next_step =
         [](Call& call, bridge::Step& step, rust::String& error) noexcept {
           return attempt(error, [&] { step = call.plan().next_step(); });

@@ -10,6 +10,11 @@ bool holds_gil() {
   return Py_IsInitialized() && PyGILState_Check();
 }
 
+bool has_uncaught_exception() {
+  const PyObject* value = PySys_GetObject("last_value");
+  return value != nullptr && value != Py_None;
+}
+
 void check_signals() {
   if (syscall(SYS_gettid) != getpid() || !Py_IsInitialized()) {
     return;

@@ -10,6 +10,9 @@ constexpr std::chrono::milliseconds kWaitSlice{100};
 
 bool holds_gil();
 
+// Whether the interpreter has printed a traceback. The caller holds the GIL.
+bool has_uncaught_exception();
+
 // Runs Python's signal handlers, and throws what they raise. Does nothing off the main thread.
 void check_signals();
 

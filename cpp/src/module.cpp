@@ -40,7 +40,7 @@ c10::intrusive_ptr<Backend> create(const c10d::DistributedBackendOptions& group,
   if (!group.store) {
     throw py::value_error("The group has no store. Pass one to init_process_group.");
   }
-  return c10::make_intrusive<Backend>(*group.store, group.group_rank, group.group_size,
+  return c10::make_intrusive<Backend>(group.store, group.group_rank, group.group_size,
                                       std::move(options));
 }
 

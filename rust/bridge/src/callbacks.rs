@@ -37,7 +37,7 @@ pub struct Rendezvous {
 impl Rendezvous {
     /// # Safety
     ///
-    /// `address` must be that of a C++ `Rendezvous` which outlives the result.
+    /// `address` must be that of a C++ `StoreCaller` which outlives the result.
     pub unsafe fn new(table: &'static Table, address: usize) -> Self {
         Self { table, address }
     }

@@ -40,6 +40,7 @@ pub fn failure(error: &Error) -> Failure {
         ErrorKind::Invalid => Failure::Invalid,
         ErrorKind::Timeout => Failure::Timeout,
         ErrorKind::PeerLost => Failure::PeerLost,
+        ErrorKind::Closed => Failure::Closed,
         _ => Failure::Other,
     }
 }

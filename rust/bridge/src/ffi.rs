@@ -68,6 +68,7 @@ mod bridge {
         Invalid,
         Timeout,
         PeerLost,
+        Closed,
         Other,
     }
 

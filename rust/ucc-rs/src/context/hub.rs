@@ -22,6 +22,10 @@ use crate::progress::Lane;
 /// How long a caller may take to show the token.
 const GREETING_TIME: Duration = Duration::from_secs(10);
 
+/// UCX does not say so when it lacks descriptors. Starting it and libucc, and a team's first
+/// connections, take fewer than this.
+const NETWORK_DESCRIPTORS: usize = 64;
+
 /// Keys in the epoll set. Higher keys are peers.
 const KICK: u64 = 0;
 const NETWORK: u64 = 1;
@@ -274,6 +278,12 @@ impl Hub {
     /// The network, started if need be, and ready for the team at `port`.
     pub(crate) fn open_network(self: &Arc<Self>, port: Port) -> Result<Arc<Network>, Error> {
         let _only_one = self.opening_network.lock();
+        let spare = (0..NETWORK_DESCRIPTORS).map(|_| io::fcntl_dupfd_cloexec(&self.kick, 0));
+        drop(
+            spare
+                .collect::<io::Result<Vec<_>>>()
+                .map_err(|e| Error::os("connect to other hosts", e))?,
+        );
         let network = match self.network.get() {
             Some(network) => network.clone(),
             None => Arc::new(Network::open(self)?),

@@ -1,4 +1,5 @@
 //! Forms a team. The ranks meet twice in the store: to learn who is there, and who shares a host.
+//! A team of several hosts meets a third time, once each host has shared its memory.
 
 use std::sync::Arc;
 
@@ -91,7 +92,8 @@ pub(super) fn form(
     let (cards, seat) = (all_or_first_error(&roster, cards)?, seat?);
     let wish = Wish::common(&roster, &Vec::from_iter(cards.iter().map(|card| card.wish)))?;
 
-    let reaches = rendezvous.all_gather(&reach(&seat, spec.rank, &cards, wish))?;
+    let reaches = rendezvous.all_gather(&reach(&seat, spec.rank, &cards, wish));
+    let reaches = reaches.map_err(|cause| rendezvous.give_up(cause))?;
     let reaches = all_or_first_error(&roster, reaches)?;
     let hosts = Arc::new(Hosts::new(reaches.iter().map(|reach| reach.leader)));
     let reasons = Vec::from_iter(reaches.iter().map(|reach| reach.without_libucc.as_deref()));
@@ -101,11 +103,15 @@ pub(super) fn form(
         libucc_meter: Arc::default(),
     };
     let needs_links = hosts.count() > 1 || chosen.reason_for_native.is_none();
+    let give_up = |cause| rendezvous.give_up(cause);
     let contacts = Contacts {
         rank: spec.rank,
         ports: cards.iter().map(|card| card.port).collect(),
-        peers: connect(&seat, &roster, &hosts, &cards, &rendezvous)?,
-        links: needs_links.then(|| links(&seat, &roster, &hosts, &cards, reaches)).transpose()?,
+        peers: connect(&seat, &roster, &hosts, &cards, &rendezvous).map_err(give_up)?,
+        links: needs_links
+            .then(|| links(&seat, &roster, &hosts, &cards, reaches))
+            .transpose()
+            .map_err(give_up)?,
         hosts: hosts.clone(),
     };
     let hub = &seat.context.hub;
@@ -120,10 +126,17 @@ pub(super) fn form(
     let layout = Layout::new(hosts.neighbours(spec.rank).len(), is_crowded);
     let routed = segments::share(&health, layout, &rendezvous)
         .map(Arc::new)
-        .and_then(|host| Ok((route(&health.contacts, &host, &chosen)?, host)));
+        .and_then(|host| Ok((route(&health.contacts, &host, &chosen)?, host)))
+        .and_then(|routed| {
+            // Other hosts have no connection yet through which to hear of a failure on this one.
+            if hosts.count() > 1 {
+                rendezvous.all_gather(&())?;
+            }
+            Ok(routed)
+        });
     match routed {
         Ok((route, host)) => Ok(Formed { seat, health, host, route, chosen, patience }),
-        Err(cause) => Err(health.fail(cause).clone()),
+        Err(cause) => Err(health.fail(rendezvous.give_up(cause)).clone()),
     }
 }
 
@@ -210,7 +223,9 @@ fn links(
         Ok(Target::new(card.address.id, card.port, reach.address.ok_or_else(missed)?))
     };
     let targets = cards.iter().zip(reaches).map(target).collect::<Result<_, Error>>()?;
-    Ok(Arc::new(Links::new(seat.context.hub.open_network(seat.port)?, roster.rank, targets)))
+    let network = seat.context.hub.open_network(seat.port);
+    let network = network.map_err(|error| error.at(roster.label(roster.rank)))?;
+    Ok(Arc::new(Links::new(network, roster.rank, targets)))
 }
 
 fn route(contacts: &Contacts, host: &Arc<Host>, chosen: &Chosen) -> Result<Route, Error> {

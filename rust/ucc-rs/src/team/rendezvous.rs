@@ -5,9 +5,11 @@
 //! list. A rank accepts a list only if it holds the random number in the rank's own entry. The
 //! number of store calls depends on how long a rank waits, and not on the number of ranks.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use super::TeamSpec;
@@ -16,6 +18,9 @@ use crate::context::random;
 use crate::{Error, ErrorKind};
 
 const EPOCH_KEY: &str = "ucc_rs/epoch";
+
+/// How often a waiting rank asks the store whether another has given up.
+const FAILURE_CHECK: Duration = Duration::from_millis(100);
 
 /// A key-value store that all ranks of a team can reach, and that no other team uses at once.
 pub trait Store {
@@ -61,6 +66,11 @@ fn garbled(error: postcard::Error) -> Error {
 }
 
 fn store_failed(reason: String) -> Error {
+    // A FileStore opens its file for every call.
+    if reason.contains("Too many open files") {
+        return Error::os("use the store", Errno::MFILE);
+    }
+    let reason = reason.trim_end_matches(['.', '\n']);
     let hint = "If rank 0 hosts the store, look for an error in its log.";
     Error::new(ErrorKind::System, format!("the store failed: {reason}. {hint}"))
 }
@@ -73,6 +83,9 @@ pub(super) struct Rendezvous<'a> {
     /// Known from the start on rank 0, and elsewhere after the first exchange.
     epoch: Option<String>,
     exchanges: u32,
+    /// Where ranks say why they gave up. Unset until all have met, as the epoch may be a stale one.
+    failure_key: Option<String>,
+    failure_checked: Cell<Instant>,
 }
 
 impl<'a> Rendezvous<'a> {
@@ -82,7 +95,18 @@ impl<'a> Rendezvous<'a> {
         if let Some(epoch) = &epoch {
             store.set(EPOCH_KEY, epoch.as_bytes()).map_err(store_failed)?;
         }
-        Ok(Self { store, spec, started: Instant::now(), nonce, epoch, exchanges: 0 })
+        let started = Instant::now();
+        let failure_checked = Cell::new(started);
+        Ok(Self {
+            store,
+            spec,
+            started,
+            nonce,
+            epoch,
+            exchanges: 0,
+            failure_key: None,
+            failure_checked,
+        })
     }
 
     /// Gives every rank's value to every rank.
@@ -147,6 +171,8 @@ impl<'a> Rendezvous<'a> {
                         store.set(&key(epoch, "full"), &list).map_err(store_failed)?;
                         store.set(&key(epoch, "open"), &[]).map_err(store_failed)?;
                     }
+                    self.failure_key = Some(format!("ucc_rs/{epoch}/failures"));
+                    self.failure_checked.set(Instant::now());
                     self.epoch = joined;
                     return Ok(entries);
                 }
@@ -183,10 +209,33 @@ impl<'a> Rendezvous<'a> {
         Error::new(ErrorKind::Timeout, message)
     }
 
-    /// Whether the time is up. An interruption is an error.
+    /// The first reason that any rank gave for giving up.
+    fn first_failure(&self) -> Option<Error> {
+        let failures = self.store.get(self.failure_key.as_ref()?).ok()??;
+        postcard::from_bytes(&failures).ok()
+    }
+
+    /// Tells the ranks that still wait why this one stops, and returns the first cause.
+    pub(super) fn give_up(&self, cause: Error) -> Error {
+        if let Some(first) = self.first_failure() {
+            return first;
+        }
+        if let (Some(key), Ok(bytes)) = (&self.failure_key, postcard::to_stdvec(&cause)) {
+            // With no store, the others find out from their own next call to it.
+            _ = self.store.append(key, &bytes);
+        }
+        cause
+    }
+
+    /// Whether the time is up. An interruption is an error, and so is another rank's giving up.
     pub(super) fn is_overdue(&self) -> Result<bool, Error> {
         if self.store.interrupted() {
-            return Err(Error::new(ErrorKind::Interrupted, "interrupted."));
+            let message = format!("rank {} was interrupted.", self.spec.global(self.spec.rank));
+            return Err(Error::new(ErrorKind::Interrupted, message));
+        }
+        if self.failure_checked.get().elapsed() >= FAILURE_CHECK {
+            self.failure_checked.set(Instant::now());
+            self.first_failure().map_or(Ok(()), Err)?;
         }
         Ok(self.started.elapsed() >= self.spec.timeout)
     }
