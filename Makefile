@@ -12,14 +12,28 @@ INSTALL := $(TOOLS)/uv pip install
 WHEELS := target/develop
 SHIM_WORKSPACE := target/shim/$(notdir $(abspath $(VENV)))
 BENCH_COLLECTIVES := all_reduce,broadcast,all_gather_base,reduce_scatter_base,all_to_all_single,send_recv,barrier
+HOST_COLLECTIVES := all_reduce,all_gather_base,reduce_scatter_base,all_to_all_single,send_recv
+LIBUCC := .deps/ucc
+# Kept out of the environments, so that tests can also see what happens with no UCX at all.
+UCX_WHEEL := .deps/ucx-wheel
 CPP_FILES = $(shell find cpp rust -name '*.cpp' -o -name '*.cc' -o -name '*.h' -o -name '*.hpp')
 # Folders are listed too: their times show that a file was removed.
 SOURCES := Cargo.toml Cargo.lock pyproject.toml \
 	$(shell find rust cpp python -name __pycache__ -prune -o -print)
 
+# Unless the user names a libucc, the tests get one of their own where micromamba can install it.
+ifeq ($(UCC_RS_LIBRARY_PATH),)
+ifneq ($(wildcard $(LIBUCC)/.installed)$(shell command -v micromamba),)
+LIBRARIES := $(LIBUCC)/.installed
+export UCC_RS_LIBRARY_PATH := $(abspath $(LIBUCC))
+else
+LIBRARIES := no-libucc
+endif
+endif
+
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help demo test test-rust test-python lint bench develop
+.PHONY: help demo test test-rust test-python lint bench bench-hosts soak develop libucc no-libucc
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-12s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -29,11 +43,11 @@ demo: develop ## Train a small transformer on ucc_rs and on Gloo, side by side
 
 test: test-rust test-python ## Run every test
 
-test-rust: ## Run the Rust tests, and the flag protocol under loom
+test-rust: $(LIBRARIES) ## Run the Rust tests, and the flag protocol under loom
 	cargo test --workspace
 	RUSTFLAGS="--cfg loom" cargo test -p ucc-rs --lib --release --target-dir target/loom loom
 
-test-python: develop ## Run the Python tests
+test-python: develop $(LIBRARIES) $(UCX_WHEEL)/.installed ## Run the Python tests
 	$(VENV)/bin/python -m pytest $(ARGS)
 
 lint: develop .venv/.lint-tools ## Check formats, types and compiler warnings
@@ -50,6 +64,31 @@ lint: develop .venv/.lint-tools ## Check formats, types and compiler warnings
 bench: develop ## Time every collective on ucc_rs and on Gloo
 	$(VENV)/bin/ucc-rs bench --backend ucc_rs,gloo --f 8 \
 		--collective $(BENCH_COLLECTIVES) $(ARGS)
+
+bench-hosts: develop $(LIBRARIES) ## Time collectives between two hosts made of namespaces (as root)
+	PYTHONPATH=tests $(VENV)/bin/python -m harness.torchrun 1+1 -m ucc_rs bench --f 8 \
+		--b 64 --collective $(HOST_COLLECTIVES) $(ARGS)
+	PYTHONPATH=tests $(VENV)/bin/python -m harness.torchrun 2+2 -m ucc_rs bench --b 16M --e 16M
+
+soak: develop $(LIBRARIES) ## Kill and stop ranks at random, and check every result and culprit
+	PYTHONPATH=tests $(VENV)/bin/python -m soak $(ARGS)
+
+libucc: $(LIBUCC)/.installed ## Install conda-forge's libucc and UCX into .deps/ucc, with micromamba
+
+no-libucc:
+	@echo "==> Left out: installing libucc and UCX, because micromamba is missing. To test with"
+	@echo "    them, install micromamba or name their prefix in UCC_RS_LIBRARY_PATH."
+
+$(LIBUCC)/.installed:
+	@echo "==> Installing libucc and UCX into $(LIBUCC)"
+	@rm -rf $(LIBUCC)
+	micromamba create --yes --quiet --prefix $(abspath $(LIBUCC)) \
+		--override-channels --channel conda-forge 'ucc=1.8'
+	@touch $@
+
+$(UCX_WHEEL)/.installed: | .venv/.build-tools
+	$(INSTALL) --python .venv --target $(UCX_WHEEL) --no-deps libucx-cu13
+	@touch $@
 
 develop: $(VENV)/.shim ## Build what has changed and install it into VENV (.venv)
 

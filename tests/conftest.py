@@ -2,21 +2,27 @@
 
 import functools
 import os
+from collections import Counter
 
 import pytest
 
 pytest.register_assert_rewrite("harness")
 
 from harness.job import Job  # noqa: E402
+from harness.needs import LEFT_OUT  # noqa: E402
 from harness.placement import CLUSTERS, one_host  # noqa: E402
 
 # Every test that takes `world` runs on each of these, unless its marks narrow them.
 PLACEMENTS = [one_host(size) for size in (1, 2, 3, 4, 7)] + CLUSTERS
+FEW_CLUSTERS = ("2+2-native", "1+1+1-ucc")
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--backend", default="ucc_rs", help="run on another backend, to check a test itself"
+    )
+    parser.addoption(
+        "--few-placements", action="store_true", help="run `world` on two clusters, not on six"
     )
 
 
@@ -30,11 +36,20 @@ def pytest_generate_tests(metafunc):
     if "world" not in metafunc.fixturenames:
         return
     placements = PLACEMENTS
+    if metafunc.config.getoption("few_placements"):
+        placements = [each for each in placements if each.is_one_host or each.name in FEW_CLUSTERS]
     if sizes := metafunc.definition.get_closest_marker("ranks"):
         placements = [placement for placement in placements if placement.size in sizes.args]
     if metafunc.definition.get_closest_marker("one_host"):
         placements = [placement for placement in placements if placement.is_one_host]
     metafunc.parametrize("world", placements, indirect=True, ids=lambda placement: placement.name)
+
+
+def pytest_terminal_summary(terminalreporter):
+    reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", []))
+    for reason, count in reasons.items():
+        if LEFT_OUT in reason:
+            terminalreporter.line(f"{reason.removeprefix('Skipped: ')}: {count} tests", yellow=True)
 
 
 @pytest.fixture(scope="session")

@@ -37,7 +37,7 @@ def tables(output):
     return {title: [re.split(r"\s{2,}", row.strip()) for row in rows] for title, _, *rows in blocks}
 
 
-@pytest.mark.parametrize("words", ["--help", "bench --help", "build --help", "demo --help"])
+@pytest.mark.parametrize("words", ["--help", "bench -h", "build -h", "demo -h", "doctor -h"])
 def test_the_command_starts_without_pytorch(words):
     result = run(sys.executable, "-X", "importtime", "-m", "ucc_rs", *words.split())
     assert result.stdout.startswith("usage: ucc-rs")
@@ -46,7 +46,7 @@ def test_the_command_starts_without_pytorch(words):
 
 
 def test_with_no_subcommand_it_lists_them():
-    assert {"bench", "build", "demo"} <= set(run(COMMAND, status=2).stdout.split())
+    assert {"bench", "build", "demo", "doctor"} <= set(run(COMMAND, status=2).stdout.split())
 
 
 @pytest.mark.parametrize(

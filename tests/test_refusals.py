@@ -1,7 +1,5 @@
 """Calls that have no right answer raise before any data is sent, and name the argument."""
 
-import ctypes
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,13 +8,10 @@ from torch import ones
 import ucc_rs
 from harness.calls import check_usable, reduce_op
 from harness.errors import blames, raises_naming
-from harness.needs import fail_or_skip
 from harness.model import OPS_OF, REDUCE_OPS, dtype_name
-from harness.placement import CLONE_NEWNET
-from harness.rank import join_world, meet
+from harness.rank import meet
 
 SIZE = 3
-CLONE_NEWUSER = 0x10000000
 
 
 def parts(length=SIZE, count=4):
@@ -171,18 +166,3 @@ def test_a_refused_batch_leaves_the_group_usable(world):
         received = torch.empty(4)
         dist.recv(received, before)
         assert received.eq(before).all()
-
-
-def test_ranks_on_different_hosts_are_told_so(fresh):
-    def move_rank_1_away(rank, size):
-        flags = CLONE_NEWUSER | CLONE_NEWNET
-        return rank == 0 or ctypes.CDLL(None).unshare(flags) == 0
-
-    job = fresh(2, join=False)
-    if not all(job.run(move_rank_1_away)):
-        fail_or_skip("this user cannot make a network namespace")
-
-    @job.run
-    def _(rank, size):
-        with raises_naming(dist.DistError, "hosts?", "rank [01]"):
-            join_world()

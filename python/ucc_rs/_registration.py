@@ -35,7 +35,9 @@ def _create(group: "_DistributedBackendOptions", options: object) -> "Backend":
     from torch._C import _distributed_c10d as c10d
 
     from ._loader import load_shim
+    from ._ucx_wheel import offer_ucx_wheel
 
+    offer_ucx_wheel()
     shim = load_shim()
     if isinstance(options, shim.Options):
         ours = options

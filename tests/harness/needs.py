@@ -2,6 +2,7 @@
 
 import ctypes.util
 import functools
+import importlib.util
 import os
 from pathlib import Path
 
@@ -38,6 +39,20 @@ def need_ucx():
 def need_libucc():
     if not _has_library("ucc"):
         fail_or_skip("the tests of libucc, which was not found (make libucc installs it)")
+
+
+def need_ucx_wheel():
+    """The folder that holds the wheel's package `libucx`."""
+    folder = Path(__file__).parents[2] / ".deps" / "ucx-wheel"
+    if not (folder / "libucx").is_dir():
+        fail_or_skip("the tests of UCX's wheel, which was not found (make test installs it)")
+    return folder
+
+
+def need_no_system(name):
+    """For tests that take a library away by unsetting UCC_RS_LIBRARY_PATH."""
+    if ctypes.util.find_library(name) or (name == "ucp" and importlib.util.find_spec("libucx")):
+        fail_or_skip(f"the tests of hosts without lib{name}, which this machine has everywhere")
 
 
 def need_all_for(placement):

@@ -1,4 +1,4 @@
-"""Starts the ranks of a subcommand on this host."""
+"""Starts the ranks of a subcommand on this host, or joins those that a launcher has started."""
 
 import logging
 import os
@@ -27,11 +27,7 @@ def run_ranks(count: int, backends: Sequence[str], main: Callable[[Groups], None
 
     Their default group is a separate Gloo group, which keeps bookkeeping off the groups under test.
     """
-    for backend in backends:
-        if not dist.is_backend_available(backend):
-            raise CommandError(f"this PyTorch has no backend named {backend!r}")
-    if NAME in backends:
-        prepare_shim()
+    _prepare(backends)
 
     # It would log each rank that it stops, and bury the cause.
     logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)
@@ -51,6 +47,31 @@ def run_ranks(count: int, backends: Sequence[str], main: Callable[[Groups], None
             for process in ranks.processes:
                 process.kill()
                 process.join()
+
+
+def run_as_rank(backends: Sequence[str], main: Callable[[Groups], None]) -> None:
+    """Like `run_ranks`, in a process that a launcher has made one rank of a job."""
+    _prepare(backends)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    torch.set_num_threads(1)
+    try:
+        dist.init_process_group("gloo", timeout=_TIMEOUT)
+    except (RuntimeError, ValueError) as error:
+        raise CommandError(
+            f"Gloo, which keeps the books, cannot start: {error}. "
+            "GLOO_SOCKET_IFNAME names the interface that it should use."
+        ) from error
+    main([(backend, _new_group(backend)) for backend in backends])
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def _prepare(backends: Sequence[str]) -> None:
+    for backend in backends:
+        if not dist.is_backend_available(backend):
+            raise CommandError(f"this PyTorch has no backend named {backend!r}")
+    if NAME in backends:
+        prepare_shim()
 
 
 def _run_rank(

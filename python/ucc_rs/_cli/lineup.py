@@ -4,7 +4,7 @@ import mmap
 import os
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 _Result = TypeVar("_Result")
 
@@ -16,7 +16,15 @@ _SPIN_NS = 50_000
 _NAP_SECONDS = 50e-6
 
 
-class Lineup:
+class Lineup(Protocol):
+    def time(self, rank: int, call: Callable[[], _Result]) -> tuple[float, _Result]:
+        """Start `call` on all ranks together, and return this rank's seconds and result.
+
+        Nobody returns until all are done, or its next piece of work would slow their calls.
+        """
+
+
+class MemoryLineup:
     """Counters in shared memory. Create it first and then fork the ranks."""
 
     def __init__(self, ranks: int) -> None:
@@ -27,10 +35,6 @@ class Lineup:
         self._yields = ranks > len(os.sched_getaffinity(0))
 
     def time(self, rank: int, call: Callable[[], _Result]) -> tuple[float, _Result]:
-        """Start `call` on all ranks together, and return this rank's seconds and result.
-
-        Nobody returns until all are done, or its next piece of work would slow their calls.
-        """
         arrivals = self._arrivals
         ready = arrivals[rank] + 1
         arrivals[rank] = ready

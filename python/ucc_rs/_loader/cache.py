@@ -34,8 +34,7 @@ def ensure_built(workspace: Path | None = None) -> Path:
     A `workspace` keeps the object files, so that the next build compiles only what changed.
     """
     try:
-        folder = _open_folder()
-        library = folder / f"{_key()}.so"
+        library = shim_path()
         if not library.exists():
             with _locked(library.with_suffix(".lock")) as exclusive:
                 if exclusive:
@@ -48,6 +47,11 @@ def ensure_built(workspace: Path | None = None) -> Path:
             f"cannot use the ucc_rs shim cache: {error}. Mend that, or {_CHOOSE_ANOTHER}."
         ) from error
     return library
+
+
+def shim_path() -> Path:
+    """Where the shim for this PyTorch is kept, whether or not it has been built."""
+    return _open_folder() / f"{_key()}.so"
 
 
 def _open_folder() -> Path:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Collection, Mapping
 
 from ..errors import CommandError
+from ..launcher import Launcher
 from .sizes import format_size, parse_size
 from .sweep import COLLECTIVES, DTYPES, Sweep, list_cases
 
@@ -77,14 +78,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--w", type=_at_least(0), metavar="N", help=f"warm-up calls {automatic}")
 
 
-def read_flags(flags: argparse.Namespace) -> Sweep:
+def read_flags(flags: argparse.Namespace, launcher: Launcher | None) -> Sweep:
     """Check the flags against each other and against this machine."""
-    if flags.np is None and "RANK" in os.environ:
-        raise CommandError(
-            "RANK is set, but the benchmark starts its own ranks. "
-            "Run it once, with --np and without a launcher."
-        )
-    ranks = flags.np or _DEFAULT_RANKS
+    if launcher is None:
+        ranks = local_ranks = flags.np or _DEFAULT_RANKS
+    elif flags.np is None:
+        ranks, local_ranks = launcher.size, launcher.local_size
+    else:
+        raise CommandError("RANK is set, so a launcher has started the ranks. Leave out --np.")
     if ranks == 1 and "send_recv" in flags.collective:
         raise CommandError("--collective send_recv needs --np 2 or more")
     if flags.b > flags.e:
@@ -97,12 +98,12 @@ def read_flags(flags: argparse.Namespace) -> Sweep:
     cases = list_cases(flags.collective, flags.data_types, sizes, ranks)
 
     largest = max(case.size for case in cases)
-    needed = largest * _BUFFERS_PER_RANK * ranks
+    needed = largest * _BUFFERS_PER_RANK * local_ranks
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if needed > memory:
         raise CommandError(
-            f"--e is too large: {format_size(largest)} on {ranks} ranks can take {needed >> 20} "
-            f"MiB of memory, and this machine has {memory >> 20} MiB"
+            f"--e is too large: {format_size(largest)} on {local_ranks} ranks can take "
+            f"{needed >> 20} MiB of memory, and this machine has {memory >> 20} MiB"
         )
     return Sweep(ranks, cases, timed_calls=flags.n, warmup_calls=flags.w)
 

@@ -13,14 +13,17 @@ use crate::{Error, ErrorKind, Settings};
 
 /// TCP's defaults suit neither large messages nor a peer that never answers.
 const FOR_TCP: [(&str, &str); 3] = [
-    ("TCP_TX_SEG_SIZE", "512k"),
-    ("TCP_RX_SEG_SIZE", "512k"),
+    // One 128 KiB piece with its headers. A larger segment no longer stays in the L2 cache.
+    ("TCP_TX_SEG_SIZE", "132k"),
+    ("TCP_RX_SEG_SIZE", "132k"),
     // A blocking connect would hold every team of the process for minutes.
     ("TCP_CONN_NB", "y"),
 ];
 
 /// These would slow RDMA down, so they apply where TCP is all there is.
-const FOR_TCP_ALONE: [(&str, &str); 3] = [
+const FOR_TCP_ALONE: [(&str, &str); 4] = [
+    // Spares a copy of each piece.
+    ("ZCOPY_THRESH", "32k"),
     ("RNDV_SCHEME", "am"),
     // TCP has its own flow control, and our pieces are small, so a handshake only adds latency.
     ("RNDV_THRESH", "inf"),
@@ -79,7 +82,10 @@ impl UcpContext {
         let is_tcp_only = !resources.iter().any(Resource::is_rdma);
         let mut settings = Vec::from_iter(FOR_TCP.into_iter().filter(|_| has_tcp));
         settings.extend(FOR_TCP_ALONE.into_iter().filter(|_| is_tcp_only));
-        settings.retain(|(name, _)| std::env::var_os(format!("UCX_{name}")).is_none());
+        let is_users = |name: &str| std::env::var_os(format!("UCX_{name}")).is_some();
+        // UCX refuses to start with a receive segment smaller than the send segment.
+        let has_segment = is_users("TCP_TX_SEG_SIZE") || is_users("TCP_RX_SEG_SIZE");
+        settings.retain(|(name, _)| !(is_users(name) || has_segment && name.ends_with("SEG_SIZE")));
         Ok((Self::with(ucp, &settings)?, resources, is_tcp_only))
     }
 

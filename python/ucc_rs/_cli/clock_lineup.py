@@ -1,0 +1,161 @@
+"""A line-up for ranks on several hosts, which belongs to no backend either.
+
+A message that said "go" would reach each rank at another time, and that delay is as long as a
+small collective. So rank 0 names a moment just ahead, on each rank's own clock.
+"""
+
+import os
+import secrets
+import socket
+import struct
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+import torch.distributed as dist
+
+from .errors import CommandError
+from .launcher import Launcher
+
+_Result = TypeVar("_Result")
+
+_NUMBER = struct.Struct("!q")
+# Sent in place of a starting time, this asks a rank to read its clock.
+_READ_CLOCK = -1
+_CLOCK_READINGS = 6
+# Two clocks drift apart by up to some tens of microseconds a second.
+_OFFSET_LIFE_NS = 100_000_000
+_LEAST_NOTICE_NS = 100_000
+_SPIN_NS = 2_000_000
+_CONNECT_SECONDS = 60
+
+
+class ClockLineup:
+    """Connections from every rank to rank 0. All ranks make it, once they have a default group."""
+
+    def __init__(self, launcher: Launcher) -> None:
+        self._yields = launcher.local_size > len(os.sched_getaffinity(0))
+        self._offsets: list[int] = []
+        self._notice = self._offsets_expire = 0
+        try:
+            self._peers = _accept(launcher) if launcher.rank == 0 else [_call(launcher)]
+        except OSError as error:
+            raise CommandError(
+                f"rank {launcher.rank} cannot line up with the others at MASTER_ADDR "
+                f"({launcher.master_address}), which must be rank 0's host: {error}"
+            ) from error
+        for peer in self._peers:
+            peer.settimeout(None)
+            peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def time(self, rank: int, call: Callable[[], _Result]) -> tuple[float, _Result]:
+        moment = self._name_moment() if rank == 0 else self._learn_moment()
+        while (start := time.perf_counter_ns()) < moment:
+            if self._yields:
+                os.sched_yield()
+        result = call()
+        end = time.perf_counter_ns()
+
+        # Sleeping leaves the core to whoever is still at work.
+        if rank == 0:
+            for peer in self._peers:
+                _receive(peer)
+        for peer in self._peers:
+            _send(peer, 0)
+        if rank != 0:
+            _receive(self._peers[0])
+        return (end - start) / 1e9, result
+
+    def _name_moment(self) -> int:
+        for peer in self._peers:
+            self._poll(peer)
+        if time.perf_counter_ns() > self._offsets_expire:
+            readings = [self._read_clock(peer) for peer in self._peers]
+            self._offsets = [offset for _, offset in readings]
+            self._notice = _LEAST_NOTICE_NS + 2 * sum(trip for trip, _ in readings)
+            self._offsets_expire = time.perf_counter_ns() + _OFFSET_LIFE_NS
+        moment = time.perf_counter_ns() + self._notice
+        for peer, offset in zip(self._peers, self._offsets, strict=True):
+            _send(peer, moment + offset)
+        return moment
+
+    def _learn_moment(self) -> int:
+        while True:
+            _send(self._peers[0], time.perf_counter_ns())
+            if (moment := self._poll(self._peers[0])) != _READ_CLOCK:
+                return moment
+
+    def _read_clock(self, peer: socket.socket) -> tuple[int, int]:
+        """The shortest round trip, and how far ahead it showed the peer's clock to be."""
+        readings = []
+        for _ in range(_CLOCK_READINGS):
+            asked = time.perf_counter_ns()
+            _send(peer, _READ_CLOCK)
+            theirs, answered = self._poll(peer), time.perf_counter_ns()
+            readings.append((answered - asked, theirs - (asked + answered) // 2))
+        return min(readings)
+
+    def _poll(self, peer: socket.socket) -> int:
+        """Spins first, because waking up could take longer than the notice."""
+        until = time.perf_counter_ns() + _SPIN_NS
+        while time.perf_counter_ns() < until:
+            try:
+                peer.recv(1, socket.MSG_DONTWAIT | socket.MSG_PEEK)
+            except BlockingIOError:
+                if self._yields:
+                    os.sched_yield()
+            except OSError:
+                break
+            else:
+                break
+        return _receive(peer)
+
+
+def _accept(launcher: Launcher) -> list[socket.socket]:
+    if launcher.hosts == 1:
+        server = socket.create_server(("127.0.0.1", 0))
+    elif socket.has_dualstack_ipv6():
+        server = socket.create_server(("", 0), family=socket.AF_INET6, dualstack_ipv6=True)
+    else:
+        server = socket.create_server(("", 0))
+    peers: list[socket.socket] = []
+    with server:
+        server.settimeout(_CONNECT_SECONDS)
+        token = secrets.randbits(63)
+        dist.broadcast_object_list([server.getsockname()[1], token], src=0)
+        while len(peers) < launcher.size - 1:
+            peer, _ = server.accept()
+            peer.settimeout(_CONNECT_SECONDS)
+            with suppress(CommandError):
+                if _receive(peer) == token:
+                    peers.append(peer)
+    return peers
+
+
+def _call(launcher: Launcher) -> socket.socket:
+    invitation = [0, 0]
+    dist.broadcast_object_list(invitation, src=0)
+    port, token = invitation
+    address = "127.0.0.1" if launcher.hosts == 1 else launcher.master_address
+    peer = socket.create_connection((address, port), _CONNECT_SECONDS)
+    _send(peer, token)
+    return peer
+
+
+def _send(peer: socket.socket, number: int) -> None:
+    try:
+        peer.sendall(_NUMBER.pack(number))
+    except OSError as error:
+        raise _lost() from error
+
+
+def _receive(peer: socket.socket) -> int:
+    try:
+        return int(_NUMBER.unpack(peer.recv(_NUMBER.size, socket.MSG_WAITALL))[0])
+    except (OSError, struct.error) as error:
+        raise _lost() from error
+
+
+def _lost() -> CommandError:
+    return CommandError("another rank has stopped. Its own output says why.")

@@ -1,0 +1,50 @@
+"""Runs torchrun on several hosts: `python -m harness.torchrun 2+2 SCRIPT [ARGUMENTS]`."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+
+from harness.hosts import INTERFACE, Network, why_no_hosts
+
+
+def torchrun(network, counts, *words, per_host=None, capture=True, seconds=None):
+    """Starts `counts[i]` ranks on host i, and returns each host's status and output."""
+    with ExitStack() as stack:
+        agents = []
+        for index, (host, count) in enumerate(zip(network.hosts, counts, strict=True)):
+            flags = [f"--nnodes={len(counts)}", f"--node-rank={index}", f"--nproc-per-node={count}"]
+            flags += [f"--master-addr={network.hosts[0].address}", "--master-port=29500"]
+            variables = {"GLOO_SOCKET_IFNAME": INTERFACE, "OMP_NUM_THREADS": "1"}
+            output = stack.enter_context(tempfile.TemporaryFile("w+"))
+            agent = subprocess.Popen(
+                host.command(sys.executable, "-m", "torch.distributed.run", *flags, *words),
+                env={**os.environ, **variables, **(per_host or {}).get(index, {})},
+                stdout=output if capture else None,
+                stderr=subprocess.STDOUT if capture else None,
+            )
+            # Asked in this way, an agent stops its ranks first.
+            stack.callback(agent.wait)
+            stack.callback(agent.terminate)
+            agents.append((agent, output))
+        results = []
+        for agent, output in agents:
+            status = agent.wait(seconds)
+            output.seek(0)
+            results.append((status, output.read()))
+        return results
+
+
+def main(layout, *words):
+    if reason := why_no_hosts():
+        sys.exit(f"cannot make hosts: {reason}")
+    counts = [int(count) for count in layout.split("+")]
+    print(f"==> {layout} ranks on {len(counts)} hosts", flush=True)
+    with Network(len(counts)) as network:
+        results = torchrun(network, counts, *words, capture=False)
+    sys.exit(any(status for status, _ in results))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
