@@ -1,0 +1,119 @@
+"""The inside of a soak's rank: it plays rounds until it is killed."""
+
+import faulthandler
+import gc
+import os
+import signal
+import time
+import traceback
+import warnings
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+import ucc_rs
+from harness import model
+from harness.calls import Call, finish
+from harness.layouts import Watched
+from soak.program import Collective
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How a rank's program ended."""
+
+    error: str
+    is_backend_error: bool
+    at: float
+    checked: int
+    """How many calls had ended with the right result before."""
+
+
+class _Transfer:
+    """One side of a message, used like a `Call`."""
+
+    def __init__(self, message, rank, group):
+        self._message, self._group, self._sends = message, group, rank == message.source
+        self._expected = model.values((message.count,), torch.float32, None, message.tag)
+        self._watched = Watched(self._expected if self._sends else torch.zeros(message.count))
+
+    def start(self, style):
+        message, tensor = self._message, self._watched.tensor
+        if self._sends:
+            self._work = dist.isend(tensor, message.target, self._group, message.tag)
+        else:
+            source = None if message.from_any else message.source
+            self._work = dist.irecv(tensor, source, self._group, message.tag)
+        return self
+
+    def finish(self, style):
+        finish(self._work, style)
+        self._watched.assert_holds(self._expected, str(self._message))
+
+
+def _share(call, rank, round_, groups):
+    if isinstance(call, Collective):
+        return Call(call.case, groups[call.group]) if rank in round_.groups[call.group] else None
+    return _Transfer(call, rank, groups[call.group]) if rank in (call.source, call.target) else None
+
+
+def _run_program(round_, rank, groups, connection):
+    checked = 0
+    try:
+        for index, (style, calls) in enumerate(round_.batches()):
+            if (rank, index) == (round_.victims[0], round_.lead):
+                connection.send("under way")
+            shares = filter(None, [_share(call, rank, round_, groups) for call in calls])
+            for share in [share.start(style) for share in shares]:
+                share.finish(style)
+                checked += 1
+    except RuntimeError as error:
+        # A future raises a plain RuntimeError with the backend's message.
+        is_ours = isinstance(error, dist.DistBackendError) or style == "future"
+        return Ending(str(error), is_ours, time.monotonic(), checked)
+
+
+def _join(round_, rank, placement, store_path):
+    timeout = timedelta(seconds=60)
+    store = dist.FileStore(str(store_path), -1)
+    dist.init_process_group(
+        "ucc_rs", store=store, rank=rank, world_size=placement.size, timeout=timeout
+    )
+    assert ucc_rs.describe()["engine"] == placement.engine
+    groups = [dist.new_group(list(members), timeout=timeout) for members in round_.groups[1:]]
+    groups.insert(0, dist.group.WORLD)
+    for group, members in zip(groups, round_.groups, strict=True):
+        if rank in members:
+            group.set_timeout(timedelta(seconds=round_.timeout))
+    return groups
+
+
+def play(connection, placement, hosts, rank, log_path):
+    """Answers each round with "ready", an `Ending` and "left", or with a traceback."""
+    # A collection would otherwise copy every page that this process shares with the fork server.
+    gc.freeze()
+    warnings.simplefilter("ignore", FutureWarning)
+    placement.seats[rank].take(hosts)
+    log = os.open(log_path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    for stream in (1, 2):
+        os.dup2(log, stream)
+    faulthandler.enable(log)
+    faulthandler.register(signal.SIGUSR1, log)
+    try:
+        while True:
+            round_, store_path = connection.recv()
+            groups = _join(round_, rank, placement, store_path)
+            connection.send("ready")
+            connection.recv()
+            connection.send(_run_program(round_, rank, groups, connection))
+            if rank == round_.quitter:
+                os._exit(1)
+            dist.destroy_process_group()
+            del groups
+            connection.send("left")
+    except EOFError:
+        pass
+    except BaseException:
+        connection.send(traceback.format_exc())

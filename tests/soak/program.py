@@ -1,0 +1,93 @@
+"""One round: its groups, its endless program and its fault, all drawn from a seed."""
+
+import itertools
+import random
+from dataclasses import dataclass
+
+from harness.calls import Case
+from harness.operations import OPERATIONS
+
+# A kill must be noticed long before its timeout. A stop is noticed by nothing else.
+KILL_TIMEOUT = 30.0
+STOP_TIMEOUT = 1.5
+
+# In the flag's line, eager, beyond the eager limit, and in several pieces.
+_COUNTS = [1, 1, 7, 7, 1000, 1000, 20_000, 100_000]
+
+
+@dataclass(frozen=True)
+class Collective:
+    group: int
+    case: Case
+
+
+@dataclass(frozen=True)
+class Message:
+    group: int
+    source: int
+    target: int
+    count: int
+    tag: int
+    from_any: bool
+
+
+@dataclass(frozen=True)
+class Round:
+    seed: str
+    groups: tuple[tuple[int, ...], ...]
+    """The members of each group. The first is the world."""
+    fault: str
+    victims: tuple[int, ...]
+    lead: int
+    delay: float
+    """The fault comes this long after the first victim has begun batch number `lead`."""
+    quitter: int | None
+    """A rank that exits as soon as it has its error, with no word to anyone."""
+
+    @property
+    def timeout(self):
+        return STOP_TIMEOUT if self.fault == "stop" else KILL_TIMEOUT
+
+    def batches(self):
+        """Yields (style, calls). Ranks post their share of a batch, then wait for all of it.
+
+        All ranks follow one order, so the program cannot deadlock.
+        """
+        draw, tags = random.Random(f"{self.seed} program"), itertools.count(1)
+        while True:
+            style = draw.choice(["blocking", "wait", "future"])
+            length = 1 if style == "blocking" else draw.randint(1, 3)
+            yield style, [self._draw_call(draw, next(tags)) for _ in range(length)]
+
+    def _draw_call(self, draw, tag):
+        group, count = draw.randrange(len(self.groups)), draw.choice(_COUNTS)
+        if draw.random() < 0.4:
+            source, target = draw.sample(self.groups[group], 2)
+            # A receive from any rank depends on no rank in particular, so only a fault within its
+            # own group ends it early.
+            return Message(group, source, target, count, tag, group == 0 and draw.random() < 0.3)
+        operation = draw.choice(sorted(OPERATIONS))
+        return Collective(group, Case(operation, (count,), root=draw.randrange(8), seed=tag))
+
+
+def draw_round(seed, placement):
+    draw, ranks = random.Random(seed), range(placement.size)
+    subgroups = [
+        tuple(sorted(draw.sample(ranks, draw.randint(2, placement.size - 1))))
+        for _ in range(draw.randint(0, 2))
+    ]
+    fault = draw.choices(["kill", "kill host", "stop"], [6, not placement.is_one_host, 3])[0]
+    victims = (draw.choice(ranks),)
+    if fault == "kill host":
+        host = placement.seats[victims[0]].host
+        victims = tuple(rank for rank in ranks if placement.seats[rank].host == host)
+    survivors = [rank for rank in ranks if rank not in victims]
+    return Round(
+        seed=seed,
+        groups=(tuple(ranks), *subgroups),
+        fault=fault,
+        victims=victims,
+        lead=draw.randrange(10),
+        delay=draw.choice([0, 0.005, 0.02]) * draw.random(),
+        quitter=draw.choice(survivors) if draw.random() < 0.1 else None,
+    )

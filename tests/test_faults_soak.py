@@ -1,0 +1,44 @@
+"""A short run of the soak, and proof that its judge can say no."""
+
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from harness.needs import need_all_for
+from harness.placement import on_hosts
+from soak.player import Ending
+from soak.program import draw_round
+from soak.verdict import judge
+
+
+def test_random_programs_survive_random_faults():
+    need_all_for(on_hosts(0, 1, engine="ucc"))
+    done = subprocess.run(
+        [sys.executable, "-m", "soak", "--faults=50", "--jobs=4"],
+        cwd=Path(__file__).parent,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "50 faults, 0 failed" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("fault", "error"),
+    [
+        ("kill", "rank 0 (host node0, pid 10) died"),
+        ("kill", "rank 1 (host node0, pid 11) died"),
+        ("kill", "timed out. Missing: rank 1 (host node1, pid 11) does not answer"),
+        ("kill", "libucc could not finish a collective"),
+        ("stop", "timed out. Missing: rank 2 (host node2, pid 12) is late"),
+        ("stop", "timed out. Missing: rank 2 (host node2, pid 12) does not answer"),
+    ],
+)
+def test_the_soak_rejects_an_error_that_does_not_name_the_victim(fault, error):
+    placement = on_hosts(0, 1, 2)
+    round_ = replace(draw_round("0", placement), fault=fault, victims=(1,))
+    with pytest.raises(AssertionError, match="wrong"):
+        judge(round_, placement, [10, 11, 12], Ending(error, True, 0, 0))
