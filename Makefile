@@ -6,6 +6,8 @@ VENV ?= .venv
 TORCH ?= torch
 # Passed on to the tests or the benchmark, as in ARGS='-k all_reduce'.
 ARGS ?=
+# How many inputs `make fuzz` gives each decoder.
+FUZZ_CASES ?= 200000
 
 TOOLS := .venv/bin
 INSTALL := $(TOOLS)/uv pip install
@@ -33,7 +35,7 @@ endif
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help demo test test-rust test-python lint bench bench-hosts soak develop libucc no-libucc
+.PHONY: help demo test test-rust test-python lint bench bench-hosts soak fuzz memcheck develop libucc no-libucc
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-12s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -72,6 +74,13 @@ bench-hosts: develop $(LIBRARIES) ## Time collectives between two hosts made of 
 
 soak: develop $(LIBRARIES) ## Kill and stop ranks at random, and check every result and culprit
 	PYTHONPATH=tests $(VENV)/bin/python -m soak $(ARGS)
+
+fuzz: $(LIBRARIES) ## Feed damaged packets, frames and store entries to their decoders
+	FUZZ_CASES=$(FUZZ_CASES) FUZZ_SEED=$${FUZZ_SEED:-$$(date +%s)} \
+		cargo test -p ucc-rs --lib fuzz -- $(ARGS)
+
+memcheck: $(LIBRARIES) ## Run the Rust tests under valgrind
+	cargo test -p ucc-rs --lib --config 'target."cfg(unix)".runner = "rust/memcheck.sh"' -- $(ARGS)
 
 libucc: $(LIBUCC)/.installed ## Install conda-forge's libucc and UCX into .deps/ucc, with micromamba
 

@@ -1,11 +1,13 @@
 """The promised bits of a reduction: rank order, wide accumulation, one rounding."""
 
 import math
+import zlib
 
 import pytest
 import torch
 import torch.distributed as dist
 
+import ucc_rs
 from harness.calls import reduce_op
 from harness.model import FLOATS, SIGNED, dtype_name, reduced
 
@@ -21,30 +23,69 @@ def assert_identical(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
-def all_reduced(tensor, op):
+def all_reduced(tensor, op, group=None):
     result = tensor.clone()
-    dist.all_reduce(result, op)
+    dist.all_reduce(result, op, group)
     return result
 
 
-@pytest.mark.one_host
 @pytest.mark.parametrize("dtype", FLOATS, ids=dtype_name)
 def test_floats_are_reduced_in_rank_order_and_rounded_once(world, dtype):
+    is_one_host = world.placement.is_one_host
+
     @world.run
     def _(rank, size):
+        group = None
+        if not is_one_host:
+            group = dist.new_group(pg_options=ucc_rs.Options(deterministic=True))
         for share in (1, 50, 3001, 40_009):
             inputs = rough_inputs(size, share * size, dtype)
             for name in ("SUM", "AVG", "PRODUCT"):
                 op, expected = reduce_op(name, rank), reduced(name, inputs)
-                assert_identical(all_reduced(inputs[rank], op), expected)
+                assert_identical(all_reduced(inputs[rank], op, group), expected)
 
                 tensor = inputs[rank].clone()
-                dist.reduce(tensor, size - 1, op)
+                dist.reduce(tensor, size - 1, op, group)
                 assert_identical(tensor, expected if rank == size - 1 else inputs[rank])
 
                 part = torch.empty(share, dtype=dtype)
-                dist.reduce_scatter_tensor(part, inputs[rank], op)
+                dist.reduce_scatter_tensor(part, inputs[rank], op, group)
                 assert_identical(part, expected.view(size, share)[rank])
+        if group:
+            dist.destroy_process_group(group)
+
+
+@pytest.mark.ranks(3, 4)
+@pytest.mark.parametrize("dtype", FLOATS, ids=dtype_name)
+def test_every_rank_gets_the_same_bits(world, dtype):
+    def sums(rank, size):
+        inputs = [rough_inputs(size, count, dtype)[rank] for count in (7, 3001, 300_007)]
+        results = [all_reduced(mine, dist.ReduceOp.SUM) for mine in inputs]
+        return tuple(zlib.crc32(result.view(torch.uint8).numpy()) for result in results)
+
+    assert len(set(world.run(sums))) == 1
+
+
+@pytest.mark.ranks(3, 4)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=dtype_name)
+def test_16_bit_sums_are_rounded_once_per_host_and_once_at_the_end(world, dtype):
+    hosts = [seat.host for seat in world.placement.seats]
+
+    @world.run
+    def _(rank, size):
+        for share in (5, 3001, 200_003):
+            # Whole numbers of this size add exactly in float32, so only the roundings matter.
+            generator = torch.Generator().manual_seed(share)
+            inputs = torch.randint(-9000, 9000, (size, size * share), generator=generator).to(dtype)
+            per_host = [
+                inputs[[each == host for each in hosts]].double().sum(0).to(dtype)
+                for host in set(hosts)
+            ]
+            expected = torch.stack(per_host).double().sum(0).to(dtype)
+            assert_identical(all_reduced(inputs[rank], dist.ReduceOp.SUM), expected)
+            part = torch.empty(share, dtype=dtype)
+            dist.reduce_scatter_tensor(part, inputs[rank])
+            assert_identical(part, expected.view(size, share)[rank])
 
 
 @pytest.mark.one_host
@@ -70,7 +111,6 @@ def test_small_terms_are_not_lost_beside_a_large_one(world, dtype, large):
         assert all_reduced(tensor, dist.ReduceOp.SUM).eq(large + size - 1).all()
 
 
-@pytest.mark.one_host
 def test_a_float16_average_does_not_overflow_on_the_way(world):
     @world.run
     def _(rank, size):

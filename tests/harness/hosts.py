@@ -9,7 +9,6 @@ import functools
 import os
 import shutil
 import subprocess
-import tempfile
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,6 +62,11 @@ class Host:
     def reconnect(self):
         self.nft("delete table inet cut")
 
+    def resolve(self, addresses):
+        """Replaces this host's own table of names."""
+        lines = ["127.0.0.1 localhost", *(f"{at} {name}" for name, at in addresses.items())]
+        self._run("tee", "/dev/shm/hosts", text="\n".join(lines) + "\n")
+
     def bytes_sent(self):
         """The kernel's count of what has left this host, headers included."""
         for line in Path(f"/proc/{self.holder}/net/dev").read_text().splitlines():
@@ -100,7 +104,6 @@ class Network:
 
     def __init__(self, count, *, one_kernel=False):
         self._holders = []
-        self._folder = Path(tempfile.mkdtemp(prefix="ucc_rs-hosts-"))
         try:
             self.switch = self._new_host("switch", "")
             self.switch.shell("ip link add bridge0 type bridge; ip link set bridge0 up")
@@ -111,8 +114,6 @@ class Network:
         except BaseException:
             self.close()
             raise
-        finally:
-            shutil.rmtree(self._folder)
 
     def plug(self, host, interface, address, *, connected=True):
         """Gives a host another interface. If not connected, it is up but leads nowhere."""
@@ -151,17 +152,16 @@ class Network:
 
     def _furnish(self, host, one_kernel):
         # UCX lists interfaces in sysfs, and uses shared memory between equal boot ids.
-        names, boot_id = self._folder / f"{host.name}.hosts", self._folder / f"{host.name}.boot"
-        lines = [f"{each.address} {each.name}\n" for each in self.hosts]
-        names.write_text("".join(["127.0.0.1 localhost\n", *lines]))
-        boot_id.write_text(f"{uuid.uuid4()}\n")
+        boot_id = "/proc/sys/kernel/random/boot_id"
+        reboot = f"echo {uuid.uuid4()} > /dev/shm/boot_id; mount --bind /dev/shm/boot_id {boot_id}"
         host.shell(
             "ip link set lo up\n"
             "mount -t sysfs sysfs /sys\n"
             "mount -t tmpfs tmpfs /dev/shm\n"
-            f"mount --bind {names} /etc/hosts\n"
-            + ("" if one_kernel else f"mount --bind {boot_id} /proc/sys/kernel/random/boot_id")
+            "touch /dev/shm/hosts; mount --bind /dev/shm/hosts /etc/hosts\n"
+            + ("" if one_kernel else reboot)
         )
+        host.resolve({each.name: each.address for each in self.hosts})
 
 
 @functools.cache

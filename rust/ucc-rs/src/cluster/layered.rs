@@ -39,10 +39,10 @@ impl<'a> Layered<'a> {
         let mut layered = Self { step, hosts, rank, width: 0, chunks: 0, stage_len: 0 };
         let longest = hosts.everyone.iter().map(|&rank| layered.part_len(rank)).max().unwrap_or(0);
         let parts = match step.collective {
-            Collective::AllGather { .. } | Collective::ReduceScatter { .. } => hosts.everyone.len(),
-            Collective::Gather { .. } | Collective::Scatter { .. } => {
-                hosts.count() * layered.most_ranks()
-            }
+            Collective::AllGather { .. }
+            | Collective::ReduceScatter { .. }
+            | Collective::Gather { .. }
+            | Collective::Scatter { .. } => hosts.everyone.len(),
             _ => 1,
         };
         let stage = stage.unwrap_or((STAGE_PER_HOST * hosts.count()).min(LARGEST_STAGE));
@@ -52,8 +52,11 @@ impl<'a> Layered<'a> {
         layered
     }
 
-    fn most_ranks(&self) -> usize {
-        (0..self.hosts.count()).map(|host| self.hosts.ranks_of(host).len()).max().unwrap_or(0)
+    /// Whether the leaders gather or scatter parts of different lengths, which libucc does not.
+    pub(super) fn has_uneven_rooted_parts(&self) -> bool {
+        let ranks = |host| self.hosts.ranks_of(host).len();
+        matches!(self.step.collective, Collective::Gather { .. } | Collective::Scatter { .. })
+            && (1..self.hosts.count()).any(|host| ranks(host) != ranks(0))
     }
 
     /// The whole length of `rank`'s part, which every rank knows.
@@ -73,11 +76,8 @@ impl<'a> Layered<'a> {
     fn pack(&self, chunk: usize, stage: Buffer) -> Packing {
         let len =
             |&rank: &usize| self.part_len(rank).saturating_sub(chunk * self.width).min(self.width);
-        // A gather or scatter between hosts needs equal parts, so smaller hosts are padded.
-        let padded = self.step.collective.root().map(|root| len(&root) * self.most_ranks());
         let hosts = (0..self.hosts.count()).map(|host| self.hosts.ranks_of(host));
-        let by_host =
-            stage.split(hosts.clone().map(|ranks| padded.unwrap_or(ranks.iter().map(len).sum())));
+        let by_host = stage.split(hosts.clone().map(|ranks| ranks.iter().map(len).sum()));
         let mut by_rank = Buffers::from_elem(Buffer::EMPTY, self.hosts.everyone.len());
         for (ranks, block) in hosts.zip(&by_host) {
             ranks

@@ -153,6 +153,7 @@ impl<W: Wire> Cluster<W> {
             }
             (_, Some(board)) if !in_rank_order => {
                 let layered = Layered::new(step, &site.hosts, site.rank, *stage);
+                let leaders = leaders.filter(|_| !layered.has_uneven_rooted_parts());
                 pipeline(site, board, leaders, &layered, fold, signature).await
             }
             (_, board) => {

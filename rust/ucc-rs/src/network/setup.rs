@@ -80,6 +80,10 @@ impl UcpContext {
         let resources = Self::with(ucp, &[])?.resources();
         let has_tcp = resources.iter().any(|resource| resource.transport == "tcp");
         let is_tcp_only = !resources.iter().any(Resource::is_rdma);
+        // UCX's shared memory cannot report a peer's death, so it carries none of our connections.
+        if is_tcp_only && !has_tcp && !resources.is_empty() {
+            return Err(setup_error("has neither TCP nor an RDMA transport"));
+        }
         let mut settings = Vec::from_iter(FOR_TCP.into_iter().filter(|_| has_tcp));
         settings.extend(FOR_TCP_ALONE.into_iter().filter(|_| is_tcp_only));
         let is_users = |name: &str| std::env::var_os(format!("UCX_{name}")).is_some();
@@ -154,18 +158,26 @@ pub(super) fn status_text(ucp: &Ucp, status: ucs_status_t) -> String {
     unsafe { CStr::from_ptr((ucp.ucs_status_string)(status)) }.to_string_lossy().into_owned()
 }
 
-/// Turns a failure to set UCX up into an error that shows the settings most often at fault.
 pub(super) fn check(ucp: &Ucp, status: ucs_status_t, action: &str) -> Result<(), Error> {
-    if status == UCS_OK {
-        return Ok(());
+    match status {
+        UCS_OK => Ok(()),
+        _ => Err(setup_error(&format!("could not {action}: {}", status_text(ucp, status)))),
     }
-    let suspects = ["UCX_TLS", "UCX_NET_DEVICES"].into_iter().filter_map(|name| {
-        Some(format!(" Check that this host has what {name}={} names.", std::env::var(name).ok()?))
-    });
+}
+
+/// Shows the user's settings, which are most often at fault.
+fn setup_error(finding: &str) -> Error {
+    let mut settings = Vec::from_iter(std::env::vars_os().filter_map(|(name, value)| {
+        let name = name.into_string().ok().filter(|name| name.starts_with("UCX_"))?;
+        Some(format!("{name}={}", value.to_string_lossy()))
+    }));
+    settings.sort();
+    let suspects = match settings.join(" ") {
+        none if none.is_empty() => none,
+        list => format!(" Check that these are valid and suit this host: {list}."),
+    };
     let message = format!(
-        "UCX could not {action}: {}.{} `ucc-rs doctor` lists the host's transports and devices.",
-        status_text(ucp, status),
-        String::from_iter(suspects)
+        "UCX {finding}.{suspects} `ucc-rs doctor` lists the host's transports and devices."
     );
-    Err(Error::new(ErrorKind::System, message))
+    Error::new(ErrorKind::System, message)
 }
