@@ -14,21 +14,21 @@ from harness.placement import CLUSTERS, one_host  # noqa: E402
 
 # Every test that takes `world` runs on each of these, unless its marks narrow them.
 PLACEMENTS = [one_host(size) for size in (1, 2, 3, 4, 7)] + CLUSTERS
-FEW_CLUSTERS = ("2+2-native", "1+1+1-ucc")
+# To save time, a test without the mark `every_cluster` gets only these of the clusters.
+FEW_CLUSTERS = ("2+2-native", "3+1-ucc", "1+1+1-native")
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--backend", default="ucc_rs", help="run on another backend, to check a test itself"
     )
-    parser.addoption(
-        "--few-placements", action="store_true", help="run `world` on two clusters, not on six"
-    )
+    parser.addoption("--few-placements", action="store_true", help="ignore the mark every_cluster")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*sizes): only worlds of these sizes")
     config.addinivalue_line("markers", "one_host: only worlds whose ranks share memory")
+    config.addinivalue_line("markers", "every_cluster: each cluster under both engines")
     os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TORCH_FR_DUMP_ON_TIMEOUT="0")
 
 
@@ -36,7 +36,8 @@ def pytest_generate_tests(metafunc):
     if "world" not in metafunc.fixturenames:
         return
     placements = PLACEMENTS
-    if metafunc.config.getoption("few_placements"):
+    wants_all = metafunc.definition.get_closest_marker("every_cluster")
+    if not wants_all or metafunc.config.getoption("few_placements"):
         placements = [each for each in placements if each.is_one_host or each.name in FEW_CLUSTERS]
     if sizes := metafunc.definition.get_closest_marker("ranks"):
         placements = [placement for placement in placements if placement.size in sizes.args]

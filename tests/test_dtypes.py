@@ -19,6 +19,7 @@ EVERY_DTYPE = sorted(
 )
 
 
+@pytest.mark.every_cluster
 @pytest.mark.parametrize("dtype", OPS_OF, ids=dtype_name)
 def test_every_reduce_op(world, dtype):
     @world.run

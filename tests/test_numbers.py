@@ -11,6 +11,8 @@ import ucc_rs
 from harness.calls import reduce_op
 from harness.model import FLOATS, SIGNED, dtype_name, reduced
 
+pytestmark = pytest.mark.every_cluster
+
 
 def rough_inputs(size, count, dtype):
     """Values of mixed magnitude, whose sum changes with the order of the additions."""

@@ -13,6 +13,8 @@ from harness.operations import OPERATIONS
 from harness.rank import has_reached, join_world, reach, subgroup, wait_for
 from harness.versions import MONITORED_BARRIER_IS_GLOO_ONLY
 
+pytestmark = pytest.mark.every_cluster
+
 
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_on_the_world_group(world, operation):
