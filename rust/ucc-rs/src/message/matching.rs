@@ -65,11 +65,7 @@ impl Matching {
             }
             Frame::Accept { id } => pair.outgoing.push_back(pair.offered.remove(&id)?),
             Frame::Discard { id } => pair.offered.remove(&id)?.succeed(health, None),
-            Frame::Decline { id } => {
-                let who = health.roster.label(sender);
-                let message = format!("{who} exited or destroyed the group without receiving it.");
-                pair.offered.remove(&id)?.fail(health, &Error::new(ErrorKind::PeerLost, message));
-            }
+            Frame::Decline { id } => pair.decline(id)?,
             Frame::Data => {
                 let receive = pair.incoming.front_mut()?;
                 let target = receive.data.window(receive.moved, payload.len());

@@ -1,6 +1,7 @@
 //! The state of the messages between this rank and one peer, and the frames that it writes.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::time::{Duration, Instant};
 
 use super::channels::{Channels, Mark};
 use super::frame::Frame;
@@ -18,6 +19,10 @@ const CREDIT: usize = 256 << 10;
 /// Credit is given back in batches of this much, so a sender is allowed that much more.
 const CREDIT_BATCH: usize = 64 << 10;
 
+/// A peer that turns a message down may be leaving because of another rank's fault. Word of that
+/// takes another way than frames do, and gets this long to arrive.
+const EXCUSE_TIME: Duration = Duration::from_millis(200);
+
 /// The credit that an eager message takes. Empty messages cost the receiver memory too.
 fn cost(len: usize) -> usize {
     len + 64
@@ -33,6 +38,8 @@ pub(super) struct Pair {
     pub(super) outgoing: VecDeque<Transfer>,
     /// Sends that are all written, each with its last frame, which may still need this process.
     written: VecDeque<(Mark, Transfer)>,
+    /// Sends that the peer has turned down, and when.
+    declined: VecDeque<(Instant, Transfer)>,
     /// Receives that have accepted a message, in the order in which their data comes.
     pub(super) incoming: VecDeque<Transfer>,
     /// Answers that are still to be written.
@@ -44,6 +51,10 @@ pub(super) struct Pair {
 
 impl Pair {
     pub(super) fn transfers(&self) -> impl Iterator<Item = &Transfer> {
+        self.live_transfers().chain(self.declined.iter().map(|(_, send)| send))
+    }
+
+    fn live_transfers(&self) -> impl Iterator<Item = &Transfer> {
         let sends = self.unannounced.iter().chain(self.offered.values()).chain(&self.outgoing);
         sends.chain(self.written.iter().map(|(_, send)| send)).chain(&self.incoming)
     }
@@ -51,12 +62,26 @@ impl Pair {
     pub(super) fn into_transfers(self) -> impl Iterator<Item = Transfer> {
         let sends = self.unannounced.into_iter().chain(self.offered.into_values());
         let written = self.written.into_iter().map(|(_, send)| send);
-        sends.chain(self.outgoing).chain(written).chain(self.incoming)
+        let declined = self.declined.into_iter().map(|(_, send)| send);
+        sends.chain(self.outgoing).chain(written).chain(declined).chain(self.incoming)
     }
 
     /// Whether a call depends on the peer.
     pub(super) fn has_transfers(&self) -> bool {
-        self.transfers().next().is_some()
+        self.live_transfers().next().is_some()
+    }
+
+    /// `None` if no such send was offered.
+    pub(super) fn decline(&mut self, id: u64) -> Option<()> {
+        self.declined.push_back((Instant::now(), self.offered.remove(&id)?));
+        Some(())
+    }
+
+    pub(super) fn fail_declined(&mut self, peer: usize, health: &Health) {
+        while self.declined.front().is_some_and(|(since, _)| since.elapsed() >= EXCUSE_TIME) {
+            let cause = health.explain_declining(peer);
+            self.declined.pop_front().into_iter().for_each(|(_, send)| send.fail(health, &cause));
+        }
     }
 
     /// Notes that an eager message of `len` bytes takes no more memory here.

@@ -71,14 +71,18 @@ impl Health {
         let (roster, rank) = (&self.roster, absentee.rank);
         match (&absentee.going, mail.recent_trouble(rank)) {
             (Going::Left(Departure { cause: Some(cause), .. }), _) => cause.clone(),
-            (_, Some(cause)) => {
-                let witness = roster.label(rank);
-                Error::new(cause.kind(), format!("{cause} (Reported by {witness} before it left.)"))
-            }
+            (_, Some(cause)) => blame::reported(roster, rank, cause),
             (Going::Left(_), None) => blame::left(roster, rank),
             (Going::Died, None) => blame::died(roster, rank),
             (Going::Unreachable(reason), None) => blame::unreachable(roster, rank, reason),
         }
+    }
+
+    /// The first cause behind a member's turning down a message as it leaves.
+    pub(crate) fn explain_declining(&self, rank: usize) -> Error {
+        let reported = |cause| blame::reported(&self.roster, rank, cause);
+        let mail = self.mailbox.open();
+        mail.recent_trouble(rank).map_or_else(|| blame::declined(&self.roster, rank), reported)
     }
 
     /// Whether `rank` is sure to tell this rank when it leaves.

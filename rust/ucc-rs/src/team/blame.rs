@@ -69,6 +69,18 @@ pub(super) fn left(roster: &Roster, rank: usize) -> Error {
     Error::new(ErrorKind::PeerLost, message)
 }
 
+pub(super) fn declined(roster: &Roster, rank: usize) -> Error {
+    let who = roster.label(rank);
+    let message = format!("{who} exited or destroyed the group without receiving it.");
+    Error::new(ErrorKind::PeerLost, message)
+}
+
+/// `witness` has left after `cause` failed another of its groups.
+pub(super) fn reported(roster: &Roster, witness: usize, cause: &Error) -> Error {
+    let witness = roster.label(witness);
+    Error::new(cause.kind(), format!("{cause} (Reported by {witness} before it left.)"))
+}
+
 pub(super) fn aborted(roster: &Roster) -> Error {
     Error::new(ErrorKind::Closed, format!("{} aborted the group.", roster.label(roster.rank)))
 }

@@ -133,6 +133,12 @@ impl Collectives {
         }
         let checked = |step: Step| step.check(roster.rank, roster.size()).map(|()| step);
         let step = match head.plan.as_mut().map(|plan| plan.next_step().and_then(checked)) {
+            // The others should hear of the limit, which a refusal would not tell them.
+            Some(Err(reason)) if reason.contains("is out of memory") => {
+                let cause = Error::new(ErrorKind::System, reason).at(roster.label(roster.rank));
+                self.health.fail(cause);
+                return None;
+            }
             Some(Err(reason)) => {
                 head.end(Err(Error::new(ErrorKind::Invalid, reason).at(roster.place(head.call()))));
                 None
