@@ -143,6 +143,10 @@ def test_engine_ucc_sends_a_one_host_group_through_libucc(fresh):
         assert {peer["route"] for peer in ucc_rs.describe()["peers"]} == {"ucc"}
 
 
+def test_engine_ucc_allows_a_group_of_one_rank(fresh):
+    fresh(1, UCC_RS_ENGINE="ucc").run(lambda rank, size: check_usable())
+
+
 def test_a_groups_options_override_the_environment(fresh):
     need_libucc()
 
