@@ -65,6 +65,17 @@ impl Error {
         Self::new(ErrorKind::System, format!("cannot {action}: {errno}.{cure}"))
     }
 
+    /// Adds the limits that are set, for a library that does not say which one it has hit.
+    pub(crate) fn with_memory_limits(mut self) -> Self {
+        for (resource, flag) in [(Resource::As, 'v'), (Resource::Fsize, 'f')] {
+            if let Some(bytes) = getrlimit(resource).current {
+                self.message +=
+                    &format!(" It may need a higher `ulimit -{flag}` (now {bytes} bytes).");
+            }
+        }
+        self
+    }
+
     /// The class of this error.
     pub fn kind(&self) -> ErrorKind {
         self.kind

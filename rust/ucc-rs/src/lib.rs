@@ -13,6 +13,8 @@ mod cluster;
 mod context;
 mod dtype;
 mod error;
+#[cfg(all(test, not(loom)))]
+mod fuzz;
 mod libucc;
 mod message;
 mod network;

@@ -12,8 +12,10 @@ use crate::buffer::Scratch;
 use crate::shm::{Host, Layout, Neighbour, Segment};
 use crate::{Buffers, Collective, DType, ReduceOp, Step};
 
-/// Property tests draw the same cases in every run.
+/// Property tests draw the same cases in every run. `MOST_CASES` cuts them short under valgrind.
 pub(crate) fn seeded(cases: u32) -> Config {
+    let most = std::env::var("MOST_CASES").map(|text| text.parse().expect("a whole number"));
+    let cases = cases.min(most.unwrap_or(cases));
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }
 

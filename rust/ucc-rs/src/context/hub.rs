@@ -258,7 +258,9 @@ impl Hub {
     fn deliver(&self, port: Port, from: usize, notice: Notice, fd: Option<OwnedFd>) {
         let entry = self.teams.lock().get(&port).map(|e| (e.mailbox.clone(), e.client.clone()));
         let Some((mailbox, client)) = entry else { return };
-        mailbox.file(from, notice.clone(), fd);
+        if !mailbox.file(from, notice.clone(), fd) {
+            return;
+        }
         match (client, &notice) {
             (Some(client), Notice::RollCall) => {
                 client.answer_roll_call(
@@ -286,7 +288,7 @@ impl Hub {
         );
         let network = match self.network.get() {
             Some(network) => network.clone(),
-            None => Arc::new(Network::open(self)?),
+            None => Arc::new(Network::open(self).map_err(Error::with_memory_limits)?),
         };
         self.network.get_or_init(|| network.clone()).open_port(port);
         self.kick();

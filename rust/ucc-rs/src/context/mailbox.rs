@@ -29,8 +29,9 @@ pub(crate) struct Mail {
     pub(crate) has_relayed: bool,
 }
 
-#[derive(Default)]
 pub(crate) struct Mailbox {
+    /// The number of ranks in the team.
+    size: usize,
     mail: Mutex<Mail>,
     changed: Condvar,
     /// Set once any member may have gone, so that healthy teams check one word.
@@ -38,6 +39,15 @@ pub(crate) struct Mailbox {
 }
 
 impl Mailbox {
+    pub(crate) fn new(size: usize) -> Self {
+        Self {
+            size,
+            mail: Mutex::default(),
+            changed: Condvar::new(),
+            alarm: AtomicBool::new(false),
+        }
+    }
+
     pub(crate) fn open(&self) -> MutexGuard<'_, Mail> {
         self.mail.lock()
     }
@@ -47,8 +57,13 @@ impl Mailbox {
         self.changed.notify_all();
     }
 
-    /// Files a notice, which came with `fd` if it is about a segment.
-    pub(super) fn file(&self, from: usize, notice: Notice, fd: Option<OwnedFd>) {
+    /// Files a notice, which came with `fd` if it is about a segment. One from or about a rank
+    /// that the team does not have is dropped, and gives false.
+    pub(crate) fn file(&self, from: usize, notice: Notice, fd: Option<OwnedFd>) -> bool {
+        let about = if let Notice::Hearsay(absentee) = &notice { absentee.rank } else { from };
+        if from.max(about) >= self.size {
+            return false;
+        }
         let is_alarming = matches!(notice, Notice::Left(_) | Notice::Hearsay(_));
         self.update(|mail| match notice {
             Notice::Segment => {
@@ -68,6 +83,7 @@ impl Mailbox {
         if is_alarming {
             self.raise_alarm();
         }
+        true
     }
 
     /// Sleeps until there is news, or for `limit`.

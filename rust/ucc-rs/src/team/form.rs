@@ -47,8 +47,8 @@ pub(super) struct Seat {
 }
 
 impl Seat {
-    fn take(context: Arc<Context>) -> Self {
-        let mailbox = Arc::<Mailbox>::default();
+    fn take(context: Arc<Context>, size: usize) -> Self {
+        let mailbox = Arc::new(Mailbox::new(size));
         Self { port: context.hub.open_port(mailbox.clone()), context, mailbox }
     }
 }
@@ -82,7 +82,7 @@ pub(super) fn form(
     context: Result<Arc<Context>, Error>,
 ) -> Result<Formed, Error> {
     spec.check()?;
-    let seat = context.map(Seat::take);
+    let seat = context.map(|context| Seat::take(context, spec.size));
     let mut rendezvous = Rendezvous::open(store, spec)?;
     // A rank that cannot take part says why in place of its card, so that nobody waits for it.
     let card = seat.as_ref().map_err(Error::clone).and_then(|seat| card(spec, seat));
@@ -92,14 +92,17 @@ pub(super) fn form(
     let (cards, seat) = (all_or_first_error(&roster, cards)?, seat?);
     let wish = Wish::common(&roster, &Vec::from_iter(cards.iter().map(|card| card.wish)))?;
 
-    let reaches = rendezvous.all_gather(&reach(&seat, spec.rank, &cards, wish));
+    let reaches = rendezvous.all_gather(&reach(&seat, &roster, &cards, wish));
     let reaches = reaches.map_err(|cause| rendezvous.give_up(cause))?;
     let reaches = all_or_first_error(&roster, reaches)?;
     let hosts = Arc::new(Hosts::new(reaches.iter().map(|reach| reach.leader)));
     let reasons = Vec::from_iter(reaches.iter().map(|reach| reach.without_libucc.as_deref()));
     let chosen = Chosen {
         is_deterministic: wish.is_deterministic,
-        reason_for_native: wish.reason_for_native(&roster, &reasons)?,
+        reason_for_native: match spec.size {
+            1 => Some("a group of one rank has nothing for libucc to do".to_owned()),
+            _ => wish.reason_for_native(&roster, &reasons)?,
+        },
         libucc_meter: Arc::default(),
     };
     let needs_links = hosts.count() > 1 || chosen.reason_for_native.is_none();
@@ -161,8 +164,8 @@ fn all_or_first_error<T>(roster: &Roster, results: Vec<Result<T, Error>>) -> Res
 }
 
 /// Tries every other rank's socket, and starts UCX only if the team cannot do without.
-fn reach(seat: &Seat, rank: usize, cards: &[Card], wish: Wish) -> Result<Reach, Error> {
-    let hub = &seat.context.hub;
+fn reach(seat: &Seat, roster: &Roster, cards: &[Card], wish: Wish) -> Result<Reach, Error> {
+    let (hub, rank) = (&seat.context.hub, roster.rank);
     let is_near = |(other, card): (usize, &Card)| Ok(other == rank || hub.reach(card.address)?);
     let near = cards.iter().enumerate().map(is_near).collect::<Result<Vec<bool>, Error>>()?;
     let leader = near.iter().position(|&is_near| is_near).unwrap_or(rank);
@@ -173,9 +176,21 @@ fn reach(seat: &Seat, rank: usize, cards: &[Card], wish: Wish) -> Result<Reach, 
     }
     let network = hub.open_network(seat.port)?;
     let ruled_out = wish.rules_out_libucc(network.is_tcp_only).map(str::to_owned);
-    let without_libucc =
-        ruled_out.or_else(|| network.libucc().err().map(|error| error.to_string()));
+    let without_libucc = ruled_out
+        .or_else(|| pid_clash(roster, cards))
+        .or_else(|| network.libucc().err().map(|error| error.to_string()));
     Ok(Reach { leader, address: Some(network.address.clone()), without_libucc })
+}
+
+/// libucc knows a process by its kernel and its pid, which two containers may have in common.
+fn pid_clash(roster: &Roster, cards: &[Card]) -> Option<String> {
+    let me = roster.rank;
+    let twin = (0..me).find(|&other| {
+        roster.members[other].pid == roster.members[me].pid
+            && cards[other].cores.shares_cpus(&cards[me].cores)
+    })?;
+    let twin = roster.label(twin);
+    Some(format!("libucc would mistake it for {twin}. Give a machine's ranks one PID namespace."))
 }
 
 /// The sockets to this rank's neighbours, once each has called or been called.

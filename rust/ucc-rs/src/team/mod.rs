@@ -8,6 +8,8 @@ mod contacts;
 mod cores;
 mod describe;
 mod form;
+#[cfg(all(test, not(loom)))]
+pub(crate) mod fuzz;
 mod health;
 mod rendezvous;
 mod roster;

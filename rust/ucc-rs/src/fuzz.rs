@@ -1,0 +1,142 @@
+//! Feeds damaged input to the code that decodes what peers and the store send.
+//!
+//! Random bytes rarely get past a decoder's first field, so each target damages something valid.
+//! `FUZZ_CASES` and `FUZZ_SEED` make a run longer or different. This file has the targets that need
+//! nothing private; `team` and `message` have the others.
+
+use std::future::{Ready, ready};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::pin::pin;
+use std::task::{Context, Poll, Waker};
+
+use fastrand::Rng;
+use parking_lot::Mutex;
+
+use crate::across::{Channel, Circle, Fold, Totals, Wire, agree};
+use crate::parcel::Parcel;
+use crate::signature::Signature;
+use crate::testing::{Case, OPERATIONS};
+
+/// Runs `case` many times. It returns whether its input was accepted, and both must happen.
+pub(crate) fn run(mut case: impl FnMut(&mut Rng) -> bool) {
+    let setting = |name, default: u64| {
+        std::env::var(name).map_or(default, |text| text.parse().expect("a whole number"))
+    };
+    let (first, cases) = (setting("FUZZ_SEED", 0), setting("FUZZ_CASES", 2000));
+    let mut accepted = 0;
+    for seed in first..first + cases {
+        let outcome = catch_unwind(AssertUnwindSafe(|| case(&mut Rng::with_seed(seed))));
+        accepted += u64::from(outcome.unwrap_or_else(|panic| {
+            eprintln!("Repeat this with FUZZ_SEED={seed} FUZZ_CASES=1");
+            resume_unwind(panic)
+        }));
+    }
+    assert!(cases < 100 || (1..cases).contains(&accepted), "{accepted} of {cases} were accepted");
+}
+
+/// Makes up to three changes: a bit, a byte, a huge number, an insertion, a gap or a cut.
+pub(crate) fn damage(rng: &mut Rng, mut bytes: Vec<u8>) -> Vec<u8> {
+    for _ in 0..rng.usize(..4) {
+        let at = rng.usize(..=bytes.len());
+        let end = bytes.len().min(at + rng.usize(1..10));
+        match rng.u8(..6) {
+            0 if at < end => bytes[at] ^= 1 << rng.u8(..8),
+            1 if at < end => bytes[at] = rng.u8(..10),
+            2 => bytes[at..end].fill(0xff),
+            3 => bytes.insert(at, rng.u8(..)),
+            4 => drop(bytes.drain(at..end)),
+            _ => bytes.truncate(at),
+        }
+    }
+    bytes
+}
+
+/// The same, for a field of fixed size.
+pub(crate) fn damage_array<const N: usize>(rng: &mut Rng, bytes: [u8; N]) -> [u8; N] {
+    let damaged = damage(rng, bytes.to_vec());
+    std::array::from_fn(|at| damaged.get(at).copied().unwrap_or(0))
+}
+
+fn any_case(rng: &mut Rng) -> Case {
+    Case {
+        operation: OPERATIONS[rng.usize(..OPERATIONS.len())],
+        size: 2,
+        root: rng.usize(..2),
+        count: rng.usize(..12),
+        is_uneven: rng.bool(),
+        is_in_place: false,
+        is_exact: true,
+    }
+}
+
+#[test]
+fn a_signature_matches_only_if_its_call_is_intact_and_can_always_be_shown() {
+    run(|rng| {
+        let mine = Signature::of(&any_case(rng).pose(0).step, rng.u64(..1000), 0);
+        let (sent, received) = (mine.to_bytes(), damage_array(rng, mine.to_bytes()));
+        let theirs = Signature::from_bytes(received);
+        assert_eq!(theirs.to_bytes(), received);
+        assert!(theirs.describe(|root| root).contains('#'));
+        // Byte 3 is the kind of memory, and the last 8 are the balance.
+        let is_intact = sent[..3] == received[..3] && sent[4..24] == received[4..24];
+        assert_eq!(mine.matches(theirs), is_intact);
+        is_intact
+    });
+}
+
+/// Keeps what is sent. It answers with `reply`, or else with the message itself.
+struct Tape {
+    sent: Mutex<Vec<u8>>,
+    reply: Option<Vec<u8>>,
+}
+
+impl Wire for Tape {
+    type Transfer = Ready<Parcel>;
+
+    fn send(&self, _: Channel, _: usize, parcel: Parcel) -> Self::Transfer {
+        *self.sent.lock() = parcel.buffer().to_vec();
+        ready(parcel)
+    }
+
+    fn receive(&self, _: Channel, _: usize, _: usize) -> Self::Transfer {
+        ready(Parcel::from_bytes(self.reply.as_ref().unwrap_or(&self.sent.lock())))
+    }
+}
+
+/// A record that lies about its lengths may fail a bounds check, which fails its team.
+#[test]
+fn an_agreement_record_is_never_read_past_its_end() {
+    run(|rng| {
+        let case = any_case(rng);
+        let meet = |rank: usize, reply: Option<Vec<u8>>| {
+            let (posed, wire) = (case.pose(rank), Tape { sent: Mutex::default(), reply });
+            let (step, channel) = (&posed.step, Channel::Signatures);
+            let signature = Signature::of(step, 1, rank);
+            let totals = Totals { balance: signature.balance, longest: 0 };
+            let fold = step.collective.reduce_op().map(|op| Fold::new(step.dtype, op, 2, true));
+            let circle = Circle { wire: &wire, channel, members: &[0, 1], rank };
+            let step = wire.reply.as_ref().map(|_| (step, fold));
+            let outcome = catch_unwind(AssertUnwindSafe(|| {
+                let agreement = pin!(agree(circle, signature, totals, step));
+                match agreement.poll(&mut Context::from_waker(Waker::noop())) {
+                    Poll::Ready(agreed) => agreed.is_ok_and(|agreed| agreed.is_done),
+                    Poll::Pending => unreachable!("this wire never waits"),
+                }
+            }));
+            (outcome, wire.sent.into_inner(), posed)
+        };
+        // Hearing a record without cargo, rank 1 sends its own and computes nothing.
+        let record = meet(1, Some(meet(0, None).1)).1;
+        let damaged = damage(rng, record.clone());
+        let (outcome, _, posed) = meet(0, Some(damaged.clone()));
+        let is_done = outcome.unwrap_or_else(|panic| {
+            assert_eq!(panic.downcast_ref(), Some(&"a part lies outside its buffer"));
+            false
+        });
+        if damaged == record {
+            assert!(is_done);
+            case.verify(0, &posed);
+        }
+        is_done
+    });
+}

@@ -1,0 +1,167 @@
+//! Damaged packets, notices, store entries and cards. See [`crate::fuzz`].
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use fastrand::Rng;
+
+use super::choice::Wish;
+use super::contacts::Contacts;
+use super::cores::Cores;
+use super::rendezvous::Rendezvous;
+use super::roster::{Identity, Roster};
+use super::{Awaited, Health, Store, Team, TeamSpec};
+use crate::cluster::Hosts;
+use crate::context::{
+    Absentee, Context, Departure, Going, Mailbox, Notice, Packet, Pending, Status,
+};
+use crate::fuzz::{damage, run};
+use crate::{Engine, Error, ErrorKind};
+
+const SIZE: usize = 4;
+
+fn identity(rank: usize) -> Identity {
+    Identity { global_rank: rank, host: "n07".to_owned(), pid: 5120 }
+}
+
+/// Rank 0 of a team on two hosts, whose notices go nowhere.
+pub(crate) fn unconnected_health() -> Health {
+    let members = (0..SIZE).map(identity).collect();
+    let roster = Roster { rank: 0, name: "dp".to_owned().into(), members };
+    let hosts = Arc::new(Hosts::new([0, 0, 1, 1]));
+    let (ports, peers) = (vec![0; SIZE], vec![None; SIZE]);
+    let contacts = Contacts { rank: 0, hosts, ports, peers, links: None };
+    Health::new(roster, contacts, Arc::new(Mailbox::new(SIZE)), Weak::new())
+}
+
+fn any_packet(rng: &mut Rng) -> Packet {
+    let cause = Error::new(ErrorKind::PeerLost, "lost");
+    let departure = Departure { finished: rng.u64(..4), cause: rng.bool().then(|| cause.clone()) };
+    let goings = [Going::Died, Going::Left(departure.clone()), Going::Unreachable("no".into())];
+    let waiting_in = Some(Pending { call: "recv".into(), peer: Some(rng.usize(..SIZE)) });
+    let notices = [
+        Notice::Segment,
+        Notice::Mapped,
+        Notice::Watching,
+        Notice::Farewell,
+        Notice::RollCall,
+        Notice::Left(departure),
+        Notice::Troubled(cause),
+        Notice::Hearsay(Absentee { rank: rng.usize(..SIZE), going: rng.choice(goings).unwrap() }),
+        Notice::Status(Status { posted: rng.u64(..4), last_call: None, waiting_in }),
+    ];
+    match rng.u8(..10) {
+        0 => Packet::Hello { caller: rng.u128(..), token: rng.u128(..) },
+        _ => {
+            Packet::Team { port: 0, from: rng.usize(..SIZE), notice: rng.choice(notices).unwrap() }
+        }
+    }
+}
+
+#[test]
+fn whatever_notices_come_a_failure_can_be_explained() {
+    run(|rng| {
+        let health = unconnected_health();
+        let awaited = [Awaited::Collective(2), Awaited::Message(Some(1)), Awaited::Message(None)];
+        let awaited = rng.choice(awaited).unwrap();
+        let time_out = || health.timed_out(Duration::ZERO, Duration::ZERO, awaited);
+        time_out();
+        for _ in 0..rng.usize(..30) {
+            let packet = postcard::to_stdvec(&any_packet(rng)).unwrap();
+            if let Ok(Packet::Team { from, notice, .. }) =
+                postcard::from_bytes(&damage(rng, packet))
+                && health.mailbox.file(from, notice.clone(), None)
+            {
+                health.acknowledge(from, &notice);
+            }
+        }
+        health.relay();
+        time_out();
+        let absentees = health.absentees();
+        let cut_off = Absentee { rank: 2, going: Going::Unreachable("reset".into()) };
+        for absentee in absentees.iter().chain([&cut_off]) {
+            assert!(absentee.rank < SIZE);
+            health.explain(absentee);
+        }
+        !absentees.is_empty()
+    });
+}
+
+/// Damages some of what it returns. Each entry is also appended in the name of the other ranks.
+struct FaultyStore {
+    keys: RefCell<HashMap<String, Vec<u8>>>,
+    rng: RefCell<Rng>,
+    size: usize,
+}
+
+impl FaultyStore {
+    fn with_spec(rng: &mut Rng, size: usize) -> (Self, TeamSpec) {
+        let spec = TeamSpec {
+            name: "dp".to_owned(),
+            rank: 0,
+            size,
+            global_ranks: Vec::new(),
+            timeout: Duration::ZERO,
+            engine: Some(Engine::Native),
+            deterministic: None,
+        };
+        (Self { keys: RefCell::default(), rng: rng.fork().into(), size }, spec)
+    }
+}
+
+impl Store for FaultyStore {
+    fn set(&self, key: &str, value: &[u8]) -> Result<(), String> {
+        self.keys.borrow_mut().insert(key.to_owned(), value.to_vec());
+        Ok(())
+    }
+
+    fn append(&self, key: &str, value: &[u8]) -> Result<(), String> {
+        let mut keys = self.keys.borrow_mut();
+        let list = keys.entry(key.to_owned()).or_default();
+        list.extend(value);
+        for rank in 1..self.size {
+            // An entry begins with the version's length, the version and the rank.
+            let rank_at = list.len() + 1 + usize::from(value[0]);
+            list.extend(value);
+            list[rank_at] = rank as u8;
+        }
+        Ok(())
+    }
+
+    fn get(&self, key: &str) -> Result<Option<Vec<u8>>, String> {
+        let value = self.keys.borrow().get(key).cloned();
+        Ok(value.map(|value| damage(&mut self.rng.borrow_mut(), value)))
+    }
+}
+
+#[test]
+fn a_list_from_the_store_gives_a_value_for_each_rank_or_an_error() {
+    let cores = Cores::mine();
+    run(|rng| {
+        let (store, spec) = FaultyStore::with_spec(rng, SIZE);
+        let card =
+            (identity(0), cores.clone(), Wish { engine: Engine::Auto, is_deterministic: true });
+        let Ok(cards) = Rendezvous::open(&store, &spec).unwrap().all_gather(&card) else {
+            return false;
+        };
+        assert_eq!(cards.len(), SIZE);
+        let members = cards.iter().map(|card| card.0.clone()).collect();
+        let roster = Roster { rank: 0, name: String::new().into(), members };
+        roster.label_all(&[0, 1, 2, 3]);
+        Cores::patience(&Vec::from_iter(cards.iter().map(|card| &card.1)), SIZE);
+        Wish::common(&roster, &Vec::from_iter(cards.iter().map(|card| card.2))).is_ok()
+    });
+}
+
+/// One rank, because a damaged address must not make a test connect to anything.
+#[test]
+fn damaged_cards_form_a_team_or_give_an_error() {
+    let context = Context::start();
+    run(|rng| {
+        let (store, spec) = FaultyStore::with_spec(rng, 1);
+        let formed = Team::form_in(context.clone(), &spec, &store);
+        formed.inspect_err(|error| assert!(error.to_string().starts_with("forming group"))).is_ok()
+    });
+}
