@@ -71,6 +71,17 @@ def test_a_shrunk_world_names_ranks_by_their_new_numbers_and_shrinks_again(fresh
     fresh(4).run(body, dying=[0, 2])
 
 
+@everywhere(2)
+def test_a_last_survivor_goes_on_alone(fresh, placement):
+    def body(rank, size):
+        meet("started")
+        lose(0, rank)
+        shrink_group([0])
+        assert gathered(rank) == [1]
+
+    fresh(placement).run(body, dying=[0])
+
+
 def test_ddp_trains_on_a_shrunk_world(fresh):
     def body(rank, size):
         lose(2, rank)
