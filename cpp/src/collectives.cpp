@@ -77,7 +77,9 @@ WorkPtr Backend::barrier(const c10d::BarrierOptions& opts) {
 
 // The engine's timeout always lists every missing rank.
 void Backend::monitoredBarrier(const c10d::BarrierOptions& opts, bool /*wait_all_ranks*/) {
-  run_dense(UCC_RS_OPERATION("monitored_barrier", BARRIER), opts, [](DensePlan& plan) {
+  Posting posting(opts);
+  posting.blocking = true;
+  run_dense(UCC_RS_OPERATION("monitored_barrier", BARRIER), posting, [](DensePlan& plan) {
     plan.begin(Kind::Barrier);
   })->wait();
 }
