@@ -68,9 +68,9 @@ bench: develop ## Time every collective on ucc_rs and on Gloo
 		--collective $(BENCH_COLLECTIVES) $(ARGS)
 
 bench-hosts: develop $(LIBRARIES) ## Time collectives between two hosts made of namespaces (as root)
-	PYTHONPATH=tests $(VENV)/bin/python -m harness.torchrun 1+1 -m ucc_rs bench --f 8 \
+	PYTHONPATH=tests $(VENV)/bin/python -m harness.torchrun 1+1 -m -- ucc_rs bench --f 8 \
 		--b 64 --collective $(HOST_COLLECTIVES) $(ARGS)
-	PYTHONPATH=tests $(VENV)/bin/python -m harness.torchrun 2+2 -m ucc_rs bench --b 16M --e 16M
+	PYTHONPATH=tests $(VENV)/bin/python -m harness.torchrun 2+2 -m -- ucc_rs bench --b 16M --e 16M
 
 soak: develop $(LIBRARIES) ## Kill and stop ranks at random, and check every result and culprit
 	PYTHONPATH=tests $(VENV)/bin/python -m soak $(ARGS)

@@ -20,7 +20,7 @@ def ucc_rs_on(counts, arguments, prepare=lambda network: None):
     need_ucx()
     with Network(len(counts)) as network:
         prepare(network)
-        return torchrun(network, counts, "-m", "ucc_rs", *arguments.split(), seconds=240)
+        return torchrun(network, counts, "-m", "--", "ucc_rs", *arguments.split(), seconds=240)
 
 
 def doctor(**variables):
@@ -83,7 +83,6 @@ def test_doctor_measures_each_link_and_finds_the_broken_one():
         )
 
     (status, output), *_ = ucc_rs_on([2, 1, 1], "doctor --timeout 3", part_hosts_1_and_2)
-    print(output)
     assert re.findall(r"^Host (\S+)", output, re.MULTILINE) == ["node0", "node1", "node2"], output
     for pair in ("node0 - node1", "node0 - node2"):
         assert re.search(rf"{pair}: ucx over tcp/eth0, [\d.]+ us, [1-9]\d* MB/s", output), output
@@ -94,7 +93,6 @@ def test_doctor_measures_each_link_and_finds_the_broken_one():
 def test_bench_runs_under_torchrun_across_hosts():
     flags = "bench --collective all_reduce,send_recv --b 64 --e 64k --f 1024 --n 10"
     (status, output), (other_status, other_output) = ucc_rs_on([2, 1], flags)
-    print(output)
     assert (status, other_status) == (0, 0), output + other_output
     assert "Ranks: 3" in output and "Ranks" not in other_output
     rows = re.findall(r"(64 \w+) +[\d.]+ +[\d.]+ +[\d.]+x", output)

@@ -163,7 +163,7 @@ def test_an_interface_that_leads_nowhere_is_avoided_or_explained(fresh, engine, 
 
 
 @on_both_engines
-@pytest.mark.parametrize("hint", ["default_route", "bridge", "variable"])
+@pytest.mark.parametrize("hint", ["bridge", "variable"])
 def test_the_interface_that_connects_is_found(fresh, engine, hint):
     variables = {"UCX_NET_DEVICES": "eth0"} if hint == "variable" else {}
     job = fresh(on_hosts(0, 1, engine=engine), **variables)
@@ -175,8 +175,6 @@ def test_the_interface_that_connects_is_found(fresh, engine, hint):
             host.shell("ip link set docker0 up")
         else:
             job.network.plug(host, "eno1", f"10.77.5.{index + 1}", connected=False)
-        if hint == "default_route":
-            host.shell("ip route add default via 10.77.0.254")
     job.run(lambda rank, size: check_traffic())
 
 

@@ -5,7 +5,8 @@ over several rounds. A figure is the median, over the calls, of the slowest rank
 result of each round is checked, and a wrong one fails the run. Flags that PARAM's comms benchmark
 also has mean the same here.
 
-On one host it starts its own ranks. Across hosts, run it as `torchrun ... -m ucc_rs bench`.
+On one host it starts its own ranks. Across hosts, run `torchrun ... -m -- ucc_rs bench`: without
+the `--`, torchrun takes --e and --n for its own flags.
 """
 
 import argparse
