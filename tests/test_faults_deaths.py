@@ -181,6 +181,7 @@ def test_a_send_that_a_witness_turns_down_as_it_leaves_names_the_first_cause(fre
             dist.send(torch.ones(1), 1, ours, tag=1)
             with blames(3, "died", "Reported by rank 1"):
                 work.wait()
+            assert "rank 3" in ucc_rs.describe(ours)["error"]
         elif rank == 1:
             dist.recv(torch.ones(1), 0, ours, tag=1)
             reach("offered")

@@ -6,6 +6,8 @@
 
 mod channels;
 mod frame;
+#[cfg(all(test, not(loom)))]
+mod fuzz;
 mod matching;
 mod pair;
 mod transfer;
@@ -124,6 +126,7 @@ impl Messages {
             } else {
                 advanced |= pair.write(peer, channels, health)?;
             }
+            pair.fail_declined(peer, health);
             advanced |= pair.settle(channels.delivered(peer), health);
         }
         if advanced {

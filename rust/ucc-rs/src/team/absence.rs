@@ -79,10 +79,14 @@ impl Health {
     }
 
     /// The first cause behind a member's turning down a message as it leaves.
+    ///
+    /// A fault that it reported fails the team, since only a failed team passes its cause on.
     pub(crate) fn explain_declining(&self, rank: usize) -> Error {
-        let reported = |cause| blame::reported(&self.roster, rank, cause);
-        let mail = self.mailbox.open();
-        mail.recent_trouble(rank).map_or_else(|| blame::declined(&self.roster, rank), reported)
+        let trouble = self.mailbox.open().recent_trouble(rank).cloned();
+        match trouble {
+            Some(cause) => self.fail(blame::reported(&self.roster, rank, &cause)).clone(),
+            None => blame::declined(&self.roster, rank),
+        }
     }
 
     /// Whether `rank` is sure to tell this rank when it leaves.
