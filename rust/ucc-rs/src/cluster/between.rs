@@ -1,16 +1,12 @@
 //! One step between hosts: by libucc where it is in use and gets the step right, else by ours.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use crate::across::{self, Channel, Circle, Fold, Wire};
 use crate::libucc::{self, Communicator, Library, OutOfBand};
-use crate::progress::backoff;
+
 use crate::team::Meter;
 use crate::{Buffer, Collective, Error, ReduceOp, Step};
-
-/// When libucc fails, a lost rank is the likely reason, and the team gets this long to name it.
-const TIME_TO_FIND_A_CAUSE: Duration = Duration::from_millis(1500);
 
 /// libucc for one circle of ranks. Its team is made when first needed.
 pub(crate) struct Libucc {
@@ -38,13 +34,7 @@ impl Libucc {
         longest: usize,
     ) -> Result<(), Error> {
         self.meter.count(step.collective.bytes());
-        if let Err(error) = self.enter(circle, &without_average(step), longest).await {
-            let since = Instant::now();
-            while since.elapsed() < TIME_TO_FIND_A_CAUSE {
-                backoff(since).await;
-            }
-            return Err(error);
-        }
+        self.enter(circle, &without_average(step), longest).await?;
         let has_result = step.collective.root().is_none_or(|root| root == circle.rank);
         if let (Some(ReduceOp::Avg), Some(fold), true) =
             (step.collective.reduce_op(), fold, has_result)

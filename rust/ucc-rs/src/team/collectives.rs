@@ -131,20 +131,21 @@ impl Collectives {
         if head.plan.as_mut().is_some_and(|plan| !plan.is_ready()) {
             return None;
         }
-        let checked = |step: Step| step.check(roster.rank, roster.size()).map(|()| step);
-        let step = match head.plan.as_mut().map(|plan| plan.next_step().and_then(checked)) {
-            // The others should hear of the limit, which a refusal would not tell them.
-            Some(Err(reason)) if reason.contains("is out of memory") => {
+        let mut step = head
+            .plan
+            .as_mut()
+            .map(|plan| plan.next_step())
+            .transpose()
+            .map_err(|reason| {
                 let cause = Error::new(ErrorKind::System, reason).at(roster.label(roster.rank));
                 self.health.fail(cause);
-                return None;
-            }
-            Some(Err(reason)) => {
-                head.end(Err(Error::new(ErrorKind::Invalid, reason).at(roster.place(head.call()))));
-                None
-            }
-            step => step.and_then(Result::ok),
-        };
+            })
+            .ok()?;
+        if let Some(Err(reason)) = step.as_ref().map(|step| step.check(roster.rank, roster.size()))
+        {
+            head.end(Err(Error::new(ErrorKind::Invalid, reason).at(roster.place(head.call()))));
+            step = None;
+        }
         if let (Some(step), Some(meter), 1..) = (&step, &self.shm_meter, head.sequence) {
             meter.count(step.collective.bytes());
         }
