@@ -35,7 +35,8 @@ class ClockLineup:
     """Connections from every rank to rank 0. All ranks make it, once they have a default group."""
 
     def __init__(self, launcher: Launcher) -> None:
-        self._yields = launcher.local_size > len(os.sched_getaffinity(0))
+        # The other hosts may be containers that share this machine's cores.
+        self._yields = launcher.size > len(os.sched_getaffinity(0))
         self._offsets: list[int] = []
         self._notice = self._offsets_expire = 0
         try:

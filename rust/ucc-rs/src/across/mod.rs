@@ -121,6 +121,10 @@ async fn reduce(
     fold: Fold,
 ) {
     let size = circle.size();
+    if size == 2 {
+        let part = |to| if to == root { input } else { Buffer::EMPTY };
+        return reduce_scatter(circle, part, output, fold).await;
+    }
     let sum = Parcel::new(input.len().min(SLAB));
     if input.len() <= SHORT {
         all_reduce(circle, input, sum.buffer(), fold).await;

@@ -12,7 +12,7 @@ mod share;
 mod tests;
 
 pub(crate) use all_to_all::all_to_all;
-pub(crate) use reduce_scatter::reduce_scatter;
+use reduce_scatter::reduce_scatter;
 pub(crate) use share::share;
 
 use crate::reduce::Kernel;
@@ -66,7 +66,7 @@ pub(crate) async fn run(rounds: &mut impl Rounds, step: &Step) -> Agreed {
             reduce(rounds, input, output, kernel(op)).await
         }
         Collective::Reduce { input, output, op, root } => {
-            reduce(rounds, input, only(root, output), kernel(op)).await
+            reduce_to(rounds, root, input, only(root, output), kernel(op)).await
         }
         Collective::AllGather { input, ref outputs } => {
             share(rounds, input, |peer| outputs[peer]).await
@@ -94,13 +94,24 @@ pub(crate) async fn barrier(rounds: &mut impl Rounds) -> Agreed {
     rounds.collect().await.map(drop)
 }
 
-/// Reduces the inputs into the output of each rank whose output is not empty.
-pub(crate) async fn reduce(
+/// Reduces the inputs into the root's output. The others' outputs are empty.
+pub(crate) async fn reduce_to(
     rounds: &mut impl Rounds,
+    root: usize,
     input: Buffer,
     output: Buffer,
     kernel: Kernel,
 ) -> Agreed {
+    if rounds.size() > 2 {
+        return reduce(rounds, input, output, kernel).await;
+    }
+    // With one peer there is no work to share, and the root need not publish its input.
+    reduce_scatter(rounds, |to| if to == root { input } else { Buffer::EMPTY }, output, kernel)
+        .await
+}
+
+/// Reduces the inputs into the output of each rank whose output is not empty.
+async fn reduce(rounds: &mut impl Rounds, input: Buffer, output: Buffer, kernel: Kernel) -> Agreed {
     if slices_win(input.len(), rounds.size(), rounds.is_crowded()) {
         reduce_sliced::reduce_sliced(rounds, input, output, kernel).await
     } else {

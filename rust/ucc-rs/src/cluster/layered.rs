@@ -10,7 +10,7 @@ use crate::{Buffer, Buffers, Collective, Step};
 
 /// The bytes of a stage per host, and its limits. Small chunks overlap better and stay in cache,
 /// but each must still give every step of a ring a message worth its latency.
-const STAGE_PER_HOST: usize = 512 << 10;
+const STAGE_PER_HOST: usize = 256 << 10;
 const LARGEST_STAGE: usize = 16 << 20;
 
 /// The leader's number on its host.
@@ -144,7 +144,8 @@ impl<'a> Layered<'a> {
             Collective::Barrier | Collective::AllToAll { .. } => unreachable!("not layered"),
         };
         let kernel = kernel.expect("a reduction has a kernel");
-        algorithm::reduce(board, terms, leaders(stage.part(0, terms.len())), kernel).await
+        algorithm::reduce_to(board, LEADER, terms, leaders(stage.part(0, terms.len())), kernel)
+            .await
     }
 
     /// What the leaders do with a chunk.
