@@ -12,7 +12,7 @@ mod share;
 mod tests;
 
 pub(crate) use all_to_all::all_to_all;
-use reduce_scatter::reduce_scatter;
+pub(crate) use reduce_scatter::reduce_scatter;
 pub(crate) use share::share;
 
 use crate::reduce::Kernel;

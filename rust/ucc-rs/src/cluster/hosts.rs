@@ -52,6 +52,11 @@ impl Hosts {
         self.ranks_of(self.host_of(rank))
     }
 
+    /// Whether every host has as many ranks as the others.
+    pub(crate) fn are_alike(&self) -> bool {
+        self.members.iter().all(|ranks| ranks.len() == self.members[0].len())
+    }
+
     pub(crate) fn is_one_rank_each(&self) -> bool {
         self.count() == self.places.len()
     }

@@ -1,17 +1,11 @@
 //! Hierarchical collectives: up to each host's leader, across the leaders, and down again.
 //!
-//! A call goes in chunks, each through a stage of fixed size. While one chunk crosses the network,
-//! the next goes up and the one before goes down. A byte crosses once per host, not once per rank.
+//! A byte crosses the network once per host, not once per rank.
 
-use super::Hosts;
+use super::{Hosts, Phases};
 use crate::algorithm::{self, Agreed, Rounds};
 use crate::reduce::Kernel;
 use crate::{Buffer, Buffers, Collective, Step};
-
-/// The bytes of a stage per host, and its limits. Small chunks overlap better and stay in cache,
-/// but each must still give every step of a ring a message worth its latency.
-const STAGE_PER_HOST: usize = 256 << 10;
-const LARGEST_STAGE: usize = 16 << 20;
 
 /// The leader's number on its host.
 const LEADER: usize = 0;
@@ -23,8 +17,8 @@ pub(super) struct Layered<'a> {
     rank: usize,
     /// The bytes that a chunk takes of each buffer.
     width: usize,
-    pub(super) chunks: usize,
-    pub(super) stage_len: usize,
+    chunks: usize,
+    stage_len: usize,
 }
 
 /// Where the parts of one chunk lie in its stage: host by host, and rank by rank within a host.
@@ -34,8 +28,8 @@ struct Packing {
 }
 
 impl<'a> Layered<'a> {
-    /// For any step but a barrier or an all-to-all. `stage` overrides the size of a stage.
-    pub(super) fn new(step: &'a Step, hosts: &'a Hosts, rank: usize, stage: Option<usize>) -> Self {
+    /// For any step but a barrier or an all-to-all. A chunk fills at most `stage` bytes.
+    pub(super) fn new(step: &'a Step, hosts: &'a Hosts, rank: usize, stage: usize) -> Self {
         let mut layered = Self { step, hosts, rank, width: 0, chunks: 0, stage_len: 0 };
         let longest = hosts.everyone.iter().map(|&rank| layered.part_len(rank)).max().unwrap_or(0);
         let parts = match step.collective {
@@ -45,7 +39,7 @@ impl<'a> Layered<'a> {
             | Collective::Scatter { .. } => hosts.everyone.len(),
             _ => 1,
         };
-        let stage = stage.unwrap_or((STAGE_PER_HOST * hosts.count()).min(LARGEST_STAGE));
+
         layered.width = (stage / parts / 64 * 64).max(64);
         layered.chunks = longest.div_ceil(layered.width).max(1);
         layered.stage_len = longest.min(layered.width) * parts;
@@ -54,9 +48,8 @@ impl<'a> Layered<'a> {
 
     /// Whether the leaders gather or scatter parts of different lengths, which libucc does not.
     pub(super) fn has_uneven_rooted_parts(&self) -> bool {
-        let ranks = |host| self.hosts.ranks_of(host).len();
         matches!(self.step.collective, Collective::Gather { .. } | Collective::Scatter { .. })
-            && (1..self.hosts.count()).any(|host| ranks(host) != ranks(0))
+            && !self.hosts.are_alike()
     }
 
     /// The whole length of `rank`'s part, which every rank knows.
@@ -102,9 +95,18 @@ impl<'a> Layered<'a> {
     fn local_root(&self) -> Option<usize> {
         self.hosts.place_beside(self.rank, self.step.collective.root()?)
     }
+}
 
-    /// Brings a chunk to the leader. `kernel` is for reductions.
-    pub(super) async fn up(
+impl Phases for Layered<'_> {
+    fn chunks(&self) -> usize {
+        self.chunks
+    }
+
+    fn stage_len(&self) -> usize {
+        self.stage_len
+    }
+
+    async fn up(
         &self,
         board: &mut impl Rounds,
         chunk: usize,
@@ -148,8 +150,7 @@ impl<'a> Layered<'a> {
             .await
     }
 
-    /// What the leaders do with a chunk.
-    pub(super) fn across(&self, chunk: usize, stage: Buffer) -> Step {
+    fn across(&self, chunk: usize, stage: Buffer) -> Step {
         let host = self.hosts.host_of(self.rank);
         let root = self.step.collective.root().map_or(0, |root| self.hosts.host_of(root));
         let blocks = || self.pack(chunk, stage).by_host;
@@ -182,14 +183,7 @@ impl<'a> Layered<'a> {
         Step { collective, ..*self.step }
     }
 
-    /// Brings a chunk's result from the leader. Every rank takes a round, even with nothing to get,
-    /// because that is how it learns that the other hosts agree.
-    pub(super) async fn down(
-        &self,
-        board: &mut impl Rounds,
-        chunk: usize,
-        stage: Buffer,
-    ) -> Agreed {
+    async fn down(&self, board: &mut impl Rounds, chunk: usize, stage: Buffer) -> Agreed {
         let window = |buffer| self.window(buffer, chunk);
         let (place, local_root) = (board.rank(), self.local_root());
         let to_root = local_root.map(|_| LEADER);

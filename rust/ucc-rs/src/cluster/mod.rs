@@ -3,6 +3,8 @@
 mod between;
 mod hosts;
 mod layered;
+mod pipeline;
+mod striped;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
@@ -11,6 +13,8 @@ use std::sync::Arc;
 pub(crate) use between::Libucc;
 pub(crate) use hosts::Hosts;
 use layered::{Layered, pass};
+use pipeline::Phases;
+use striped::Striped;
 
 use crate::across::{self, Agreement, Channel, Circle, Fold, Totals, Wire};
 use crate::algorithm::{self, Rounds};
@@ -152,9 +156,28 @@ impl<W: Wire> Cluster<W> {
                 all_to_all(site, board, everyone, step, signature).await
             }
             (_, Some(board)) if !in_rank_order => {
-                let layered = Layered::new(step, &site.hosts, site.rank, *stage);
-                let leaders = leaders.filter(|_| !layered.has_uneven_rooted_parts());
-                pipeline(site, board, leaders, &layered, fold, signature).await
+                let stage = stage.unwrap_or_else(|| pipeline::stage_bytes(&site.hosts));
+                // libucc has a team of the leaders only.
+                if let Some(striped) =
+                    Striped::new(step, &site.hosts, site.rank, stage).filter(|_| leaders.is_none())
+                {
+                    site.agree(Some(board), signature, 0, None).await?;
+                    let senders = Circle {
+                        members: &striped.counterparts,
+                        rank: site.hosts.host_of(site.rank),
+                        ..site.everyone(Channel::Data)
+                    };
+                    return pipeline::run(site, board, Some(senders), None, &striped, fold, None)
+                        .await;
+                }
+                let layered = Layered::new(step, &site.hosts, site.rank, stage);
+                let libucc = leaders.filter(|_| !layered.has_uneven_rooted_parts());
+                // The ranks of a host read each other's parts by their own counts, so those must match first.
+                if signature.is_uneven() {
+                    site.agree(Some(board), signature, 0, None).await?;
+                }
+                let unchecked = Some(signature).filter(|signature| !signature.is_uneven());
+                pipeline::run(site, board, site.leaders(), libucc, &layered, fold, unchecked).await
             }
             (_, board) => {
                 let short = leaders.is_none().then_some((step, fold));
@@ -195,57 +218,6 @@ async fn between<W: Wire>(
 
 fn longest_input(step: &Step) -> usize {
     step.collective.buffers().0.iter().map(|input| input.len()).max().unwrap_or(0)
-}
-
-/// Overlaps the three phases of a layered step.
-async fn pipeline<W: Wire>(
-    site: &Site<W>,
-    board: &mut Board,
-    mut libucc: Option<&mut Libucc>,
-    layered: &Layered<'_>,
-    fold: Option<Fold>,
-    signature: Signature,
-) -> Result<(), Stop> {
-    // The ranks of a host read each other's parts by their own counts, so those must match first.
-    let is_agreed = signature.is_uneven();
-    if is_agreed {
-        site.agree(Some(board), signature, 0, None).await?;
-    } else {
-        board.sign(signature);
-    }
-    let chunks = layered.chunks;
-    let stages = Vec::from_iter((0..chunks.min(3)).map(|_| Parcel::new(layered.stage_len)));
-    let stage = |chunk: usize| stages[chunk % 3].buffer();
-    for turn in 0..chunks + 2 {
-        let local = async {
-            if turn < chunks {
-                let kernel = fold.map(|fold| fold.kernel(false));
-                layered.up(board, turn, stage(turn), kernel).await.map_err(|d| site.on_host(d))?;
-            }
-            if turn >= 2 {
-                layered
-                    .down(board, turn - 2, stage(turn - 2))
-                    .await
-                    .map_err(|d| site.on_host(d))?;
-            }
-            Ok(())
-        };
-        let remote = async {
-            let Some(leaders) = site.leaders().filter(|_| (1..=chunks).contains(&turn)) else {
-                return Ok(());
-            };
-            let step = layered.across(turn - 1, stage(turn - 1));
-            if turn == 1 && !is_agreed {
-                let short = libucc.is_none().then_some((&step, fold));
-                if site.agree_across(leaders, signature, Totals::default(), short).await?.is_done {
-                    return Ok(());
-                }
-            }
-            between(leaders, libucc.as_deref_mut(), &step, fold, 0).await
-        };
-        try_join(remote, local).await?;
-    }
-    Ok(())
 }
 
 /// Parts for this host go through its board, and each other part straight to its rank: no two

@@ -192,6 +192,8 @@ impl World {
 fn world_and_calls(max_count: usize) -> impl Strategy<Value = (World, Vec<Case>)> {
     let labels = prop_oneof![
         prop::collection::vec(0..5usize, 2..10),
+        (2..5usize, 2..4usize)
+            .prop_flat_map(|(hosts, each)| Just(World::of(hosts, each).labels).prop_shuffle()),
         (2..8usize).prop_map(|n| (0..n).collect())
     ];
     labels
