@@ -34,7 +34,8 @@ def train_one_step(model: nn.Module, optimizer: torch.optim.Optimizer) -> float:
     loss.backward()
     # A failure raises here, before the step, so the weights are never half updated.
     for parameter in model.parameters():
-        dist.all_reduce(parameter.grad, dist.ReduceOp.AVG)
+        if parameter.grad is not None:
+            dist.all_reduce(parameter.grad, dist.ReduceOp.AVG)
     optimizer.step()
     return loss.item()
 

@@ -29,7 +29,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*sizes): only worlds of these sizes")
     config.addinivalue_line("markers", "one_host: only worlds whose ranks share memory")
     config.addinivalue_line("markers", "every_cluster: each cluster under both engines")
-    os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TORCH_FR_DUMP_ON_TIMEOUT="0")
+    os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
 
 
 def pytest_generate_tests(metafunc):

@@ -43,6 +43,22 @@ def test_a_mismatch_raises_on_every_rank_and_shows_both_sides(fresh, disagreemen
     fresh(4).run(disagree)
 
 
+def test_dtypes_differ_although_both_are_summed_as_float32(fresh):
+    def disagree(rank, size):
+        with blames(2, "float32", "float8_e5m2"):
+            dist.all_reduce(torch.ones(4).to(torch.float8_e5m2 if rank == 2 else torch.float32))
+
+    fresh(3).run(disagree)
+
+
+def test_sparse_tensors_of_different_shapes_raise_on_every_rank(fresh):
+    def disagree(rank, size):
+        with raises_naming(dist.DistBackendError, "rank 2", "sparse", "77", "55"):
+            dist.all_reduce(torch.ones(55 if rank == 2 else 77).to_sparse())
+
+    fresh(3).run(disagree)
+
+
 def test_uneven_counts_are_compared_pair_by_pair(fresh):
     def disagree(rank, size):
         sent = [77, 77, 77]

@@ -207,3 +207,20 @@ def test_signal_handlers_and_the_environment_stay_as_they_were(fresh, placement)
         assert surroundings() == before
 
     fresh(placement, join=False).run(body)
+
+
+def test_an_exit_handler_registered_before_the_group_can_still_use_it():
+    script = """
+import atexit, torch, torch.distributed as dist
+
+@atexit.register
+def last_words():
+    total = torch.ones(1)
+    dist.all_reduce(total)
+    print(total.item())
+
+import ucc_rs
+dist.init_process_group("ucc_rs", store=dist.HashStore(), rank=0, world_size=1)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "1.0\n"), done.stderr

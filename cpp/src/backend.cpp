@@ -62,8 +62,8 @@ c10::intrusive_ptr<Work> Backend::make_work(const Operation& operation, std::uni
   if (profiled) {
     record_param_comms(operation, *plan, blocking);
   }
-  auto call = std::make_shared<Call>(operation.name, std::move(plan), sequencer_,
-                                     !c10d::isP2POp(operation.type));
+  auto call = std::make_shared<Call>(operation.name, std::move(plan),
+                                     c10d::isP2POp(operation.type) ? nullptr : sequencer_);
   return c10::make_intrusive<Work>(std::move(call), rank_, operation.type,
                                    profiled ? operation.title : nullptr);
 }

@@ -52,13 +52,8 @@ class Backend final : public c10d::Backend {
   void abort() override;
   void shutdown() override;
 
-  bool supportsAbortHooks() const UCC_RS_OVERRIDE_IF_PRESENT { return true; }
-  void registerAbortHook(int64_t id, std::function<void()> hook) UCC_RS_OVERRIDE_IF_PRESENT {
-    sequencer_->abort_hooks().add(id, std::move(hook));
-  }
-  void unregisterAbortHook(int64_t id) UCC_RS_OVERRIDE_IF_PRESENT {
-    sequencer_->abort_hooks().remove(id);
-  }
+  // There are no abort hooks. PyTorch's would dump the Flight Recorder before each error, which
+  // takes seconds, and a launcher ends the survivors before they have named the rank at fault.
 
   // backend.cpp
 

@@ -109,7 +109,6 @@ bool Call::wait(std::optional<std::chrono::milliseconds> limit) {
   if (future && !future->completed()) {
     await_future(*future);
   }
-  run_abort_hooks();
   return true;
 }
 
@@ -124,14 +123,6 @@ void Call::await_future(c10::ivalue::Future& future) {
     check_signals();
   }
   future.wait();
-}
-
-// A message of the wrong size fails only itself, and a group that was closed has not failed.
-void Call::run_abort_hooks() const {
-  if (failed() && failure_ != bridge::Failure::Closed &&
-      sequencer_->team().failure() != bridge::Failure::None) {
-    sequencer_->abort_hooks().run();
-  }
 }
 
 void Call::note_interruption() {
@@ -234,7 +225,7 @@ FuturePtr Call::future() {
   const bool pending = !ended();
   // Callbacks that post collectives come from Python. DDP's built-in reducer, which asks without
   // the GIL, is spared the wait for a thread between its buckets.
-  const bool takes_turn = pending && ordered_ && holds_gil();
+  const bool takes_turn = pending && sequencer_ && holds_gil();
   if (pending) {
     completer_ = takes_turn ? Completer::kSequencer : Completer::kSettle;
   }
@@ -248,7 +239,6 @@ FuturePtr Call::future() {
 }
 
 void Call::complete_future() {
-  run_abort_hooks();
   std::unique_lock lock(mutex_);
   completing_future_ = true;
   lock.unlock();

@@ -27,10 +27,9 @@ using FuturePtr = c10::intrusive_ptr<c10::ivalue::Future>;
 // engine nor takes the GIL.
 class Call : public std::enable_shared_from_this<Call> {
  public:
-  // Point-to-point calls are not `ordered`: they have no place in the group's order.
-  Call(const char* name, std::unique_ptr<Plan> plan, std::shared_ptr<Sequencer> sequencer,
-       bool ordered)
-      : name_(name), plan_(std::move(plan)), sequencer_(std::move(sequencer)), ordered_(ordered) {}
+  // `sequencer` is null for point-to-point calls, which have no place in the group's order.
+  Call(const char* name, std::unique_ptr<Plan> plan, std::shared_ptr<Sequencer> sequencer)
+      : name_(name), plan_(std::move(plan)), sequencer_(std::move(sequencer)) {}
 
   const char* name() const { return name_; }
   Plan& plan() const { return *plan_; }
@@ -81,7 +80,6 @@ class Call : public std::enable_shared_from_this<Call> {
   bool drive_for(std::chrono::nanoseconds slice);
   void note_interruption();
   void await_future(c10::ivalue::Future& future);
-  void run_abort_hooks() const;
   void require_ended() const;
   void settle();
   int64_t work_result() const;
@@ -89,7 +87,6 @@ class Call : public std::enable_shared_from_this<Call> {
   const char* const name_;
   const std::unique_ptr<Plan> plan_;
   const std::shared_ptr<Sequencer> sequencer_;
-  const bool ordered_;
   std::shared_ptr<Call> engine_reference_;
 
   // Each of these two flags publishes the fields below it, which then never change.

@@ -130,6 +130,7 @@ void DensePlan::choose_type(Exchange& exchange) const {
   const Operand& model = side.operands.front();
   const at::ScalarType type = model.type();
   const bool widens = op_ && (factor_ || c10::isFloat8Type(type));
+  exchange.declared = type;
   exchange.type = widens ? accumulation_type(type) : type;
   UCC_RS_REQUIRE(!op_ || bridge::op_supports(*op_, engine_dtype(exchange.type)), "`op` is ",
                  std::string(bridge::op_name(*op_)), ", which is not defined for ",
@@ -241,6 +242,7 @@ bridge::Step DensePlan::next_step() {
   append_spans(exchange.outputs);
   return {.kind = exchange.kind,
           .dtype = engine_dtype(exchange.type),
+          .declared = engine_dtype(exchange.declared),
           .op = op_.value_or(bridge::ReduceOp::Sum),
           .remaining = static_cast<uint32_t>(exchanges_.size() - next_),
           .root = exchange.root,

@@ -28,6 +28,8 @@ struct Side {
 struct Exchange {
   bridge::Kind kind = bridge::Kind::Barrier;
   size_t root = 0;
+  // The dtype that the user passed, and the one that the engine works in.
+  at::ScalarType declared = at::kByte;
   at::ScalarType type = at::kByte;
   bool in_place = false;
   Side inputs;

@@ -10,7 +10,6 @@
 #include <memory>
 #include <mutex>
 
-#include "abort_hooks.h"
 #include "call.h"
 
 namespace ucc_rs {
@@ -30,7 +29,6 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
   explicit Sequencer(rust::Box<bridge::Team> team);
 
   const bridge::Team& team() const { return *team_; }
-  AbortHooks& abort_hooks() { return abort_hooks_; }
 
   // The number of collectives posted or refused so far.
   uint64_t count() const { return count_.load(std::memory_order_relaxed); }
@@ -82,7 +80,6 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
 
   const rust::Box<bridge::Team> team_;
   const int process_;
-  AbortHooks abort_hooks_;
   std::atomic<uint64_t> count_ = 0;
   std::atomic<Clock::time_point> last_activity_;
 

@@ -109,6 +109,7 @@ class SparsePlan final : public Plan {
     std::ranges::transform(parts, std::back_inserter(spans_), span_of);
     return {.kind = bridge::Kind::AllGather,
             .dtype = engine_dtype(own.scalar_type()),
+            .declared = engine_dtype(own.scalar_type()),
             .op = bridge::ReduceOp::Sum,
             .remaining = remaining_,
             .root = 0,

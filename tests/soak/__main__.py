@@ -87,7 +87,7 @@ def _report(placements, results):
 
 def main():
     options = _parse()
-    os.environ.update(OMP_NUM_THREADS="1", TORCH_FR_DUMP_ON_TIMEOUT="0")
+    os.environ.update(OMP_NUM_THREADS="1")
     multiprocessing.set_forkserver_preload(["soak.player"])
     placements, deadline = options.placements, time.monotonic() + options.seconds
     count = -(-options.faults // len(placements))

@@ -7,6 +7,7 @@ import atexit
 import importlib.util
 import sys
 import threading
+from collections.abc import Callable
 from types import ModuleType
 
 from .cache import ensure_built
@@ -14,6 +15,25 @@ from .errors import ShimError
 
 _MODULE = "ucc_rs._shim"
 _loading = threading.Lock()
+
+
+class _AfterExitHandlers:
+    """Runs an action once every exit handler has run, since those may still use their groups.
+
+    `atexit` calls handlers newest first, and lets go of them all only after the oldest.
+    """
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+        self._is_exiting = False
+
+    def arm(self) -> None:
+        # multiprocessing drops the handlers in a forked child without calling them.
+        self._is_exiting = True
+
+    def __del__(self) -> None:
+        if self._is_exiting:
+            self._action()
 
 
 def load_shim() -> ModuleType:
@@ -37,5 +57,5 @@ def _load() -> ModuleType:
         raise ShimError(
             f"cannot load the ucc_rs shim: {error}. Delete {path} and run `ucc-rs build`."
         ) from error
-    atexit.register(shim.finalize)
+    atexit.register(_AfterExitHandlers(shim.finalize).arm)
     return shim

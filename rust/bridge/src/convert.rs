@@ -97,5 +97,6 @@ pub unsafe fn step(step: &ffi::Step) -> Result<Step, String> {
         Kind::AllToAll => Collective::AllToAll { inputs: each(inputs), outputs: each(outputs) },
         _ => return Err(unknown()),
     };
-    Ok(Step { collective, dtype, remaining: step.remaining })
+    let declared = engine_dtype(step.declared).ok_or_else(unknown)?;
+    Ok(Step { collective, dtype, declared, remaining: step.remaining })
 }

@@ -83,6 +83,8 @@ mod bridge {
     struct Step {
         kind: Kind,
         dtype: DType,
+        /// The dtype that the user passed, before any widening.
+        declared: DType,
         op: ReduceOp,
         remaining: u32,
         root: usize,

@@ -49,6 +49,9 @@ pub struct Step {
     pub collective: Collective,
     /// The type of the elements.
     pub dtype: DType,
+    /// The type that the user passed, which ranks must agree on. It differs from `dtype` if the
+    /// caller has widened the elements.
+    pub declared: DType,
     /// How many steps of this call follow. Ranks must agree on it.
     pub remaining: u32,
 }
@@ -127,6 +130,11 @@ impl Collective {
 }
 
 impl Step {
+    /// The only step of a call, on elements of the type that the user passed.
+    pub fn new(collective: Collective, dtype: DType) -> Self {
+        Self { collective, dtype, declared: dtype, remaining: 0 }
+    }
+
     /// Checks all that one rank can check alone. The algorithms rely on it.
     pub(crate) fn check(&self, rank: usize, size: usize) -> Result<(), String> {
         let Self { collective, dtype, .. } = self;

@@ -88,7 +88,7 @@ impl Signature {
         };
         Self {
             operation,
-            dtype: if operation == 1 { 0 } else { step.dtype as u8 },
+            dtype: if operation == 1 { 0 } else { step.declared as u8 },
             op: collective.reduce_op().map_or(NO_OP, |op| op as u8),
             kind: inputs.first().map_or(0, |input| input.kind() as u8),
             root: collective.root().map_or(NO_ROOT, |root| root as u32),

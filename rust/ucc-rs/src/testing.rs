@@ -180,7 +180,7 @@ impl Case {
             "scatter" => Collective::Scatter { inputs: ins, output, root },
             _ => Collective::AllToAll { inputs: ins, outputs: outs },
         };
-        Posed { step: Step { collective, dtype: DType::F32, remaining: 0 }, inputs, outputs }
+        Posed { step: Step::new(collective, DType::F32), inputs, outputs }
     }
 
     /// Asserts that the outputs are right to the bit, and that the inputs are as they were.

@@ -9,7 +9,7 @@ mod reduction;
 mod rounds;
 mod staging;
 mod team;
-#[cfg(test)]
+#[cfg(all(test, not(loom)))]
 mod tests;
 
 pub(crate) use communicator::Communicator;

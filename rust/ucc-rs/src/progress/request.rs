@@ -97,6 +97,6 @@ pub(crate) fn in_forked_child() -> Error {
     Error::new(
         ErrorKind::Closed,
         "this process was forked from the one that made the group, and cannot use it. \
-         Communicate from the parent, or make a new group here.",
+         Communicate from the parent, or spawn a process that makes its own group.",
     )
 }

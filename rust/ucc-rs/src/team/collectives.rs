@@ -278,6 +278,6 @@ impl Owner for Handshake {
 
 impl Plan for Handshake {
     fn next_step(&mut self) -> Result<Step, String> {
-        Ok(Step { collective: Collective::Barrier, dtype: DType::U8, remaining: 0 })
+        Ok(Step::new(Collective::Barrier, DType::U8))
     }
 }

@@ -47,7 +47,7 @@ impl Plan for Bare {
 }
 
 fn barrier() -> Box<Bare> {
-    Box::new(Bare(Step { collective: Collective::Barrier, dtype: DType::U8, remaining: 0 }))
+    Box::new(Bare(Step::new(Collective::Barrier, DType::U8)))
 }
 
 fn join(store: &MapStore, rank: usize, size: usize, timeout: Duration) -> Result<Team, Error> {

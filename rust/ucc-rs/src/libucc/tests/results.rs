@@ -50,6 +50,7 @@ fn a_buffer_above_two_gibibytes_arrives_whole() {
         let steps = memory.each_ref().map(|memory| Step {
             collective: Collective::Broadcast { data: memory.buffer(), root: 0 },
             dtype: DType::U8,
+            declared: DType::U8,
             remaining: 0,
         });
         run(&mut form(&libraries(2)), steps.iter());
@@ -61,7 +62,7 @@ fn a_buffer_above_two_gibibytes_arrives_whole() {
 
 fn all_reduce_step(buffer: Buffer, op: ReduceOp, dtype: DType) -> Step {
     let collective = Collective::AllReduce { input: buffer, output: buffer, op };
-    Step { collective, dtype, remaining: 0 }
+    Step::new(collective, dtype)
 }
 
 fn all_reduce(
