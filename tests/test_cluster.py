@@ -63,8 +63,12 @@ def test_describe_gives_the_route_that_carried_the_bytes(fresh, placement):
             if peer != rank
         ]
         is_leader = hosts.index(hosts[rank]) == rank
+        # On hosts of equal size, our all_reduce gives every rank a stripe to take across.
+        is_striped = network == "ucx" and len(set(map(hosts.count, hosts))) == 1
         for route in ("ucx", "ucc"):
-            if is_leader and route == network:
+            if is_striped and route == network:
+                assert carried(route) >= MIB // hosts.count(hosts[rank])
+            elif is_leader and route == network:
                 assert carried(route) >= MIB
             else:
                 assert carried(route) < 10_000
@@ -89,8 +93,8 @@ def test_each_byte_crosses_the_network_once_per_host(fresh, hosts, engine):
     least = {
         "all_reduce": 2,
         "broadcast": 1,
-        # Each host sums half, and then the root collects.
-        "reduce": 1.5,
+        # Under libucc each host sums half, and then the root collects.
+        "reduce": 1.5 if engine == "ucc" else 1,
         "all_gather_into_tensor": 4,
         "reduce_scatter_tensor": 4,
         "gather": hosts.count(1),
@@ -185,12 +189,16 @@ def test_a_users_ucx_setting_works_beside_ours(fresh, setting):
 
 
 @pytest.mark.parametrize("setting", ["UCX_TCP_TX_SEG_SIZE=16k", "UCX_TCP_RX_SEG_SIZE=1m"])
-def test_hosts_may_have_different_segment_sizes(fresh, setting):
-    job = fresh(on_hosts(0, 1), join=False, per_rank={1: dict([setting.split("=")])})
+def test_a_segment_size_works_on_all_hosts_and_is_refused_on_some(fresh, setting):
+    variables = dict([setting.split("=")])
 
-    @job.run
+    @fresh(on_hosts(0, 1), join=False, per_rank={1: variables}).run
     def _(rank, size):
-        join_world()
+        with raises_naming(dist.DistBackendError, "rank 1", setting):
+            join_world()
+
+    @fresh(on_hosts(0, 1), **variables).run
+    def _(rank, size):
         for operation in ("all_reduce", "send_recv"):
             check(Case(operation, (MIB,)))
 

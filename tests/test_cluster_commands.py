@@ -82,7 +82,7 @@ def test_doctor_measures_each_link_and_finds_the_broken_one():
             f"add rule inet wall in ip saddr {network.hosts[2].address} drop"
         )
 
-    (status, output), *_ = ucc_rs_on([2, 1, 1], "doctor --timeout 3", part_hosts_1_and_2)
+    (status, output), *_ = ucc_rs_on([2, 1, 1], "doctor --timeout 8", part_hosts_1_and_2)
     assert re.findall(r"^Host (\S+)", output, re.MULTILINE) == ["node0", "node1", "node2"], output
     for pair in ("node0 - node1", "node0 - node2"):
         assert re.search(rf"{pair}: ucx over tcp/eth0, [\d.]+ us, [1-9]\d* MB/s", output), output

@@ -21,6 +21,7 @@ use parking_lot::Mutex;
 pub use report::{NetworkReport, network_report};
 use setup::UcpContext;
 pub use setup::add_fallback_library_folder;
+pub(crate) use setup::settings_to_share;
 use tag::{Kind, Tag};
 use worker::{Operation, Worker};
 

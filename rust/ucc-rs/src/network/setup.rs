@@ -42,6 +42,16 @@ pub fn add_fallback_library_folder(folder: PathBuf) {
     LAST_RESORTS.lock().push(folder);
 }
 
+/// The user's TCP segment sizes. UCX does not check a message against the receiver's, and writes
+/// past its buffer if the sender's is larger.
+pub(crate) fn settings_to_share() -> String {
+    let show = |name| match std::env::var_os(name) {
+        Some(value) => format!("{name}={}", value.to_string_lossy()),
+        None => format!("{name} unset"),
+    };
+    ["UCX_TCP_TX_SEG_SIZE", "UCX_TCP_RX_SEG_SIZE"].map(show).join(" and ")
+}
+
 pub(super) fn libraries() -> Result<&'static Libraries, Error> {
     Ok(ucc_sys::load(&Settings::from_env()?.library_path, &LAST_RESORTS.lock()))
 }

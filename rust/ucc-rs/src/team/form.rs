@@ -15,10 +15,10 @@ use super::route::Route;
 use super::{Meter, TeamSpec, blame, segments};
 use crate::cluster::{Cluster, Hosts, Libucc, Site};
 use crate::context::{Address, Context, Mailbox, Peer, Port};
-use crate::network::{Links, Target};
+use crate::network::{Links, Target, settings_to_share};
 use crate::progress::Patience;
 use crate::shm::{Board, Host, Layout};
-use crate::{Engine, Error, Settings};
+use crate::{Engine, Error, ErrorKind, Settings};
 
 /// What a rank first tells the others.
 #[derive(Serialize, Deserialize)]
@@ -27,6 +27,8 @@ struct Card {
     port: Port,
     cores: Cores,
     wish: Wish,
+    /// What the user has set of the UCX settings that must be the same everywhere.
+    ucx_settings: String,
 }
 
 /// What a rank tells the others once it has tried their sockets.
@@ -154,7 +156,13 @@ fn card(spec: &TeamSpec, seat: &Seat) -> Result<Card, Error> {
         engine: spec.engine.unwrap_or(settings.engine),
         is_deterministic: spec.deterministic.unwrap_or(settings.deterministic),
     };
-    Ok(Card { address: seat.context.hub.address, port: seat.port, cores: Cores::mine(), wish })
+    Ok(Card {
+        address: seat.context.hub.address,
+        port: seat.port,
+        cores: Cores::mine(),
+        wish,
+        ucx_settings: settings_to_share(),
+    })
 }
 
 fn all_or_first_error<T>(roster: &Roster, results: Vec<Result<T, Error>>) -> Result<Vec<T>, Error> {
@@ -232,6 +240,11 @@ fn links(
     cards: &[Card],
     reaches: Vec<Reach>,
 ) -> Result<Arc<Links>, Error> {
+    if let Some(odd) = cards.iter().position(|card| card.ucx_settings != cards[0].ucx_settings) {
+        let side = |rank: usize| format!("{} has {}", roster.label(rank), cards[rank].ucx_settings);
+        let message = format!("{}, but {}. Set them alike on every host.", side(0), side(odd));
+        return Err(Error::new(ErrorKind::Mismatch, message));
+    }
     // A rank that reached everyone has no address. If another then missed someone, that one died.
     let target = |(card, reach): (&Card, Reach)| {
         let missed = || blame::died(roster, hosts.leaders[0]);
