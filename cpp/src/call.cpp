@@ -39,7 +39,7 @@ void Call::end(const bridge::Status& status) {
   if (interrupted_) {
     --interrupted_calls;
   }
-  unsettled_ = on_end_ || future_ || verdict_;
+  unsettled_ = profiled_ || future_ || verdict_;
 
   // A thread in wait() settles the call itself, which saves waking another.
   const bool needs_thread = unsettled_ && waiters_ == 0;
@@ -62,19 +62,25 @@ void Call::abandon() {
   abandoned_ = true;
 }
 
+// Whoever lets the user see the end comes through here first. The user may stop the profiler next,
+// which crashes if another thread is still writing its record.
+void Call::record_end() {
+  if (profiled_) {
+    const WithoutGil released;
+    std::call_once(end_recorded_, [&] { std::exchange(on_end_, nullptr)(); });
+  }
+}
+
 void Call::settle() {
   std::unique_lock lock(mutex_);
   if (!std::exchange(unsettled_, false)) {
     return;
   }
-  const auto on_end = std::exchange(on_end_, nullptr);
   const FuturePtr verdict = verdict_;
   const Completer completer = completer_;
   lock.unlock();
 
-  if (on_end) {
-    on_end();
-  }
+  record_end();
   if (verdict) {
     verdict->markCompleted(work_result());
   }
@@ -90,6 +96,7 @@ bool Call::test() {
     return false;
   }
   require_ended();
+  record_end();
   const std::lock_guard lock(mutex_);
   return !future_ || future_->completed();
 }
@@ -98,6 +105,7 @@ bool Call::wait(std::optional<std::chrono::milliseconds> limit) {
   if (!ended() && !drive(limit)) {
     return false;
   }
+  record_end();
   std::unique_lock lock(mutex_);
   const bool unsettled = unsettled_;
   const FuturePtr future = future_;
@@ -239,6 +247,7 @@ FuturePtr Call::future() {
 }
 
 void Call::complete_future() {
+  record_end();
   std::unique_lock lock(mutex_);
   completing_future_ = true;
   lock.unlock();

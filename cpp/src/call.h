@@ -35,7 +35,10 @@ class Call : public std::enable_shared_from_this<Call> {
   Plan& plan() const { return *plan_; }
 
   // Runs once the call has ended, outside the engine. Set before posting.
-  void on_end(std::function<void()> callback) { on_end_ = std::move(callback); }
+  void on_end(std::function<void()> callback) {
+    on_end_ = std::move(callback);
+    profiled_ = true;
+  }
 
   // Hands the call to the engine: `post` takes the call's handle and returns its request.
   template <typename Post>
@@ -81,6 +84,7 @@ class Call : public std::enable_shared_from_this<Call> {
   void note_interruption();
   void await_future(c10::ivalue::Future& future);
   void require_ended() const;
+  void record_end();
   void settle();
   int64_t work_result() const;
 
@@ -88,6 +92,11 @@ class Call : public std::enable_shared_from_this<Call> {
   const std::unique_ptr<Plan> plan_;
   const std::shared_ptr<Sequencer> sequencer_;
   std::shared_ptr<Call> engine_reference_;
+
+  // Set before the call starts.
+  bool profiled_ = false;
+  std::function<void()> on_end_;
+  std::once_flag end_recorded_;
 
   // Each of these two flags publishes the fields below it, which then never change.
   std::atomic<bool> posted_ = false;
@@ -99,7 +108,6 @@ class Call : public std::enable_shared_from_this<Call> {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::function<void()> on_end_;
   FuturePtr future_;
   FuturePtr verdict_;
   int waiters_ = 0;
