@@ -52,8 +52,7 @@ impl Wish {
     ) -> Result<Option<String>, Error> {
         let lacking = Vec::from_iter((0..reasons.len()).filter(|&rank| reasons[rank].is_some()));
         let Some(reason) = reasons.iter().flatten().next() else { return Ok(None) };
-        // A team of one rank loads no library, whatever its engine.
-        let is_wanted = self.engine == Engine::Ucc && !self.is_deterministic && reasons.len() > 1;
+        let is_wanted = self.engine == Engine::Ucc && !self.is_deterministic;
         if lacking.len() < reasons.len() {
             let reason =
                 format!("libucc is not in use on {}: {reason}", roster.label_all(&lacking));
