@@ -18,6 +18,7 @@ HOST_COLLECTIVES := all_reduce,all_gather_base,reduce_scatter_base,all_to_all_si
 LIBUCC := .deps/ucc
 # Kept out of the environments, so that tests can also see what happens with no UCX at all.
 UCX_WHEEL := .deps/ucx-wheel
+RIVALS := .deps/openmpi/.installed .deps/impi/.installed
 CPP_FILES = $(shell find cpp rust -name '*.cpp' -o -name '*.cc' -o -name '*.h' -o -name '*.hpp')
 # Folders are listed too: their times show that a file was removed.
 SOURCES := Cargo.toml Cargo.lock pyproject.toml \
@@ -35,7 +36,7 @@ endif
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help demo test test-rust test-python lint bench bench-hosts soak fuzz memcheck develop libucc no-libucc
+.PHONY: help demo test test-rust test-python lint bench bench-gloo bench-hosts soak fuzz memcheck develop libucc no-libucc
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-12s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -63,7 +64,11 @@ lint: develop .venv/.lint-tools ## Check formats, types and compiler warnings
 		folder = Path("$(SHIM_WORKSPACE)-lint"); \
 		compiler.compile_shim(folder, log=folder / "build.log", warnings_as_errors=True)'
 
-bench: develop ## Time every collective on ucc_rs and on Gloo
+bench: $(RIVALS) $(LIBRARIES) .venv/.plot-tools ## Race the engine against Open MPI, Intel MPI and libucc
+	cargo build --release --package race
+	PYTHONPATH=benchmarks $(TOOLS)/python -m race $(ARGS)
+
+bench-gloo: develop ## Time every collective on ucc_rs and on Gloo
 	$(VENV)/bin/ucc-rs bench --backend ucc_rs,gloo --f 8 \
 		--collective $(BENCH_COLLECTIVES) $(ARGS)
 
@@ -97,6 +102,18 @@ $(LIBUCC)/.installed:
 
 $(UCX_WHEEL)/.installed: | .venv/.build-tools
 	$(INSTALL) --python .venv --target $(UCX_WHEEL) --no-deps libucx-cu13
+	@touch $@
+
+.deps/openmpi/.installed: | .venv/.build-tools
+	$(INSTALL) --python .venv --prefix $(@D) --no-deps 'openmpi==5.*'
+	@touch $@
+
+.deps/impi/.installed: | .venv/.build-tools
+	$(INSTALL) --python .venv --prefix $(@D) --no-deps impi-rt impi-devel
+	@touch $@
+
+.venv/.plot-tools: .venv/.build-tools
+	$(INSTALL) --python .venv matplotlib
 	@touch $@
 
 develop: $(VENV)/.shim ## Build what has changed and install it into VENV (.venv)

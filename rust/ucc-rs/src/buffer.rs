@@ -78,6 +78,11 @@ impl Buffer {
         self.kind
     }
 
+    /// The same bytes, which copies write through the cache however large the buffer is.
+    pub(crate) fn through_cache(self) -> Self {
+        Self { is_huge: false, ..self }
+    }
+
     /// The `len` bytes from `offset`, all of which must exist.
     pub(crate) fn part(self, offset: usize, len: usize) -> Self {
         assert!(offset <= self.len && len <= self.len - offset, "a part lies outside its buffer");

@@ -15,6 +15,7 @@ mod dtype;
 mod error;
 #[cfg(all(test, not(loom)))]
 mod fuzz;
+mod lending;
 mod libucc;
 mod message;
 mod network;
@@ -33,6 +34,7 @@ pub use buffer::{Buffer, Buffers};
 pub use call::{Collective, Mode, Outcome, Owner, Plan, Step};
 pub use dtype::DType;
 pub use error::{Error, ErrorKind};
+pub use lending::SharedMemory;
 pub use network::{NetworkReport, add_fallback_library_folder, network_report};
 pub use progress::Request;
 pub use reduce::{ReduceOp, vector_instructions};

@@ -45,6 +45,8 @@ pub(crate) enum Disagreement {
     Signatures(Vec<(usize, Signature)>),
     /// Some pair disagrees on a count. Every rank learns this in the same round.
     Counts,
+    /// The calls match, but some rank has lent its input instead of publishing it.
+    Lending,
 }
 
 impl Signature {

@@ -4,6 +4,7 @@
 //! takes at least one, because the first carries the signature.
 
 mod all_to_all;
+mod on_loans;
 mod reduce_scatter;
 mod reduce_sliced;
 mod reduce_whole;
@@ -12,6 +13,7 @@ mod share;
 mod tests;
 
 pub(crate) use all_to_all::all_to_all;
+pub(crate) use on_loans::run_on_loans;
 pub(crate) use reduce_scatter::reduce_scatter;
 pub(crate) use share::share;
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::hub::{Hub, Listening};
+use crate::lending::Sweeper;
 use crate::progress::{Lane, Progress};
 
 /// The longest sleep, which bounds how late a timeout is noticed.
@@ -22,6 +23,7 @@ pub(super) fn run(hub: &Hub) {
     block_signals();
     let mut listening = Listening::new();
     let mut tidied = Instant::now();
+    let sweeper = Sweeper::new();
     while !hub.is_stopped() {
         let has_moved = hub.serve_network();
         let lanes = hub.lanes();
@@ -40,6 +42,7 @@ pub(super) fn run(hub: &Hub) {
         hub.listen(sleep, &mut listening);
         if tidied.elapsed() >= TICK {
             hub.tidy(&mut listening);
+            sweeper.sweep();
             tidied = Instant::now();
         }
     }

@@ -236,6 +236,7 @@ impl Hub {
                 (Ok(Packet::Team { port, from, notice }), _) => {
                     self.deliver(port, from, notice, fd)
                 }
+                (Ok(Packet::Heap), _) => peer.heap.receive(fd),
                 _ => {}
             }
         }

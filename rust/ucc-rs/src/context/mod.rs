@@ -13,7 +13,7 @@ mod socket;
 use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 
-pub(crate) use fork::Generation;
+pub(crate) use fork::{Generation, PrivateFd};
 pub(crate) use hub::{Client, Hub};
 pub(crate) use mailbox::{Mail, Mailbox};
 pub(crate) use packet::{

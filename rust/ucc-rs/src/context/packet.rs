@@ -26,6 +26,8 @@ pub(crate) enum Packet {
     Hello { caller: ProcessId, token: u128 },
     /// For the team at `port`, from its rank `from`.
     Team { port: Port, from: usize, notice: Notice },
+    /// Comes with the descriptor of the sender's heap of shared tensors.
+    Heap,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

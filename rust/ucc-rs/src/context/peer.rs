@@ -11,12 +11,16 @@ use rustix::io::Errno;
 use super::fork::PrivateFd;
 use super::packet::{Packet, ProcessId};
 use super::socket::{self, Received};
+use crate::Error;
+use crate::lending::BorrowedHeap;
 
 pub(crate) struct Peer {
     /// Unset until the peer has shown this process's token.
     pub(super) id: OnceLock<ProcessId>,
     line: Mutex<Line>,
     gone: AtomicBool,
+    pub(crate) heap: BorrowedHeap,
+    has_our_heap: AtomicBool,
 }
 
 struct Line {
@@ -32,7 +36,13 @@ fn encode(packet: &Packet) -> Vec<u8> {
 impl Peer {
     pub(super) fn new(socket: PrivateFd) -> Self {
         let line = Line { socket: Some(socket), backlog: VecDeque::new() };
-        Self { id: OnceLock::new(), line: Mutex::new(line), gone: AtomicBool::new(false) }
+        Self {
+            id: OnceLock::new(),
+            line: Mutex::new(line),
+            gone: AtomicBool::new(false),
+            heap: BorrowedHeap::default(),
+            has_our_heap: AtomicBool::new(false),
+        }
     }
 
     /// Whether the peer has closed its end. All that it sent has been delivered by then.
@@ -51,12 +61,25 @@ impl Peer {
         self.flush();
     }
 
-    /// Sends a packet ahead of any backlog, or says why not.
-    pub(crate) fn send_now(
-        &self,
-        packet: &Packet,
-        fd: Option<BorrowedFd<'_>>,
-    ) -> Result<(), Errno> {
+    /// Passes a descriptor, ahead of any backlog. False means that it must be tried again.
+    pub(crate) fn pass(&self, packet: &Packet, fd: BorrowedFd<'_>) -> Result<bool, Error> {
+        match self.send_now(packet, Some(fd)) {
+            // A peer that has died is noticed by the wait for its answer.
+            Ok(()) | Err(Errno::PIPE | Errno::CONNRESET | Errno::NOTCONN) => Ok(true),
+            Err(Errno::AGAIN | Errno::TOOMANYREFS) => Ok(false),
+            Err(errno) => Err(Error::os("pass shared memory", errno)),
+        }
+    }
+
+    /// Passes the file of this process's heap, unless the peer has it. False as in [`Peer::pass`].
+    pub(crate) fn share_heap(&self, file: BorrowedFd<'_>) -> Result<bool, Error> {
+        if !self.has_our_heap.load(Ordering::Relaxed) && self.pass(&Packet::Heap, file)? {
+            self.has_our_heap.store(true, Ordering::Relaxed);
+        }
+        Ok(self.has_our_heap.load(Ordering::Relaxed))
+    }
+
+    fn send_now(&self, packet: &Packet, fd: Option<BorrowedFd<'_>>) -> Result<(), Errno> {
         socket::send(self.line.lock().socket.as_ref().ok_or(Errno::PIPE)?, &encode(packet), fd)
     }
 

@@ -23,19 +23,23 @@ const INLINE_AT: usize = SIGNATURE_AT + Signature::BYTES;
 struct Stamp {
     round: u32,
     has_more: bool,
+    /// Whether the outbox says where the data lies, instead of holding it.
+    is_loan: bool,
     len: usize,
 }
 
 impl Stamp {
     fn pack(self) -> u64 {
-        u64::from(self.round) << 32 | u64::from(self.has_more) << 31 | self.len as u64
+        let marks = u64::from(self.has_more) << 31 | u64::from(self.is_loan) << 30;
+        u64::from(self.round) << 32 | marks | self.len as u64
     }
 
     fn unpack(word: u64) -> Self {
         Self {
             round: (word >> 32) as u32,
             has_more: word & 1 << 31 != 0,
-            len: (word & 0x7fff_ffff) as usize,
+            is_loan: word & 1 << 30 != 0,
+            len: (word & 0x3fff_ffff) as usize,
         }
     }
 }
@@ -57,6 +61,32 @@ impl Board {
     /// Starts a step.
     pub(crate) fn sign(&mut self, signature: Signature) {
         self.signature = Some(signature);
+    }
+
+    pub(crate) fn host(&self) -> &Arc<Host> {
+        &self.host
+    }
+
+    /// As [`Rounds::publish`], for an outbox that says where the data lies. Every rank's
+    /// [`Rounds::collect`] then gives [`Disagreement::Lending`], unless the calls differ.
+    pub(crate) fn publish_loan(&mut self) {
+        self.stamp_round(false, true);
+    }
+
+    /// Whether, in the round last collected, each rank lent its data or had none to send.
+    pub(crate) fn is_everything_lent(&self) -> bool {
+        (0..self.size()).map(|rank| self.stamp(rank)).all(|stamp| stamp.is_loan || stamp.len == 0)
+    }
+
+    fn stamp_round(&mut self, has_more: bool, is_loan: bool) {
+        self.round = self.round.wrapping_add(1);
+        if let Some(signature) = self.signature {
+            self.signature_bytes(self.rank()).write(&signature.to_bytes());
+        }
+        let len = std::mem::take(&mut self.outbox_len);
+        let stamp = Stamp { round: self.round, has_more, is_loan, len };
+        self.host.segment(self.rank()).flag(self.slot(self.round)).publish(stamp.pack());
+        self.host.wake(Topic::Collectives, 0..self.size());
     }
 
     fn slot(&self, round: u32) -> usize {
@@ -122,14 +152,7 @@ impl Rounds for Board {
     }
 
     fn publish(&mut self, has_more: bool) {
-        self.round = self.round.wrapping_add(1);
-        if let Some(signature) = self.signature {
-            self.signature_bytes(self.rank()).write(&signature.to_bytes());
-        }
-        let stamp =
-            Stamp { round: self.round, has_more, len: std::mem::take(&mut self.outbox_len) };
-        self.host.segment(self.rank()).flag(self.slot(self.round)).publish(stamp.pack());
-        self.host.wake(Topic::Collectives, 0..self.size());
+        self.stamp_round(has_more, false);
     }
 
     async fn collect(&mut self) -> Agreed<bool> {
@@ -138,7 +161,7 @@ impl Rounds for Board {
             // Keeps one poll to one chunk's work, however long the collective.
             pause().await;
         }
-        let (mut next, mut has_more) = (0, false);
+        let (mut next, mut has_more, mut has_loan) = (0, false, false);
         poll_fn(|_| {
             while next < self.size() {
                 let stamp = self.stamp(next);
@@ -146,13 +169,14 @@ impl Rounds for Board {
                     return Poll::Pending;
                 }
                 has_more |= stamp.has_more;
+                has_loan |= stamp.is_loan;
                 next += 1;
             }
             Poll::Ready(())
         })
         .await;
         signature.map_or(Ok(()), |mine| self.compare(mine))?;
-        Ok(has_more)
+        if has_loan { Err(Disagreement::Lending) } else { Ok(has_more) }
     }
 
     fn inbox(&self, rank: usize) -> Buffer {

@@ -1,6 +1,7 @@
 //! The segments of a team's ranks on this host, and where things lie in them.
 
 use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
 
 use super::Segment;
 use super::flag::Bell;
@@ -51,6 +52,12 @@ impl Layout {
         topic as usize * APART
     }
 
+    /// Set once the owner has failed a call for which it had lent memory. Peers look at the bell
+    /// beside it in every round, so the line is in their caches.
+    fn revocation(self) -> usize {
+        self.bell(Topic::Collectives) + 8
+    }
+
     /// How far the owner has written in its ring to `peer`.
     pub(super) fn ring_tail(self, peer: usize) -> usize {
         (2 + 2 * peer) * APART
@@ -96,6 +103,20 @@ pub(crate) struct Host {
 impl Host {
     pub(super) fn segment(&self, rank: usize) -> &Segment {
         &self.neighbours[rank].segment
+    }
+
+    /// Tells the peers that the memory lent for this call is the user's again.
+    pub(crate) fn revoke_loan(&self) {
+        self.segment(self.rank).flag(self.layout.revocation()).publish(1);
+        // Pairs with the fence in `is_any_loan_revoked`: whoever reads what the user writes next
+        // also sees the flag.
+        fence(Ordering::SeqCst);
+    }
+
+    /// Whether what this rank has just read of lent memory may have changed meanwhile.
+    pub(crate) fn is_any_loan_revoked(&self) -> bool {
+        fence(Ordering::Acquire);
+        self.neighbours.iter().any(|other| other.segment.flag(self.layout.revocation()).read() != 0)
     }
 
     /// Asks to be woken for `topic`, or stops asking.

@@ -12,4 +12,4 @@ mod segment;
 pub(crate) use board::Board;
 pub(crate) use host::{Host, Layout, Neighbour, Topic};
 pub(crate) use ring::{FRAME_HEADER, Rings};
-pub(crate) use segment::Segment;
+pub(crate) use segment::{HUGE_PAGE, Segment, map_shared};

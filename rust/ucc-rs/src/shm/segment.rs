@@ -1,6 +1,6 @@
 //! A mapped `memfd`. It has no name, so it vanishes with the last process that maps it.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr;
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
@@ -10,6 +10,9 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use super::flag::{Bell, Flag};
 use crate::context::Generation;
 use crate::{Buffer, Error};
+
+/// The size of a huge page where pages have 4 KiB.
+pub(crate) const HUGE_PAGE: usize = 2 << 20;
 
 pub(crate) struct Segment {
     start: *mut u8,
@@ -37,18 +40,19 @@ impl Segment {
     }
 
     pub(crate) fn map(fd: impl AsFd) -> Result<Self, Error> {
-        let failed = |errno| Error::os("map shared memory", errno);
-        let len = fs::fstat(&fd).map_err(failed)?.st_size as usize;
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the kernel picks the address, so nothing is mapped over.
-        let start = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, fd, 0) }
-            .map_err(failed)?;
+        let len = fs::fstat(&fd).map_err(cannot_map)?.st_size as usize;
+        Self::map_range(fd, 0, len)
+    }
+
+    /// Maps some whole pages of a file.
+    pub(crate) fn map_range(fd: impl AsFd, offset: u64, len: usize) -> Result<Self, Error> {
+        let start = map_shared(fd.as_fd(), offset, len).map_err(cannot_map)?;
         // Forked workers must not keep the memory alive, and a core dump must not fault it all in.
         for advice in [Advice::LinuxDontFork, Advice::LinuxDontDump] {
             // SAFETY: the range is the mapping just made, and neither advice changes its content.
-            let _ = unsafe { mm::madvise(start, len, advice) };
+            let _ = unsafe { mm::madvise(start.cast(), len, advice) };
         }
-        Ok(Self { start: start.cast(), len, generation: Generation::current() })
+        Ok(Self { start, len, generation: Generation::current() })
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -90,6 +94,30 @@ impl Segment {
     fn at(&self, offset: usize, len: usize) -> *mut u8 {
         assert!(offset <= self.len && len <= self.len - offset, "a range lies outside its segment");
         self.start.wrapping_add(offset)
+    }
+}
+
+fn cannot_map(errno: Errno) -> Error {
+    Error::os("map shared memory", errno)
+}
+
+/// Maps whole pages of a file. A long range starts on a huge page, so that it can consist of them.
+pub(crate) fn map_shared(fd: BorrowedFd<'_>, offset: u64, len: usize) -> Result<*mut u8, Errno> {
+    let slack = if len < HUGE_PAGE { 0 } else { HUGE_PAGE };
+    let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
+    // SAFETY: the kernel picks the room, and all that is replaced or unmapped lies inside it.
+    unsafe {
+        let (nothing, private) = (ProtFlags::empty(), MapFlags::PRIVATE);
+        let room = mm::mmap_anonymous(ptr::null_mut(), len + slack, nothing, private)?;
+        let before = room.addr().next_multiple_of(slack.max(1)) - room.addr();
+        let start = mm::mmap(room.byte_add(before), len, access, flags, fd, offset)
+            .inspect_err(|_| _ = mm::munmap(room, len + slack))?;
+        for (unused, len) in [(room, before), (start.byte_add(len), slack - before)] {
+            if len > 0 {
+                _ = mm::munmap(unused, len);
+            }
+        }
+        Ok(start.cast())
     }
 }
 

@@ -153,7 +153,7 @@ impl Collectives {
         let (mut route, health, sequence) =
             (self.route.take()?, self.health.clone(), head.sequence);
         let task = Box::pin(async move {
-            let result = route.run(&health.roster, step.as_ref(), sequence).await;
+            let result = route.run(&health, step.as_ref(), sequence).await;
             (route, result)
         });
         Some(Running { task, is_last, has_started: false, blocked_since: None })

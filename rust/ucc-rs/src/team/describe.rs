@@ -19,6 +19,8 @@ pub struct Description {
     deterministic: bool,
     peers: Vec<PeerRoute>,
     routes: BTreeMap<&'static str, Traffic>,
+    /// The part of the route `shm` that needed no staging copy.
+    shared_tensors: Traffic,
     shared_memory: SharedMemory,
     pending: Vec<String>,
     error: Option<String>,
@@ -86,6 +88,7 @@ impl Team {
             deterministic: chosen.is_deterministic,
             peers: peers.map(|rank| self.route_to(rank)).collect(),
             routes,
+            shared_tensors: health.loan_meter.read(),
             shared_memory: SharedMemory::default(),
             pending: Vec::new(),
             error: self.error().map(|error| error.to_string()),

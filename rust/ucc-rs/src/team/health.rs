@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::Meter;
 use super::absence::TROUBLE_MEMORY;
 use super::blame::{self, Awaited};
 use super::contacts::Contacts;
@@ -38,6 +39,8 @@ pub(crate) struct Health {
     /// The last collective that every member is known to have entered.
     pub(super) last_agreed: Mutex<Option<Call>>,
     roll_called: Mutex<Option<Instant>>,
+    /// Counts the collectives that ran on shared tensors, with no staging copy.
+    pub(super) loan_meter: Meter,
 }
 
 impl Health {
@@ -58,6 +61,7 @@ impl Health {
             finished: AtomicU64::new(0),
             last_agreed: Mutex::new(None),
             roll_called: Mutex::new(None),
+            loan_meter: Meter::default(),
         }
     }
 

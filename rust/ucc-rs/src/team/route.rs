@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use super::health::Health;
 use super::blame;
-use super::roster::Roster;
 use crate::across::{self, Channel};
 use crate::algorithm;
 use crate::buffer::Scratch;
 use crate::cluster::{Cluster, Stop};
+use crate::lending::{self, Loan};
 use crate::network::Links;
 use crate::shm::Board;
 use crate::signature::{self, Disagreement, Signature};
@@ -22,10 +23,11 @@ impl Route {
     /// Runs a checked step, or with none, the round in which this rank owns up to a refusal.
     pub(super) async fn run(
         &mut self,
-        roster: &Roster,
+        health: &Health,
         step: Option<&Step>,
         sequence: u64,
     ) -> Result<(), Error> {
+        let roster = &health.roster;
         let signature = match step {
             Some(step) => Signature::of(step, sequence, roster.rank),
             None => Signature::refusal(sequence),
@@ -33,10 +35,17 @@ impl Route {
         let ended = match self {
             Self::OneHost(board) => {
                 board.sign(signature);
-                let agreed = match step {
+                let loan = step.and_then(|step| Loan::of(&step.collective, board));
+                let mut agreed = match step {
+                    Some(_) if loan.is_some() => Err(Disagreement::Lending),
                     Some(step) => algorithm::run(board, step).await,
                     None => algorithm::barrier(board).await,
                 };
+                if let (Err(Disagreement::Lending), Some(step)) = (&agreed, step) {
+                    agreed = Box::pin(lending::run(board, step, loan, &health.loan_meter))
+                        .await
+                        .map_err(|error| error.at(roster.label(roster.rank)))?;
+                }
                 agreed.map_err(Stop::Disagreement)
             }
             // Boxed, so that a call on one host does not allocate room for this far larger future.
@@ -48,6 +57,7 @@ impl Route {
             Err(Stop::Disagreement(Disagreement::Signatures(sides))) => {
                 Err(blame::mismatch(roster, &sides))
             }
+            Err(Stop::Disagreement(Disagreement::Lending)) => unreachable!("settled above"),
             Err(Stop::Disagreement(Disagreement::Counts)) => {
                 let step = step.expect("refusals have no counts");
                 Err(blame::uneven_counts(

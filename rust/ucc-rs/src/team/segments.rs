@@ -3,8 +3,6 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use rustix::io::Errno;
-
 use super::health::Health;
 use super::rendezvous::Rendezvous;
 use crate::Error;
@@ -78,10 +76,5 @@ pub(super) fn share(
 /// Passes the descriptor to `rank`. False means that it must be tried again.
 fn offer(health: &Health, rank: usize, fd: &OwnedFd) -> Result<bool, Error> {
     let peer = health.contacts.peers[rank].as_ref().expect("every neighbour is connected");
-    match peer.send_now(&health.contacts.packet_for(rank, Notice::Segment), Some(fd.as_fd())) {
-        // A peer that has died is noticed by the wait for its answer.
-        Ok(()) | Err(Errno::PIPE | Errno::CONNRESET | Errno::NOTCONN) => Ok(true),
-        Err(Errno::AGAIN | Errno::TOOMANYREFS) => Ok(false),
-        Err(errno) => Err(Error::os("pass shared memory", errno)),
-    }
+    peer.pass(&health.contacts.packet_for(rank, Notice::Segment), fd.as_fd())
 }

@@ -1,0 +1,1 @@
+"""The race of our engine against Open MPI, Intel MPI and libucc. `make bench` runs it."""

@@ -1,0 +1,89 @@
+"""Runs the contestants in turn, round after round, and prints the tables."""
+
+import argparse
+import os
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import median
+
+from .cells import COPY, HALVES, RACED, SIZES, Cell
+from .contestants import OURS, Contestant, RaceError, rivals
+from .report import Report, Times
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def one_cpu_per_core() -> list[int]:
+    cores: dict[str, int] = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        cores.setdefault(siblings.read_text() if siblings.exists() else str(cpu), cpu)
+    return list(cores.values())
+
+
+def race(
+    field: list[Contestant], driver: Path, cells: Sequence[Cell], cpus: Sequence[int], rounds: int
+) -> Times:
+    """Each contestant's median over the rounds.
+
+    A round of one operation takes about a second, so all contestants meet the machine in the same
+    state. A different one starts each round.
+    """
+    samples: dict[Cell, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for number in range(rounds):
+        print(f"Round {number + 1} of {rounds}", file=sys.stderr)
+        first = number % len(field)
+        for operation in dict.fromkeys(cell.operation for cell in cells):
+            for contestant in field[first:] + field[:first]:
+                entered = [c for c in cells if c.operation == operation and contestant.enters(c)]
+                times = contestant.time(driver, entered, cpus) if entered else []
+                for cell, time in zip(entered, times, strict=True):
+                    samples[cell][contestant.name].append(time)
+    return {cell: {name: median(v) for name, v in of.items()} for cell, of in samples.items()}
+
+
+def main() -> None:
+    rows = (*RACED, *HALVES, COPY)
+    operations = list(dict.fromkeys(row.operation for row in rows))
+    parser = argparse.ArgumentParser(prog="race", description=__doc__)
+    parser.add_argument("--np", type=int, default=2, help="ranks, each on a core of its own")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--operations", nargs="+", choices=operations, default=operations)
+    parser.add_argument("--sizes", nargs="+", type=int, default=SIZES, help="in bytes")
+    parser.add_argument("--driver", type=Path, default=ROOT / "target/release/race")
+    parser.add_argument("--rivals", type=Path, default=ROOT / ".deps", help="where they are")
+    parser.add_argument("--plot", type=Path, help="a picture to save the speed-ups in")
+    args = parser.parse_args()
+    cpus = one_cpu_per_core()
+    if not 2 <= args.np <= len(cpus):
+        parser.error(f"--np is {args.np}, but it takes from 2 ranks to one per core ({len(cpus)})")
+    if min(args.rounds, *args.sizes) < 1:
+        parser.error("--rounds and --sizes take positive numbers")
+    wanted = (row.cell(size) for row in rows if row.operation in args.operations for size in args.sizes)
+    cells = list(dict.fromkeys(filter(None, wanted)))
+
+    with tempfile.TemporaryDirectory() as folder:
+        others = rivals(args.rivals.resolve(), Path(folder))
+        field = [Contestant(OURS, ""), *others]
+        try:
+            report = Report(race(field, args.driver, cells, cpus[: args.np], args.rounds))
+        except RaceError as error:
+            sys.exit(f"race: {error}")
+    names = ", ".join(f"{rival.name} {rival.version}" for rival in others) or "nobody"
+    title = f"{args.np} ranks against {names}"
+    tables = (
+        report.speed_ups(with_targets=args.np == 2),
+        report.times(),
+        report.multiples("Times float32", HALVES, RACED[0]),
+        report.multiples("Times a copy", RACED, COPY),
+    )
+    print(title, *tables, sep="\n\n")
+    if args.plot:
+        report.plot(args.plot, title)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+"""What is timed, and the targets that the times are held against."""
+
+from dataclasses import dataclass, replace
+
+KIB, MIB = 1 << 10, 1 << 20
+SIZES = (8, 4 * KIB, 64 * KIB, MIB, 16 * MIB, 128 * MIB)
+
+
+@dataclass(frozen=True)
+class Cell:
+    operation: str
+    # The size of a rank's larger buffer.
+    bytes: int
+    dtype: str = "float32"
+    is_shared: bool = False
+
+    @property
+    def calls(self) -> int:
+        return min(max(256 * MIB // self.bytes, 5), 2000)
+
+    def plain(self) -> "Cell":
+        """The cell in which the rivals do the same work."""
+        return replace(self, dtype="float32", is_shared=False)
+
+
+@dataclass(frozen=True)
+class Row:
+    """Cells that differ only in size."""
+
+    operation: str
+    dtype: str = "float32"
+    is_shared: bool = False
+    smallest: int = 0
+    # The least speed-up wanted with two ranks: in the geometric mean, and in the worst cell.
+    target: tuple[float, float] | None = None
+
+    @property
+    def title(self) -> str:
+        notes = [self.dtype] * (self.dtype != "float32") + ["shared"] * self.is_shared
+        return ", ".join([self.operation, *notes])
+
+    def cell(self, size: int) -> Cell | None:
+        if size < self.smallest:
+            return None
+        return Cell(self.operation, size, self.dtype, self.is_shared)
+
+
+RACED = (
+    Row("all_reduce", target=(1.8, 1.0)),
+    Row("all_reduce", is_shared=True, smallest=64 * KIB, target=(4.5, 3.0)),
+    Row("reduce_scatter", target=(1.3, 1.0)),
+    Row("reduce_scatter", is_shared=True, smallest=64 * KIB),
+    Row("all_gather", target=(1.1, 0.9)),
+    Row("all_gather", is_shared=True, smallest=64 * KIB),
+    Row("all_to_all", target=(1.1, 0.9)),
+    Row("broadcast", target=(1.1, 0.9)),
+    Row("send_recv", target=(1.1, 0.9)),
+)
+HALVES = (Row("all_reduce", "bfloat16", smallest=MIB), Row("all_reduce", "float16", smallest=MIB))
+COPY = Row("copy", smallest=64 * KIB)

@@ -1,0 +1,98 @@
+"""The race's tables, in Markdown, and its plot."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from statistics import geometric_mean
+
+from .cells import COPY, HALVES, KIB, MIB, RACED, Cell, Row
+from .contestants import OURS
+
+# Microseconds, by cell and contestant.
+Times = Mapping[Cell, Mapping[str, float]]
+
+
+def _size(size: int) -> str:
+    unit, name = next(pair for pair in ((MIB, "MiB"), (KIB, "KiB"), (1, "B")) if size >= pair[0])
+    return f"{size / unit:g} {name}"
+
+
+def _time(microseconds: float) -> str:
+    return f"{microseconds:,.{2 if microseconds < 10 else 1 if microseconds < 100 else 0}f}"
+
+
+def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(row)} |" for row in (head, *rows)]
+    return "\n".join([lines[0], "|---|" + "--:|" * (len(head) - 1), *lines[1:]])
+
+
+class Report:
+    def __init__(self, times: Times) -> None:
+        self._times = times
+        self._sizes = sorted({cell.bytes for cell in times})
+
+    def _cells(self, row: Row) -> dict[int, Cell]:
+        cells = {size: row.cell(size) for size in self._sizes}
+        return {size: cell for size, cell in cells.items() if cell and cell in self._times}
+
+    def _line(self, title: str, texts: Mapping[int, str]) -> list[str]:
+        return [title, *(texts.get(size, "") for size in self._sizes)]
+
+    def _head(self, title: str) -> list[str]:
+        return [title, *map(_size, self._sizes)]
+
+    def _speed_ups(self, row: Row) -> dict[int, float]:
+        """Ours against the fastest rival of each cell."""
+        speed_ups = {}
+        for size, cell in self._cells(row).items():
+            rivals = [time for name, time in self._times[cell.plain()].items() if name != OURS]
+            if rivals:
+                speed_ups[size] = min(rivals) / self._times[cell][OURS]
+        return speed_ups
+
+    def speed_ups(self, with_targets: bool) -> str:
+        lines = []
+        for row in RACED:
+            if ratios := self._speed_ups(row):
+                mean, worst = geometric_mean(ratios.values()), min(ratios.values())
+                texts = {s: f"{r:.2f}" if r >= 1 else f"**{r:.2f}**" for s, r in ratios.items()}
+                target = ""
+                if with_targets and row.target:
+                    verdict = "met" if mean >= row.target[0] and worst >= row.target[1] else "missed"
+                    target = f"{row.target[0]}, {row.target[1]}: {verdict}"
+                lines.append([*self._line(row.title, texts), f"{mean:.2f}", target])
+        return _table([*self._head("Speed-up"), "Mean", "Target: mean, worst"], lines)
+
+    def times(self) -> str:
+        lines = []
+        for row in (*RACED, *HALVES, COPY):
+            cells = self._cells(row)
+            for name in next((self._times[cell] for cell in cells.values()), {}):
+                texts = {size: _time(self._times[cell][name]) for size, cell in cells.items()}
+                lines.append(self._line(row.title if row == COPY else f"{row.title}: {name}", texts))
+        return _table(self._head("µs"), lines)
+
+    def multiples(self, title: str, rows: Iterable[Row], base: Row) -> str:
+        """Our time in each of `rows`, divided by that in `base`."""
+        bases = {size: self._times[cell][OURS] for size, cell in self._cells(base).items()}
+        lines = []
+        for row in rows:
+            ours = {size: self._times[cell][OURS] for size, cell in self._cells(row).items()}
+            if texts := {size: f"{ours[size] / bases[size]:.2f}" for size in ours.keys() & bases}:
+                lines.append(self._line(row.title, texts))
+        return _table(self._head(title), lines)
+
+    def plot(self, path: Path, title: str) -> None:
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(8, 4), layout="constrained")
+        axes = figure.add_subplot(title=title, ylabel="Speed-up over the fastest rival")
+        for row in RACED:
+            if row.target and (ratios := self._speed_ups(row)):
+                places = [self._sizes.index(size) for size in ratios]
+                axes.plot(places, list(ratios.values()), marker="o", label=row.title)
+        axes.axhline(1, color="black", linewidth=0.8)
+        axes.set_yscale("log", base=2)
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.set_xticks(range(len(self._sizes)), [_size(size) for size in self._sizes])
+        figure.legend(loc="outside right center", frameon=False)
+        figure.savefig(path, dpi=100)
