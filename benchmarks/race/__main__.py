@@ -6,8 +6,8 @@ import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from statistics import median
 
 from .cells import COPY, HALVES, RACED, SIZES, Cell
 from .contestants import OURS, Contestant, RaceError, rivals
@@ -27,22 +27,22 @@ def one_cpu_per_core() -> list[int]:
 def race(
     field: list[Contestant], driver: Path, cells: Sequence[Cell], cpus: Sequence[int], rounds: int
 ) -> Times:
-    """Each contestant's median over the rounds.
+    """Each contestant's time in each round.
 
-    A round of one operation takes about a second, so all contestants meet the machine in the same
-    state. A different one starts each round.
+    Within a round they take turns at each cell, moments apart, so that all meet the machine in the
+    same state. A different one goes first in each round.
     """
-    samples: dict[Cell, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for number in range(rounds):
-        print(f"Round {number + 1} of {rounds}", file=sys.stderr)
-        first = number % len(field)
-        for operation in dict.fromkeys(cell.operation for cell in cells):
-            for contestant in field[first:] + field[:first]:
-                entered = [c for c in cells if c.operation == operation and contestant.enters(c)]
-                times = contestant.time(driver, entered, cpus) if entered else []
-                for cell, time in zip(entered, times, strict=True):
-                    samples[cell][contestant.name].append(time)
-    return {cell: {name: median(v) for name, v in of.items()} for cell, of in samples.items()}
+    times: dict[Cell, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    with ExitStack() as stack:
+        started = [stack.enter_context(contestant.start(driver, cpus)) for contestant in field]
+        for number in range(rounds):
+            print(f"Round {number + 1} of {rounds}", file=sys.stderr)
+            first = number % len(started)
+            for cell in sorted(cells, key=lambda cell: (cell.operation, cell.bytes)):
+                for ranks in started[first:] + started[:first]:
+                    if ranks.contestant.enters(cell):
+                        times[cell][ranks.contestant.name].append(ranks.time(cell))
+    return times
 
 
 def main() -> None:
@@ -50,7 +50,7 @@ def main() -> None:
     operations = list(dict.fromkeys(row.operation for row in rows))
     parser = argparse.ArgumentParser(prog="race", description=__doc__)
     parser.add_argument("--np", type=int, default=2, help="ranks, each on a core of its own")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--operations", nargs="+", choices=operations, default=operations)
     parser.add_argument("--sizes", nargs="+", type=int, default=SIZES, help="in bytes")
     parser.add_argument("--driver", type=Path, default=ROOT / "target/release/race")

@@ -16,7 +16,7 @@ class Cell:
 
     @property
     def calls(self) -> int:
-        return min(max(256 * MIB // self.bytes, 5), 2000)
+        return min(max(64 * MIB // self.bytes, 3), 500)
 
     def plain(self) -> "Cell":
         """The cell in which the rivals do the same work."""

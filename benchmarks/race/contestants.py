@@ -3,9 +3,11 @@
 import json
 import os
 import re
+import socket
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -13,6 +15,8 @@ from .cells import Cell
 
 OURS = "ucc_rs"
 PEERS = Path(__file__).parent / "peers"
+# Seconds for a start, or for one cell.
+PATIENCE = 60
 
 
 class RaceError(Exception):
@@ -36,35 +40,61 @@ class Contestant:
             ("copy",) if self.has_send_recv else ("copy", "send_recv")
         )
 
-    def time(self, driver: Path, cells: Sequence[Cell], cpus: Sequence[int]) -> list[float]:
-        """Runs one round, and returns each cell's time in microseconds."""
-        heat = {
-            "peer": self.adapter and str(self.adapter),
-            "cpus": cpus,
-            "cells": [asdict(cell) | {"calls": cell.calls} for cell in cells],
-        }
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "heat.json").write_text(json.dumps(heat))
-            self._run([str(driver), folder], len(cpus))
-            return [time / 1000 for time in json.loads(Path(folder, "times.json").read_text())]
-
-    def _run(self, program: list[str], ranks: int) -> None:
-        command = [*self.launcher, str(ranks), *program] if self.launcher else program
-        running = {}
-        try:
-            for rank in range(1 if self.launcher else ranks):
+    @contextmanager
+    def start(self, driver: Path, cpus: Sequence[int]) -> Iterator["Ranks"]:
+        """The ranks, which sleep between cells and end when their sockets close."""
+        with ExitStack() as stack:
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+            listener.bind(f"{folder}/socket")
+            listener.listen()
+            listener.settimeout(PATIENCE)
+            adapter = [str(self.adapter)] if self.adapter else []
+            command = [str(driver), folder, ",".join(map(str, cpus)), *adapter]
+            if self.launcher:
+                command = [*self.launcher, str(len(cpus)), *command]
+            for rank in range(1 if self.launcher else len(cpus)):
                 environment = {**os.environ, **self.environment, "RANK": str(rank)}
-                process = subprocess.Popen(command, env=environment)
-                running[process.pid] = process
-            # The other ranks would spin for ever after one has failed.
-            while running:
-                ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
-                if ended and (status := running.pop(ended.si_pid).wait()):
-                    raise RaceError(f"{self.name} ended with the status {status}")
-        finally:
-            for process in running.values():
-                process.terminate()
-                process.wait()
+                process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL)
+                stack.callback(_end, process)
+            lines = []
+            for _ in cpus:
+                try:
+                    connection = stack.enter_context(listener.accept()[0])
+                except TimeoutError:
+                    raise RaceError(f"the ranks of {self.name} did not start") from None
+                connection.settimeout(PATIENCE)
+                lines.append(stack.enter_context(connection.makefile("rwb", buffering=0)))
+            ranks = Ranks(self, lines)
+            ranks.answer()
+            yield ranks
+
+
+@dataclass(frozen=True)
+class Ranks:
+    contestant: Contestant
+    lines: Sequence[socket.SocketIO]
+
+    def time(self, cell: Cell) -> float:
+        """The median of the slowest rank, in microseconds."""
+        for line in self.lines:
+            line.write(json.dumps(asdict(cell) | {"calls": cell.calls}).encode() + b"\n")
+        return self.answer() / 1000
+
+    def answer(self) -> int:
+        try:
+            return max(int(line.readline()) for line in self.lines)
+        except (OSError, ValueError):
+            raise RaceError(f"a rank of {self.contestant.name} failed or hangs") from None
+
+
+def _end(process: "subprocess.Popen[bytes]") -> None:
+    try:
+        process.wait(5)
+    except subprocess.TimeoutExpired:
+        # The other ranks spin for ever after one has failed.
+        process.terminate()
+        process.wait()
 
 
 def _build(source: str, library: str, prefix: Path, folder: Path) -> Path:

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 from .cells import COPY, HALVES, KIB, MIB, RACED, Cell, Row
 from .contestants import OURS
 
-# Microseconds, by cell and contestant.
-Times = Mapping[Cell, Mapping[str, float]]
+# Microseconds, by cell, contestant and round.
+Times = Mapping[Cell, Mapping[str, Sequence[float]]]
 
 
 def _size(size: int) -> str:
@@ -18,6 +18,11 @@ def _size(size: int) -> str:
 
 def _time(microseconds: float) -> str:
     return f"{microseconds:,.{2 if microseconds < 10 else 1 if microseconds < 100 else 0}f}"
+
+
+def _ratio(above: Sequence[float], below: Sequence[float]) -> float:
+    """Compares round by round, since the machine's speed differs between rounds."""
+    return median(a / b for a, b in zip(above, below, strict=True))
 
 
 def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -46,7 +51,7 @@ class Report:
         for size, cell in self._cells(row).items():
             rivals = [time for name, time in self._times[cell.plain()].items() if name != OURS]
             if rivals:
-                speed_ups[size] = min(rivals) / self._times[cell][OURS]
+                speed_ups[size] = min(_ratio(rival, self._times[cell][OURS]) for rival in rivals)
         return speed_ups
 
     def speed_ups(self, with_targets: bool) -> str:
@@ -67,7 +72,7 @@ class Report:
         for row in (*RACED, *HALVES, COPY):
             cells = self._cells(row)
             for name in next((self._times[cell] for cell in cells.values()), {}):
-                texts = {size: _time(self._times[cell][name]) for size, cell in cells.items()}
+                texts = {size: _time(median(self._times[cell][name])) for size, cell in cells.items()}
                 lines.append(self._line(row.title if row == COPY else f"{row.title}: {name}", texts))
         return _table(self._head("µs"), lines)
 
@@ -77,8 +82,9 @@ class Report:
         lines = []
         for row in rows:
             ours = {size: self._times[cell][OURS] for size, cell in self._cells(row).items()}
-            if texts := {size: f"{ours[size] / bases[size]:.2f}" for size in ours.keys() & bases}:
-                lines.append(self._line(row.title, texts))
+            ratios = {size: _ratio(ours[size], bases[size]) for size in ours.keys() & bases}
+            if ratios:
+                lines.append(self._line(row.title, {s: f"{r:.2f}" for s, r in ratios.items()}))
         return _table(self._head(title), lines)
 
     def plot(self, path: Path, title: str) -> None:

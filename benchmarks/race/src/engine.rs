@@ -1,4 +1,4 @@
-//! Our engine, through the calls that the PyTorch backend makes.
+//! Our engine, through its blocking calls.
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use ucc_rs::{
-    Buffer, Buffers, Collective, DType, Mode, Outcome, Owner, Plan, ReduceOp, Step, Store, Team,
+    Buffer, Buffers, Collective, DType, ReduceOp, Step, Store, Team,
     TeamSpec,
 };
 
@@ -51,25 +51,6 @@ impl Store for Folder<'_> {
     }
 }
 
-/// Stands for a call whose caller keeps the buffers until it has ended.
-struct Borrowed;
-
-impl Owner for Borrowed {
-    fn end(self: Box<Self>, _: &Outcome) {}
-}
-
-struct OneStep(Option<Step>);
-
-impl Owner for OneStep {
-    fn end(self: Box<Self>, _: &Outcome) {}
-}
-
-impl Plan for OneStep {
-    fn next_step(&mut self) -> std::result::Result<Step, String> {
-        self.0.take().ok_or_else(|| "the call has one step".to_owned())
-    }
-}
-
 impl Engine {
     pub fn open(folder: &Path, &Track { rank, size, .. }: &Track) -> Result<Self> {
         let spec = TeamSpec {
@@ -101,34 +82,22 @@ impl Contestant for Engine {
             Float::Bfloat16 => DType::BF16,
             Float::Float16 => DType::F16,
         };
-        let post = |collective| {
-            let plan = Box::new(OneStep(Some(Step::new(collective, dtype))));
-            team.post("call", plan, None, Mode::Blocking)
-        };
+        let run = |collective| Ok(team.run("call", &Step::new(collective, dtype))?);
         let (data, op) = (whole(input), ReduceOp::Sum);
-        let request = match cell.operation {
-            Operation::AllReduce => post(Collective::AllReduce { input: data, output: data, op }),
+        match cell.operation {
+            Operation::AllReduce => run(Collective::AllReduce { input: data, output: data, op }),
             Operation::ReduceScatter => {
-                post(Collective::ReduceScatter { inputs: cut(input), output: whole(output), op })
+                run(Collective::ReduceScatter { inputs: cut(input), output: whole(output), op })
             }
-            Operation::AllGather => post(Collective::AllGather { input: data, outputs: cut(output) }),
+            Operation::AllGather => run(Collective::AllGather { input: data, outputs: cut(output) }),
             Operation::AllToAll => {
-                post(Collective::AllToAll { inputs: cut(input), outputs: cut(output) })
+                run(Collective::AllToAll { inputs: cut(input), outputs: cut(output) })
             }
-            Operation::Broadcast => post(Collective::Broadcast { data, root: 0 }),
-            Operation::SendRecv if rank ^ 1 >= *size => return Ok(()),
-            Operation::SendRecv if rank % 2 == 0 => {
-                team.send(data, rank + 1, 0, Box::new(Borrowed), Mode::Blocking)
-            }
-            Operation::SendRecv => {
-                team.recv(data, Some(rank - 1), 0, Box::new(Borrowed), Mode::Blocking)
-            }
+            Operation::Broadcast => run(Collective::Broadcast { data, root: 0 }),
+            Operation::SendRecv if rank ^ 1 >= *size => Ok(()),
+            Operation::SendRecv if rank % 2 == 0 => Ok(team.run_send(data, rank + 1, 0)?),
+            Operation::SendRecv => Ok(team.run_recv(data, Some(rank - 1), 0).map(drop)?),
             Operation::Copy => unreachable!("a copy needs no library"),
-        };
-        while !request.wait(TIMEOUT) {}
-        match request.outcome() {
-            Some(Err(error)) => Err(error.clone().into()),
-            _ => Ok(()),
         }
     }
 }

@@ -1,6 +1,7 @@
-//! One rank of one contestant, for one round. Every library is timed by the loop in this file.
+//! One rank of one contestant. Every library is timed by the loop in this file.
 //!
-//! The only argument is a folder that holds `heat.json`. Rank 0 writes `times.json` there.
+//! The arguments are a folder, each rank's CPU, and a rival's adapter unless our engine runs. Cells
+//! come as lines of JSON from the folder's `socket`, and each is answered with its time.
 
 mod cell;
 mod engine;
@@ -8,28 +9,19 @@ mod memory;
 mod peer;
 mod track;
 
-use std::path::{Path, PathBuf};
+use std::env;
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::time::Instant;
-use std::{env, fs};
 
 use rustix::thread::{CpuSet, sched_setaffinity};
-use serde::Deserialize;
 
 use cell::{Cell, Operation};
 use memory::Memory;
 use track::Track;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
-
-/// What to time.
-#[derive(Deserialize)]
-struct Heat {
-    /// A rival's adapter, or none for our engine.
-    peer: Option<PathBuf>,
-    /// One for each rank.
-    cpus: Vec<usize>,
-    cells: Vec<Cell>,
-}
 
 /// A library in the race.
 trait Contestant {
@@ -38,25 +30,27 @@ trait Contestant {
 }
 
 fn main() -> Result<()> {
-    let folder = PathBuf::from(env::args_os().nth(1).ok_or("run this through `make bench`")?);
-    let heat: Heat = serde_json::from_slice(&fs::read(folder.join("heat.json"))?)?;
+    let arguments = Vec::from_iter(env::args().skip(1));
+    let [folder, cpus, adapter @ ..] = &arguments[..] else {
+        return Err("run this through `make bench`".into());
+    };
+    let (folder, cpus) = (Path::new(folder), Vec::from_iter(cpus.split(',')));
     let rank = ["OMPI_COMM_WORLD_RANK", "PMI_RANK", "RANK"].iter().find_map(|n| env::var(n).ok());
     let rank: usize = rank.ok_or("no launcher has given this process a rank")?.parse()?;
     let mut cpu = CpuSet::new();
-    cpu.set(heat.cpus[rank]);
+    cpu.set(cpus[rank].parse()?);
     sched_setaffinity(None, &cpu)?;
-    race(&heat, &folder, &Track::open(&folder.join("track"), rank, heat.cpus.len())?)
-}
 
-fn race(heat: &Heat, folder: &Path, track: &Track) -> Result<()> {
-    let contestant: Box<dyn Contestant> = match &heat.peer {
-        Some(adapter) => Box::new(peer::Peer::open(adapter, track)?),
-        None => Box::new(engine::Engine::open(folder, track)?),
+    let socket = UnixStream::connect(folder.join("socket"))?;
+    let track = Track::open(&folder.join("track"), rank, cpus.len())?;
+    let contestant: Box<dyn Contestant> = match adapter {
+        [adapter] => Box::new(peer::Peer::open(Path::new(adapter), &track)?),
+        _ => Box::new(engine::Engine::open(folder, &track)?),
     };
-    let medians = heat.cells.iter().map(|cell| time(&*contestant, cell, track));
-    let medians = medians.collect::<Result<Vec<u64>>>()?;
-    if track.rank == 0 {
-        fs::write(folder.join("times.json"), serde_json::to_vec(&medians)?)?;
+    writeln!(&socket, "0")?;
+    for line in BufReader::new(&socket).lines() {
+        let median = time(&*contestant, &serde_json::from_str(&line?)?, &track)?;
+        (&socket).write_all(format!("{median}\n").as_bytes())?;
     }
     Ok(())
 }

@@ -4,8 +4,8 @@ use std::ptr::{self, NonNull};
 
 use smallvec::SmallVec;
 
+use crate::copy;
 use crate::reduce::Kernel;
-use crate::streaming;
 
 /// Copies into a buffer of this size or more go past the cache. They would be faster for smaller
 /// ones too, but whoever uses the result next would then have to fetch it from memory.
@@ -83,6 +83,20 @@ impl Buffer {
         Self { is_huge: false, ..self }
     }
 
+    /// The same bytes, which long copies write past the cache however small the buffer is.
+    pub(crate) fn past_cache(self) -> Self {
+        Self { is_huge: true, ..self }
+    }
+
+    /// Starts to fetch the first cache line for writing, away from whoever read it last.
+    pub(crate) fn expect_write(self) {
+        // SAFETY: a prefetch neither faults nor changes memory.
+        #[cfg(target_arch = "x86_64")]
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) self.start, options(nostack, preserves_flags));
+        }
+    }
+
     /// The `len` bytes from `offset`, all of which must exist.
     pub(crate) fn part(self, offset: usize, len: usize) -> Self {
         assert!(offset <= self.len && len <= self.len - offset, "a part lies outside its buffer");
@@ -106,13 +120,16 @@ impl Buffer {
     }
 
     /// Fills this buffer from the start of `source`.
+    #[inline]
     pub(crate) fn copy_from(self, source: Self) {
         let source = source.part(0, self.len);
         let distance = self.start.addr().abs_diff(source.start.addr());
-        if self.is_huge && self.len >= SHORTEST_STREAM && distance >= self.len {
+        if self.len >= copy::SHORTEST && distance >= self.len {
+            let is_streamed = self.is_huge && self.len >= SHORTEST_STREAM;
+            let copy = if is_streamed { copy::streaming } else { copy::cached };
             // SAFETY: both hold `len` valid bytes by the contract of `host`, and lie apart.
-            unsafe { streaming::copy(source.start, self.start, self.len) }
-        } else if distance != 0 {
+            unsafe { copy(source.start, self.start, self.len) }
+        } else if distance != 0 && self.len != 0 {
             // SAFETY: both hold `len` valid bytes by the contract of `host`.
             unsafe { ptr::copy(source.start, self.start, self.len) }
         }
@@ -139,6 +156,7 @@ impl Buffer {
 
     /// Fills this buffer, and `copy` if given, with the reduction of `inputs` in their order.
     /// Either may be exactly one of the inputs.
+    #[inline]
     pub(crate) fn reduce(
         self,
         kernel: Kernel,
@@ -148,12 +166,12 @@ impl Buffer {
         if self.is_empty() {
             return;
         }
-        let inputs: SmallVec<[*const u8; 16]> =
-            inputs.map(|input| input.part(0, self.len).start.cast_const()).collect();
-        assert!(!inputs.is_empty() && self.len.is_multiple_of(kernel.element_size()));
+        let mut starts = SmallVec::<[*const u8; 16]>::new();
+        inputs.for_each(|input| starts.push(input.part(0, self.len).start));
+        assert!(!starts.is_empty() && self.len.is_multiple_of(kernel.element_size()));
         let copy = copy.map(|copy| copy.part(0, self.len).start);
         // SAFETY: every pointer has `len` valid bytes, which is a whole number of elements.
-        unsafe { kernel.run(self.start, copy, &inputs, self.len) }
+        unsafe { kernel.run(self.start, copy, &starts, self.len) }
     }
 }
 

@@ -4,6 +4,7 @@
 //! takes at least one, because the first carries the signature.
 
 mod all_to_all;
+mod broadcast;
 mod on_loans;
 mod reduce_scatter;
 mod reduce_sliced;
@@ -42,6 +43,9 @@ pub(crate) trait Rounds {
     /// except that between two ranks, each byte of it may overwrite that byte of the peer's inbox.
     fn outbox(&mut self, bytes: usize) -> Buffer;
 
+    /// Takes the next round's outbox and fills it, where no data comes the other way.
+    fn fill_one_way(&mut self, data: Buffer);
+
     /// Ends this rank's use of the inboxes, and publishes its outbox (empty, if none was taken).
     fn publish(&mut self, has_more: bool);
 
@@ -60,10 +64,7 @@ pub(crate) async fn run(rounds: &mut impl Rounds, step: &Step) -> Agreed {
     let kernel = |op| Kernel::new(step.dtype, op, size).expect("the step was checked");
     match step.collective {
         Collective::Barrier => barrier(rounds).await,
-        Collective::Broadcast { data, root } => {
-            let sink = |peer| if peer == root { data } else { Buffer::EMPTY };
-            share(rounds, only(root, data), sink).await
-        }
+        Collective::Broadcast { data, root } => broadcast::broadcast(rounds, data, root).await,
         Collective::AllReduce { input, output, op } => {
             reduce(rounds, input, output, kernel(op)).await
         }
@@ -114,7 +115,7 @@ pub(crate) async fn reduce_to(
 
 /// Reduces the inputs into the output of each rank whose output is not empty.
 async fn reduce(rounds: &mut impl Rounds, input: Buffer, output: Buffer, kernel: Kernel) -> Agreed {
-    if slices_win(input.len(), rounds.size(), rounds.is_crowded()) {
+    if slices_win(input.len(), rounds.size(), rounds.is_crowded()) || input.len() >= crate::knob(0) {
         reduce_sliced::reduce_sliced(rounds, input, output, kernel).await
     } else {
         reduce_whole::reduce_whole(rounds, input, output, kernel).await

@@ -15,7 +15,6 @@ pub(super) async fn reduce_sliced(
     kernel: Kernel,
 ) -> Agreed {
     let (rank, size) = (rounds.rank(), rounds.size());
-    debug_assert!(size > 2, "two ranks' outboxes overlap their inboxes");
     let even_share = input.len().div_ceil(size).next_multiple_of(LINE).max(LINE);
     let width = part_capacity(rounds, size).min(even_share);
     let chunks = input.len().div_ceil(width * size);

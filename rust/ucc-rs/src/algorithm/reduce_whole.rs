@@ -21,23 +21,23 @@ pub(super) async fn reduce_whole(
     let (rank, size, chunk) = (rounds.rank(), rounds.size(), part_capacity(rounds, 1));
     let first = input.window(0, chunk);
     rounds.outbox(first.len()).copy_from(first);
-    for offset in (0..input.len().max(1)).step_by(chunk) {
+    let mut offset = 0;
+    loop {
         rounds.publish(false);
         rounds.collect().await?;
         let (piece, next) = (input.window(offset, chunk), input.window(offset + chunk, chunk));
-        let terms = Buffers::from_iter(
-            (0..size).map(|peer| if peer == rank { piece } else { rounds.inbox(peer) }),
-        );
-        let (sum, outbox) = (output.window(offset, chunk), rounds.outbox(next.len()));
-        let block = if next.is_empty() { chunk } else { BLOCK };
-        for at in (0..piece.len()).step_by(block) {
-            sum.window(at, block).reduce(
-                kernel,
-                None,
-                terms.iter().map(|term| term.window(at, block)),
-            );
-            outbox.window(at, block).copy_from(next.window(at, block));
+        let terms = (0..size).map(|peer| if peer == rank { piece } else { rounds.inbox(peer) });
+        if next.is_empty() {
+            output.window(offset, chunk).reduce(kernel, None, terms);
+            return Ok(());
         }
+        let terms = Buffers::from_iter(terms);
+        let (sum, outbox) = (output.window(offset, chunk), rounds.outbox(next.len()));
+        for at in (0..piece.len()).step_by(BLOCK) {
+            let block = |buffer: &Buffer| buffer.window(at, BLOCK);
+            block(&sum).reduce(kernel, None, terms.iter().map(block));
+            block(&outbox).copy_from(block(&next));
+        }
+        offset += chunk;
     }
-    Ok(())
 }

@@ -1,4 +1,4 @@
-//! Broadcast, gather and all-gather: each rank publishes one buffer, and reads those it wants.
+//! Gather and all-gather: each rank publishes one buffer, and reads those it wants.
 //!
 //! One round per outbox of the longest buffer. A byte is copied in once, and out once per reader.
 

@@ -37,12 +37,17 @@ impl Channels {
         Self { rank, hosts, rings: Rings::new(host), remote }
     }
 
+    /// The number that the rings know `peer` by, if it is on this host.
+    pub(super) fn place_of(&self, peer: usize) -> Option<usize> {
+        self.hosts.place_beside(self.rank, peer)
+    }
+
     pub(super) fn is_local(&self, peer: usize) -> bool {
-        self.hosts.place_beside(self.rank, peer).is_some()
+        self.place_of(peer).is_some()
     }
 
     pub(super) fn piece(&self, peer: usize) -> usize {
-        if self.is_local(peer) { LOCAL_PIECE } else { REMOTE_PIECE }
+        if self.is_local(peer) { crate::knob(4) } else { REMOTE_PIECE }
     }
 
     pub(super) fn set_bell(&mut self, wanted: bool) {

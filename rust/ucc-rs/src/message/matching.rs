@@ -36,6 +36,10 @@ impl Matching {
         self.pairs.entry(peer).or_default()
     }
 
+    pub(super) fn has_arrivals(&self) -> bool {
+        !self.arrivals.is_empty()
+    }
+
     pub(super) fn post_receive(&mut self, receive: Transfer, health: &Health) {
         let found = self.arrivals.iter().position(|a| receive.wants(a.sender, a.tag));
         let Some(Arrival { sender, content, .. }) = found.and_then(|at| self.arrivals.remove(at))

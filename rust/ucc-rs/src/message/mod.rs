@@ -4,6 +4,7 @@
 //! Any other is offered by a header, and its data moves only when a receive has accepted it. So a
 //! channel never holds a frame that its reader cannot take, and no message blocks another.
 
+mod at_once;
 mod channels;
 mod frame;
 #[cfg(all(test, not(loom)))]
@@ -18,6 +19,7 @@ use std::time::{Duration, Instant};
 
 use channels::Channels;
 use matching::Matching;
+use pair::Pair;
 pub(crate) use transfer::Transfer;
 
 use crate::context::Pending;
@@ -38,7 +40,7 @@ pub(crate) struct Messages {
     matching: Matching,
     timeouts_checked: Instant,
     pub(crate) posted: u64,
-    pub(crate) last_call: Option<(Instant, Call)>,
+    pub(crate) last_call: Option<Call>,
     shm_meter: Arc<Meter>,
 }
 
@@ -64,7 +66,8 @@ impl Messages {
             let message = format!("the peer is {peer}, but the ranks are 0 to {}.", size - 1);
             return transfer.fail(&self.health, &Error::new(ErrorKind::Invalid, message));
         }
-        self.last_call = Some((transfer.since, transfer.call));
+        self.last_call = Some(transfer.call);
+        self.health.note_call(true);
         if let Some(channels) = &self.channels {
             transfer.peer().inspect(|&peer| channels.watch(peer));
             if transfer
@@ -190,8 +193,8 @@ impl Driver for Messages {
     }
 
     fn is_idle(&self) -> bool {
-        self.transfers().next().is_none()
-            && self.matching.pairs.values().all(|pair| pair.replies.is_empty())
+        let Matching { receives, pairs, .. } = &self.matching;
+        self.unready.is_empty() && receives.is_empty() && pairs.values().all(Pair::is_idle)
     }
 
     /// An eager sender does not wait for its receive. A blocking `recv` is posted just like an

@@ -51,12 +51,10 @@ pub(super) struct Pair {
 
 impl Pair {
     pub(super) fn transfers(&self) -> impl Iterator<Item = &Transfer> {
-        self.live_transfers().chain(self.declined.iter().map(|(_, send)| send))
-    }
-
-    fn live_transfers(&self) -> impl Iterator<Item = &Transfer> {
         let sends = self.unannounced.iter().chain(self.offered.values()).chain(&self.outgoing);
-        sends.chain(self.written.iter().map(|(_, send)| send)).chain(&self.incoming)
+        let written = self.written.iter().map(|(_, send)| send);
+        let declined = self.declined.iter().map(|(_, send)| send);
+        sends.chain(written).chain(&self.incoming).chain(declined)
     }
 
     pub(super) fn into_transfers(self) -> impl Iterator<Item = Transfer> {
@@ -68,7 +66,23 @@ impl Pair {
 
     /// Whether a call depends on the peer.
     pub(super) fn has_transfers(&self) -> bool {
-        self.live_transfers().next().is_some()
+        let queues = [&self.unannounced, &self.outgoing, &self.incoming];
+        !(queues.iter().all(|queue| queue.is_empty())
+            && self.offered.is_empty()
+            && self.written.is_empty())
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        !self.has_transfers() && self.declined.is_empty() && self.replies.is_empty()
+    }
+
+    /// Whether a message of `len` bytes may go before its receive is posted.
+    pub(super) fn has_credit_for(&self, len: usize) -> bool {
+        len <= EAGER_LIMIT && self.credit_spent + cost(len) <= CREDIT + CREDIT_BATCH
+    }
+
+    pub(super) fn spend_credit(&mut self, len: usize) {
+        self.credit_spent += cost(len);
     }
 
     /// `None` if no such send was offered.
@@ -113,8 +127,7 @@ impl Pair {
         }
         while let Some(send) = self.unannounced.front() {
             let (tag, id, len) = (send.tag(), send.sequence(), send.data.len());
-            let is_eager =
-                len <= EAGER_LIMIT && self.credit_spent + cost(len) <= CREDIT + CREDIT_BATCH;
+            let is_eager = self.has_credit_for(len);
             let mark = match is_eager {
                 true => write(Frame::Eager { tag }, send.data)?,
                 false => write(Frame::Offer { tag, id, len: len as u64 }, Buffer::EMPTY)?,
@@ -125,7 +138,7 @@ impl Pair {
                 break;
             };
             if is_eager {
-                self.credit_spent += cost(len);
+                self.spend_credit(len);
                 self.written.push_back((mark, send));
             } else {
                 is_out_of_credit |= len <= EAGER_LIMIT;

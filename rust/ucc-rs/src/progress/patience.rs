@@ -22,6 +22,12 @@ impl Patience {
     /// For ranks that outnumber a CPU quota, where even a yielding loop spends the others' time.
     pub(crate) const RATIONED: Self = Self { spin: Duration::ZERO, linger: Duration::ZERO };
 
+    /// How often a call that holds its lane looks for its peers before it starts to watch a clock.
+    /// A look takes about 30 ns.
+    pub(crate) fn looks(self) -> u32 {
+        if self.spin.is_zero() { 1 } else { 512 }
+    }
+
     /// The background thread competes with the computation that it is meant to overlap.
     pub(crate) fn in_background(self) -> Self {
         Self { linger: self.spin * 2, spin: self.spin * 2 }

@@ -7,6 +7,7 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::Poll;
 
+use super::courier::Courier;
 use super::host::SLOT_HEADER;
 use super::{Host, Topic};
 use crate::Buffer;
@@ -51,11 +52,12 @@ pub(crate) struct Board {
     outbox_len: usize,
     /// The signature that the next round carries and checks.
     signature: Option<Signature>,
+    courier: Courier,
 }
 
 impl Board {
     pub(crate) fn new(host: Arc<Host>) -> Self {
-        Self { host, round: 0, outbox_len: 0, signature: None }
+        Self { host, round: 0, outbox_len: 0, signature: None, courier: Courier::default() }
     }
 
     /// Starts a step.
@@ -93,10 +95,12 @@ impl Board {
         self.host.layout.slot(round as usize % 2)
     }
 
+    #[inline]
     fn stamp(&self, rank: usize) -> Stamp {
         Stamp::unpack(self.host.segment(rank).flag(self.slot(self.round)).read())
     }
 
+    #[inline]
     fn payload(&self, rank: usize, round: u32, len: usize) -> Buffer {
         assert!(len <= self.capacity());
         let (owner, at) = match self.size() {
@@ -151,6 +155,11 @@ impl Rounds for Board {
         self.payload(self.rank(), self.round.wrapping_add(1), bytes)
     }
 
+    fn fill_one_way(&mut self, data: Buffer) {
+        let outbox = self.outbox(data.len());
+        self.courier.copy(outbox, data);
+    }
+
     fn publish(&mut self, has_more: bool) {
         self.stamp_round(has_more, false);
     }
@@ -175,6 +184,8 @@ impl Rounds for Board {
             Poll::Ready(())
         })
         .await;
+        // Every rank has finished with the other slot, and the next round starts by writing there.
+        self.host.segment(self.rank()).buffer(self.slot(self.round.wrapping_add(1)), 8).expect_write();
         signature.map_or(Ok(()), |mine| self.compare(mine))?;
         if has_loan { Err(Disagreement::Lending) } else { Ok(has_more) }
     }

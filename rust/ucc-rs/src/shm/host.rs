@@ -17,7 +17,7 @@ const PAGE: usize = 64 << 10;
 pub(super) const SLOT_HEADER: usize = 64;
 
 /// The address space kept for each ring. Only what is used is ever allocated.
-pub(super) const RING_SPACE: usize = 512 << 10;
+pub(super) const RING_SPACE: usize = 4096 << 10;
 
 /// What a sleeping rank wants to be woken for.
 #[derive(Clone, Copy)]
@@ -39,7 +39,7 @@ impl Layout {
     pub(crate) fn new(size: usize, crowded: bool) -> Self {
         // With a core each, an outbox and a peer's should stay in L2 beside the user's chunk.
         // Where ranks take turns, a round costs context switches, so fewer and larger win.
-        let base = if crowded { 1 << 20 } else { size.min(4) * (64 << 10) };
+        let base = if crowded { 1 << 20 } else { size.min(4) * crate::knob(3) };
         Self { size, capacity: (size * (16 << 10)).clamp(base, 2 << 20), crowded }
     }
 

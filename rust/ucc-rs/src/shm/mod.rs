@@ -4,6 +4,7 @@
 //! segment's two slots through a [`Board`], and messages use its [`Rings`].
 
 mod board;
+mod courier;
 mod flag;
 mod host;
 mod ring;

@@ -5,6 +5,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use super::courier::Courier;
 use super::host::RING_SPACE;
 use super::{Host, Topic};
 use crate::{Buffer, Error};
@@ -37,6 +38,7 @@ struct Ends {
     /// How far the peer had read when last asked.
     freed: usize,
     read: usize,
+    courier: Courier,
 }
 
 pub(crate) struct Rings {
@@ -97,10 +99,11 @@ impl Rings {
         let frame = ring.part((tail - len) % ends.capacity, len);
         frame.write(&(payload.len() as u64).to_le_bytes());
         frame.part(HEADER_AT, FRAME_HEADER).write(&header);
-        frame.part(payload_at, payload.len()).copy_from(payload);
+        ends.courier.copy(frame.part(payload_at, payload.len()), payload);
         ends.written = tail;
         mine.flag(layout.ring_tail(peer)).publish(tail as u64);
         self.host.wake(Topic::Messages, [peer]);
+        ring.part(tail % ends.capacity, 0).expect_write();
         Ok(true)
     }
 
@@ -110,11 +113,25 @@ impl Rings {
         peer: usize,
         reader: impl FnOnce([u8; FRAME_HEADER], Buffer) -> T,
     ) -> Option<T> {
+        self.read_if(peer, |header, payload| Some(reader(header, payload)))
+    }
+
+    pub(crate) fn has_frame(&self, peer: usize) -> bool {
         let Host { rank, layout, .. } = *self.host;
-        let (theirs, read) = (self.host.segment(peer), &mut self.ends[peer].read);
-        if theirs.flag(layout.ring_tail(rank)).read() == *read as u64 {
+        self.host.segment(peer).flag(layout.ring_tail(rank)).read() != self.ends[peer].read as u64
+    }
+
+    /// As [`Rings::read`], but the frame stays if `reader` gives `None`.
+    pub(crate) fn read_if<T>(
+        &mut self,
+        peer: usize,
+        reader: impl FnOnce([u8; FRAME_HEADER], Buffer) -> Option<T>,
+    ) -> Option<T> {
+        if !self.has_frame(peer) {
             return None;
         }
+        let Host { rank, layout, .. } = *self.host;
+        let (theirs, read) = (self.host.segment(peer), &mut self.ends[peer].read);
         let capacity = theirs.flag(layout.ring_tail(rank) + 8).read() as usize;
         let ring = theirs.buffer(layout.ring(rank), capacity);
         let length_at = |read: usize| u64::from_le_bytes(ring.part(read % capacity, 8).read());
@@ -125,7 +142,7 @@ impl Rings {
         let (payload_at, len) = frame_shape(payload);
         let frame = ring.part(*read % capacity, len);
         let value =
-            reader(frame.part(HEADER_AT, FRAME_HEADER).read(), frame.part(payload_at, payload));
+            reader(frame.part(HEADER_AT, FRAME_HEADER).read(), frame.part(payload_at, payload))?;
         *read += len;
         self.host.segment(rank).flag(layout.ring_head(peer)).publish(*read as u64);
         self.host.wake(Topic::Messages, [peer]);
@@ -135,7 +152,7 @@ impl Rings {
     fn allocate(&mut self, peer: usize) -> Result<(), Error> {
         let Host { rank, layout, .. } = *self.host;
         let spent = ALLOCATED.load(Ordering::Relaxed);
-        let capacity = if spent + RING_SPACE <= BUDGET { RING_SPACE } else { SMALL_RING };
+        let capacity = if spent + RING_SPACE <= BUDGET { crate::knob(5) } else { SMALL_RING };
         let mine = self.host.segment(rank);
         mine.populate(layout.ring(peer), capacity)?;
         mine.flag(layout.ring_tail(peer) + 8).publish(capacity as u64);

@@ -41,9 +41,12 @@ impl Posted {
     }
 }
 
+/// What a step's task gives: the route back, and how the step went.
+pub(super) type Ended = (Route, Result<(), Error>);
+
 /// A step of the first call in the queue. It has the route, and gives it back when it ends.
 struct Running {
-    task: Task<(Route, Result<(), Error>)>,
+    task: Task<Ended>,
     is_last: bool,
     /// The first poll sends before it spends a system call on looking for what has come.
     has_started: bool,
@@ -62,7 +65,7 @@ pub(super) struct Collectives {
     queue: VecDeque<Posted>,
     poller: Poller,
     pub(super) posted: u64,
-    pub(super) last_call: Option<(Instant, Call)>,
+    pub(super) last_call: Option<Call>,
     /// `None` if no collective goes through shared memory.
     shm_meter: Option<Arc<Meter>>,
 }
@@ -101,11 +104,54 @@ impl Collectives {
         timeout: Duration,
         completion: Arc<Completion>,
     ) -> u64 {
+        let sequence = self.number(name);
+        self.queue.push_back(Posted { name, sequence, timeout, plan, completion });
+        sequence
+    }
+
+    fn number(&mut self, name: &'static str) -> u64 {
         self.posted += 1;
-        let posted = Posted { name, sequence: self.posted, timeout, plan, completion };
-        self.last_call = Some((Instant::now(), posted.call()));
-        self.queue.push_back(posted);
+        self.last_call = Some(Call::Collective { name, sequence: self.posted });
+        self.health.note_call(false);
         self.posted
+    }
+
+    /// Gives the caller the route and a sequence number, if a valid step can start at once on one
+    /// host. Before it unlocks the lane, the caller calls [`Self::end_skipped`] or [`Self::adopt`].
+    pub(super) fn skip_queue(&mut self, name: &'static str, step: &Step) -> Option<(Route, u64)> {
+        let roster = &self.health.roster;
+        let is_plain = self.is_idle()
+            && self.health.is_calm()
+            && step.remaining == 0
+            && step.check(roster.rank, roster.size()).is_ok();
+        let route = self.route.take_if(|route| is_plain && matches!(route, Route::OneHost(_)))?;
+        self.shm_meter.iter().for_each(|meter| meter.count(step.collective.bytes()));
+        Some((route, self.number(name)))
+    }
+
+    /// The call that skipped the queue has succeeded.
+    pub(super) fn end_skipped(&mut self, name: &'static str, route: Route) {
+        self.route = Some(route);
+        self.note_success(name, self.posted);
+    }
+
+    /// Takes over the call that skipped the queue.
+    pub(super) fn adopt(
+        &mut self,
+        name: &'static str,
+        plan: Box<dyn Plan>,
+        timeout: Duration,
+        completion: Arc<Completion>,
+        task: Task<Ended>,
+    ) {
+        let (sequence, plan) = (self.posted, Some(plan));
+        self.queue.push_back(Posted { name, sequence, timeout, plan, completion });
+        self.running = Some(Running { task, is_last: true, has_started: true, blocked_since: None });
+    }
+
+    fn note_success(&self, name: &'static str, sequence: u64) {
+        self.health.finished.store(sequence, Relaxed);
+        *self.health.last_agreed.lock() = Some(Call::Collective { name, sequence });
     }
 
     /// Queues the barrier that ends the forming. It is call 0, so that the user's count from 1.
@@ -162,8 +208,7 @@ impl Collectives {
     /// Ends the first call, all of whose steps have succeeded.
     fn complete(&mut self) {
         let Some(mut head) = self.queue.pop_front() else { return };
-        self.health.finished.store(head.sequence, Relaxed);
-        *self.health.last_agreed.lock() = Some(head.call());
+        self.note_success(head.name, head.sequence);
         let finished = head.plan.as_mut().map_or(Ok(()), |plan| plan.finish());
         let place = || self.health.roster.place(head.call());
         let outcome = finished.map_err(|reason| Error::new(ErrorKind::System, reason).at(place()));

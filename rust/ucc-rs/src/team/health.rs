@@ -1,6 +1,6 @@
 //! Whether a team can go on, and how a rank leaves it.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
@@ -38,6 +38,7 @@ pub(crate) struct Health {
     pub(super) finished: AtomicU64,
     /// The last collective that every member is known to have entered.
     pub(super) last_agreed: Mutex<Option<Call>>,
+    was_message: AtomicBool,
     roll_called: Mutex<Option<Instant>>,
     /// Counts the collectives that ran on shared tensors, with no staging copy.
     pub(super) loan_meter: Meter,
@@ -60,6 +61,7 @@ impl Health {
             trouble: Mutex::new(None),
             finished: AtomicU64::new(0),
             last_agreed: Mutex::new(None),
+            was_message: AtomicBool::new(false),
             roll_called: Mutex::new(None),
             loan_meter: Meter::default(),
         }
@@ -68,6 +70,20 @@ impl Health {
     /// Why the team cannot go on, if it cannot.
     pub(crate) fn failure(&self) -> Option<&Error> {
         self.failure.get()
+    }
+
+    /// Whether the team has not failed, and no member is known to have gone.
+    pub(crate) fn is_calm(&self) -> bool {
+        self.failure().is_none() && !self.mailbox.is_alarmed()
+    }
+
+    /// Notes which lane has the latest call, for the answer to a roll call.
+    pub(crate) fn note_call(&self, is_message: bool) {
+        self.was_message.store(is_message, Relaxed);
+    }
+
+    pub(super) fn was_last_call_a_message(&self) -> bool {
+        self.was_message.load(Relaxed)
     }
 
     /// Fails the team, unless an earlier cause has. Returns the first cause.

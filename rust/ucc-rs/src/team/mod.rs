@@ -2,6 +2,7 @@
 
 mod absence;
 mod blame;
+mod blocking;
 mod choice;
 mod collectives;
 mod contacts;
@@ -236,6 +237,7 @@ impl Team {
     }
 
     /// Whether a new call may go to its lane at all.
+    #[inline]
     fn admit(&self, name: &str) -> Result<(), Error> {
         if !self.generation.is_current() {
             Err(in_forked_child().at(name))
@@ -332,8 +334,9 @@ impl Client for Core {
             let collectives = self.collectives.lock();
             (collectives.posted, collectives.last_call)
         };
-        let last = collective.into_iter().chain(self.messages.lock().last_call).max_by_key(|c| c.0);
-        let last_call = last.map(|(_, call)| self.health.roster.short(call));
+        let message = self.messages.lock().last_call;
+        let last = if self.health.was_last_call_a_message() { message } else { collective };
+        let last_call = last.map(|call| self.health.roster.short(call));
         if asker < self.health.roster.size() {
             self.health
                 .contacts

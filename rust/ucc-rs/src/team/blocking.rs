@@ -1,0 +1,112 @@
+//! Calls that return when they have ended.
+//!
+//! Most short ones end within a microsecond, which is about what a request, its queue and its
+//! clocks cost. So a call that finds its lane idle starts on the caller's stack, and joins the
+//! queue only if its peers keep it waiting.
+
+use std::future::{Future, ready};
+use std::hint::spin_loop;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use super::Team;
+use super::collectives::Ended;
+use crate::progress::{Completion, Task};
+use crate::{Buffer, Error, Mode, Outcome, Owner, Plan, Request, Step};
+
+/// The plan of a call whose caller keeps the memory, and has given its step, if any.
+struct Waited(Option<Step>);
+
+impl Owner for Waited {
+    fn end(self: Box<Self>, _: &Outcome) {}
+}
+
+impl Plan for Waited {
+    fn next_step(&mut self) -> Result<Step, String> {
+        self.0.take().ok_or_else(|| "a blocking call has one step.".to_owned())
+    }
+}
+
+fn finish(request: Request) -> Outcome {
+    loop {
+        if let Some(outcome) = request.outcome() {
+            return outcome.clone();
+        }
+        request.wait(Duration::MAX);
+    }
+}
+
+impl Team {
+    /// Runs a collective of one step, which errors will call `name`, after those posted before it.
+    pub fn run(&self, name: &'static str, step: &Step) -> Result<(), Error> {
+        self.admit(name)?;
+        let (lane, health) = (&self.core.collectives, &*self.core.health);
+        let mut driver = lane.lock();
+        let Some((mut route, sequence)) = driver.skip_queue(name, step) else {
+            drop(driver);
+            let plan = Box::new(Waited(Some(step.clone())));
+            return finish(self.post(name, plan, None, Mode::Blocking)).map(drop);
+        };
+        let mut task = pin!(async move {
+            let result = route.run(health, Some(step), sequence).await;
+            (route, result)
+        });
+        let polled = catch_unwind(AssertUnwindSafe(|| {
+            let mut context = Context::from_waker(Waker::noop());
+            for _ in 0..lane.patience().looks() {
+                if let Poll::Ready(ended) = task.as_mut().poll(&mut context) {
+                    return Some(ended);
+                }
+                spin_loop();
+            }
+            None
+        }));
+        let rest: Task<Ended> = match polled {
+            Ok(Some((route, Ok(())))) => {
+                driver.end_skipped(name, route);
+                return Ok(());
+            }
+            // The lane knows how to fail a team.
+            Ok(Some(ended)) => Box::pin(ready(ended)),
+            Err(panic) => Box::pin(async { resume_unwind(panic) }),
+            Ok(None) => {
+                type Borrowed<'a> = Pin<Box<dyn Future<Output = Ended> + Send + 'a>>;
+                let rest: Borrowed<'_> = Box::pin(task.as_mut());
+                // SAFETY: only the lifetime changes. The lane drops the task under the same lock
+                // as it ends the call, and this function waits for that end and that lock.
+                unsafe { std::mem::transmute::<Borrowed<'_>, Task<Ended>>(rest) }
+            }
+        };
+        let (completion, timeout) = (Arc::<Completion>::default(), *self.timeout.lock());
+        driver.adopt(name, Box::new(Waited(None)), timeout, completion.clone(), rest);
+        drop(driver);
+        let outcome = finish(Request::new(lane.clone(), completion, sequence));
+        drop(lane.lock());
+        outcome.map(drop)
+    }
+
+    /// As [`Team::send`], and returns when `data` may be used again.
+    pub fn run_send(&self, data: Buffer, peer: usize, tag: u32) -> Result<(), Error> {
+        self.admit("send")?;
+        if self.core.messages.lock().send_at_once(data, peer, tag) {
+            return Ok(());
+        }
+        finish(self.send(data, peer, tag, Box::new(Waited(None)), Mode::Blocking)).map(drop)
+    }
+
+    /// As [`Team::recv`], and returns the sender's rank when `data` holds the message.
+    pub fn run_recv(&self, data: Buffer, peer: Option<usize>, tag: u32) -> Result<usize, Error> {
+        self.admit("recv")?;
+        let lane = &self.core.messages;
+        if let Some(peer) = peer
+            && lane.lock().receive_at_once(data, peer, tag, lane.patience().looks())
+        {
+            return Ok(peer);
+        }
+        let sender = finish(self.recv(data, peer, tag, Box::new(Waited(None)), Mode::Blocking))?;
+        Ok(sender.expect("a receive that succeeds has a sender"))
+    }
+}
