@@ -44,6 +44,7 @@ set(cold_sources
     src/interpreter.cpp
     src/life_cycle.cpp
     src/profiling.cpp
+    src/shared_tensors.cpp
     src/sparse_plan.cpp
     src/store_caller.cpp)
 set_source_files_properties(${hot_sources} PROPERTIES UNITY_GROUP hot)
@@ -77,4 +78,4 @@ target_compile_options(
 # cached shim survives a moved environment.
 target_link_libraries(
   _shim PRIVATE bridge bridge_runtime "${NATIVE_LIBRARY}" "${TORCH_ROOT}/lib/libtorch_cpu.so"
-                "${TORCH_ROOT}/lib/libc10.so" -pthread)
+                "${TORCH_ROOT}/lib/libtorch_python.so" "${TORCH_ROOT}/lib/libc10.so" -pthread)

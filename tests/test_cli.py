@@ -177,14 +177,14 @@ def test_no_rank_outlives_a_stopped_bench(stop, tmp_path):
     assert bench.returncode in (128 + stop, -stop)
 
 
-def test_the_demo_trains_in_both_layouts_on_both_backends():
+def test_the_demo_trains_in_every_layout_on_both_backends():
     output = run(COMMAND, "demo").stdout
     first, last = map(float, re.search(r"falls from (\S+) to (\S+)\.\n", output).groups())
-    rows = re.findall(r"^(DDP|pipeline) +(\S+) +(\S+)", output, re.MULTILINE)
+    rows = re.findall(r"^(\w+(?:, shared)?) +(ucc_rs|gloo) +(\S+)", output, re.MULTILINE)
     assert last < first / 2
     assert {(layout, backend): float(loss) for layout, backend, loss in rows} == {
         (layout, backend): pytest.approx(last, abs=2e-4)
-        for layout in ("DDP", "pipeline")
+        for layout in ("DDP", "DDP, shared", "FSDP2, shared", "pipeline")
         for backend in ("ucc_rs", "gloo")
     }
     assert "gloo / ucc_rs" in output

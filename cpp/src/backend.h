@@ -74,6 +74,12 @@ class Backend final : public c10d::Backend {
   void startCoalescing() override;
   WorkPtr endCoalescing() override;
 
+  // shared_tensors.cpp
+
+  // The index does not tell the device's type. Tensors outside the CPU come from PyTorch.
+  bool supportsTensorAlloc(c10::DeviceIndex /*index*/) override { return true; }
+  at::Tensor allocateTensor(long size, at::TensorOptions options) override;
+
   // collectives.cpp
 
   WorkPtr barrier(const c10d::BarrierOptions& opts) override;

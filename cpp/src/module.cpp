@@ -4,6 +4,7 @@
 
 #include "backend.h"
 #include "lazy_views.h"
+#include "shared_tensors.h"
 
 namespace ucc_rs {
 namespace {
@@ -74,6 +75,12 @@ void bind(py::module_& module) {
       .def("perform_nocolor_split", [](const Backend& /*self*/, const py::object& /*device*/) {});
 
   module.def("create", &create, py::arg("opts"), py::arg("options"));
+  module.def(
+      "shared_like",
+      [](const at::Tensor& like) {
+        return shared_empty(like.sizes(), like.scalar_type(), Lifetime::kLasting);
+      },
+      py::call_guard<py::gil_scoped_release>());
   module.def("finalize", &Backend::finalize);
 }
 

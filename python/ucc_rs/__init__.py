@@ -8,8 +8,9 @@ import typing as _typing
 
 from . import _import_hook, _registration
 from ._describe import describe
+from ._empty import empty
 
-__all__ = ["Options", "describe"]
+__all__ = ["Options", "describe", "empty"]
 
 if _typing.TYPE_CHECKING:
     from ._shim import Options

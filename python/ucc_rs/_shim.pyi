@@ -1,5 +1,6 @@
 """The C++ shim, which `ucc_rs._loader` compiles and loads under this name."""
 
+from torch import Tensor
 from torch._C import _distributed_c10d as _c10d
 
 class Backend(_c10d.Backend):
@@ -12,5 +13,8 @@ class Options(_c10d.Backend.Options):
     def __init__(self, *, engine: str | None = None, deterministic: bool | None = None) -> None: ...
 
 def create(opts: _c10d._DistributedBackendOptions, options: Options | None) -> Backend: ...
+def shared_like(like: Tensor) -> Tensor:
+    """A shared tensor with the shape and dtype of `like`."""
+
 def finalize() -> None:
     """Finish or fail the calls of every live backend, and stop the callback threads."""

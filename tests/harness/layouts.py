@@ -3,6 +3,8 @@
 import numpy as np
 import torch
 
+import ucc_rs
+
 LAYOUTS = [
     "dense",
     "storage_offset",
@@ -46,7 +48,9 @@ class Watched:
         length = self._start + span * self._width + _GUARD_BYTES
         # PyTorch's own copies fault on a 16-byte element that is not aligned.
         skew = int(layout == "unaligned" and self._width < 16)
-        self._memory = np.full(length + skew, _GUARD, np.uint8)[skew:]
+        empty = ucc_rs.empty if layout == "shared" else torch.empty
+        self._memory = empty(length + skew, dtype=torch.uint8).numpy()[skew:]
+        self._memory.fill(_GUARD)
         self._write(self._memory, content)
         with torch.inference_mode(layout == "inference"):
             flat = torch.from_numpy(self._memory).view(content.dtype)

@@ -3,6 +3,7 @@
 pub use bridge::{DType, Failure, Kind, ReduceOp, Span, Spec, Status, Step};
 
 use crate::convert::{dtype_name, op_name, op_supports};
+use crate::shared::{allocate_shared, free_shared};
 use crate::team::{Request, Team, check_engine, form_team};
 
 // The contract of each unsafe function is stated where it is defined.
@@ -119,6 +120,8 @@ mod bridge {
         fn op_name(op: ReduceOp) -> &'static str;
         fn op_supports(op: ReduceOp, dtype: DType) -> bool;
         fn check_engine(name: &str) -> Result<()>;
+        fn allocate_shared(bytes: usize, is_transient: bool) -> *mut u8;
+        unsafe fn free_shared(data: *mut u8);
     }
 
     extern "Rust" {

@@ -18,7 +18,7 @@ pub struct Team {
 pub struct Request(Result<ucc_rs::Request, String>);
 
 /// Turns a panic into an error. Left to cxx, it would abort the process.
-fn contain<T>(body: impl FnOnce() -> T) -> Result<T, String> {
+pub fn contain<T>(body: impl FnOnce() -> T) -> Result<T, String> {
     panic::catch_unwind(AssertUnwindSafe(body)).map_err(|payload| {
         let text = payload.downcast_ref::<String>().map(String::as_str);
         let text = text.or_else(|| payload.downcast_ref::<&str>().copied());

@@ -1,4 +1,4 @@
-"""Train a small transformer on two ranks, with DDP and as a pipeline, on ucc_rs and on Gloo.
+"""Train a small transformer on two ranks, with DDP, FSDP2 and a pipeline, on ucc_rs and on Gloo.
 
 Each run's losses are checked against a single process. The step times and a short all_reduce
 table are printed side by side.

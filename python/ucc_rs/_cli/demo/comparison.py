@@ -15,11 +15,29 @@ from ..errors import CommandError
 from ..launch import Groups
 from ..lineup import Lineup
 from .model import make_batch, make_model
-from .training import Step, data_parallel, pipeline, single_process
+from .training import (
+    Step,
+    data_parallel,
+    data_parallel_shared,
+    fully_sharded_shared,
+    pipeline,
+    single_process,
+)
 
 RANKS = 2
 BACKENDS = (NAME, "gloo")
 
+_LAYOUTS = {
+    "DDP": data_parallel,
+    "DDP, shared": data_parallel_shared,
+    "FSDP2, shared": fully_sharded_shared,
+    "pipeline": pipeline,
+}
+_SWITCHES = """\
+"shared" keeps the buffers in shared tensors, which ucc_rs reduces with no staging copy:
+  DDP    export DDP_DISABLE_COMM_MEM=0
+  FSDP2  module.set_allocate_memory_from_process_group_for_comm(True)
+"""
 _STEPS = 20
 # Splitting a batch changes the order of float32 sums, and with it the last digits of the loss.
 _TOLERANCE = 1e-4
@@ -33,16 +51,17 @@ def compare(lineup: Lineup, groups: Groups) -> None:
     expected = torch.tensor([reference(make_batch(index)) for index in range(_STEPS)])
     report(f"In a single process, the loss falls from {expected[0]:.4f} to {expected[-1]:.4f}.\n")
 
-    report(f"{'':10}{'backend':8}{'last loss':>11}{'largest error':>15}{'step (ms)':>11}")
-    for layout, make_step in (("DDP", data_parallel), ("pipeline", pipeline)):
+    report(f"{'':15}{'backend':8}{'last loss':>11}{'largest error':>15}{'step (ms)':>11}")
+    for layout, make_step in _LAYOUTS.items():
         results = _train_in_turns([make_step(group) for _, group in groups], lineup)
         for (backend, _), (losses, seconds) in zip(groups, results, strict=True):
             error = float((losses - expected).abs().max())
-            report(f"{layout:10}{backend:8}{losses[-1]:11.4f}{error:15.1e}{seconds * 1e3:11.1f}")
+            report(f"{layout:15}{backend:8}{losses[-1]:11.4f}{error:15.1e}{seconds * 1e3:11.1f}")
             # Written so that NaN fails too.
             if not error <= _TOLERANCE:
                 raise CommandError(f"{layout} on {backend} strays from the single process's losses")
     report(f"On {RANKS} ranks, every loss is within {_TOLERANCE:.0e} of the single process's.\n")
+    report(_SWITCHES)
 
     cases = list_cases(["all_reduce"], ["float32"], _ALL_REDUCE_SIZES, RANKS)
     run_sweep(Sweep(RANKS, cases), lineup, groups)

@@ -1,10 +1,13 @@
-"""Three ways to train the same model, which must all give the same losses."""
+"""Several ways to train the same model, which must all give the same losses."""
 
+import os
 from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.nn.parallel import DistributedDataParallel
 
@@ -22,6 +25,20 @@ def single_process() -> Step:
 
 def data_parallel(group: dist.ProcessGroup) -> Step:
     model = DistributedDataParallel(make_model(), process_group=group)
+    return _on_slice(model, group.rank(), group.size())
+
+
+def data_parallel_shared(group: dist.ProcessGroup) -> Step:
+    """DDP asks the backend for its buckets. One that has no memory to offer is not affected."""
+    # Left set, since DDP makes its buckets again after the first step.
+    os.environ["DDP_DISABLE_COMM_MEM"] = "0"
+    return data_parallel(group)
+
+
+def fully_sharded_shared(group: dist.ProcessGroup) -> Step:
+    model, mesh = make_model(), DeviceMesh.from_group(group, "cpu")
+    for module in [*model, model]:
+        fully_shard(module, mesh=mesh).set_allocate_memory_from_process_group_for_comm(True)
     return _on_slice(model, group.rank(), group.size())
 
 

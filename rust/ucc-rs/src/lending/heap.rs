@@ -1,8 +1,9 @@
 //! This process's shared memory: one `memfd` that only grows, with holes where blocks were freed.
 
-use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
+use std::mem::ManuallyDrop;
 use std::os::fd::OwnedFd;
+use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -11,6 +12,7 @@ use rustix::io;
 use rustix::param::page_size;
 
 use super::block::Block;
+use super::fork;
 use crate::Buffer;
 use crate::shm::HUGE_PAGE;
 
@@ -25,11 +27,16 @@ const MOST_BLOCKS: usize = 16 << 10;
 const SPARE_TIME: Duration = Duration::from_secs(1);
 const SPARE_BYTES: usize = 512 << 20;
 
-struct Heap {
+pub(super) struct Lease {
+    pub(super) block: Arc<Block>,
+    pub(super) is_transient: bool,
+}
+
+pub(super) struct Heap {
     file: Option<Arc<OwnedFd>>,
     end: u64,
     /// The blocks in use, by address.
-    live: BTreeMap<usize, Arc<Block>>,
+    pub(super) live: BTreeMap<usize, Lease>,
     /// Freed blocks that wait to be used again, the oldest first.
     spare: VecDeque<(Instant, Arc<Block>)>,
     sweepers: usize,
@@ -38,17 +45,14 @@ struct Heap {
 /// The standard library's lock, which unlike `parking_lot`'s can be released in a forked child.
 static HEAP: Mutex<Heap> = Mutex::new(Heap::EMPTY);
 
-fn heap() -> MutexGuard<'static, Heap> {
+pub(super) fn heap() -> MutexGuard<'static, Heap> {
     static HANDLERS: Once = Once::new();
-    HANDLERS.call_once(|| {
-        // SAFETY: the handlers only take and release the lock, and remap this module's memory.
-        unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
-    });
+    HANDLERS.call_once(fork::register_handlers);
     HEAP.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Heap {
-    const EMPTY: Self =
+    pub(super) const EMPTY: Self =
         Self { file: None, end: 0, live: BTreeMap::new(), spare: VecDeque::new(), sweepers: 0 };
 
     /// Makes room for a block at the end of the file.
@@ -85,7 +89,7 @@ impl Heap {
 /// The block that holds all of `buffer`, if peers can reach it, and the buffer's place there.
 pub(super) fn find(buffer: Buffer) -> Option<(Arc<Block>, usize)> {
     let heap = heap();
-    let (_, block) = heap.live.range(..=buffer.as_ptr().addr()).next_back()?;
+    let (_, Lease { block, .. }) = heap.live.range(..=buffer.as_ptr().addr()).next_back()?;
     let at = block.place_of(buffer).filter(|_| !block.is_detached())?;
     Some((block.clone(), at))
 }
@@ -99,10 +103,13 @@ pub(super) fn detach(block: &Block) {
 /// Memory that the other ranks of this host can reach, so that a collective needs no staging copy.
 ///
 /// Allocating is a local act, and the memory belongs to no team. Its content starts undefined.
-pub struct SharedMemory {
-    block: Arc<Block>,
-    is_transient: bool,
-}
+#[derive(Debug)]
+pub struct SharedMemory(NonNull<u8>);
+
+// SAFETY: the memory belongs to no thread, and this type never touches its content.
+unsafe impl Send for SharedMemory {}
+// SAFETY: as above.
+unsafe impl Sync for SharedMemory {}
 
 impl SharedMemory {
     /// At least `bytes` bytes, aligned to a page. `None` means that ordinary memory should be used:
@@ -119,8 +126,9 @@ impl SharedMemory {
         let block = Self::block(bytes.next_multiple_of(page_size()))
             .inspect_err(|errno| log::info!("{bytes} bytes cannot be shared: {errno}"))
             .ok()?;
-        heap().live.insert(block.start.addr(), block.clone());
-        Some(Self { block, is_transient })
+        let start = NonNull::new(block.start)?;
+        heap().live.insert(block.start.addr(), Lease { block, is_transient });
+        Some(Self(start))
     }
 
     fn block(len: usize) -> io::Result<Arc<Block>> {
@@ -139,19 +147,36 @@ impl SharedMemory {
 
     /// The first byte.
     pub fn as_ptr(&self) -> *mut u8 {
-        self.block.start
+        self.0.as_ptr()
+    }
+
+    /// The first byte, which stays allocated until it is given to [`SharedMemory::from_raw`].
+    pub fn into_raw(self) -> NonNull<u8> {
+        ManuallyDrop::new(self).0
+    }
+
+    /// Takes back what [`SharedMemory::into_raw`] gave.
+    ///
+    /// # Safety
+    ///
+    /// `start` must come from that function, and be taken back only once.
+    pub unsafe fn from_raw(start: NonNull<u8>) -> Self {
+        Self(start)
     }
 }
 
 impl Drop for SharedMemory {
     fn drop(&mut self) {
         let mut heap = heap();
-        heap.live.remove(&self.block.start.addr());
-        if self.is_transient && !self.block.is_detached() && self.block.len <= SPARE_BYTES {
-            heap.spare.push_back((Instant::now(), self.block.clone()));
-            let _surplus = heap.surplus();
-            drop(heap);
+        // A forked child has no lease on what it inherited.
+        let Some(Lease { block, is_transient }) = heap.live.remove(&self.as_ptr().addr()) else {
+            return;
+        };
+        if is_transient && !block.is_detached() && block.len <= SPARE_BYTES {
+            heap.spare.push_back((Instant::now(), block.clone()));
         }
+        let _surplus = heap.surplus();
+        drop(heap);
     }
 }
 
@@ -173,26 +198,5 @@ impl Drop for Sweeper {
     fn drop(&mut self) {
         heap().sweepers -= 1;
         self.sweep();
-    }
-}
-
-thread_local! {
-    static HELD_OVER_FORK: RefCell<Option<MutexGuard<'static, Heap>>> = const { RefCell::new(None) };
-}
-
-extern "C" fn before_fork() {
-    HELD_OVER_FORK.set(Some(heap()));
-}
-
-extern "C" fn in_parent() {
-    HELD_OVER_FORK.take();
-}
-
-/// What a child writes must stay its own, as in any tensor. It starts a heap of its own.
-extern "C" fn in_child() {
-    if let Some(mut heap) = HELD_OVER_FORK.take() {
-        heap.live.values().for_each(|block| block.detach());
-        // Dropping a block here could come before the fork is counted, and free the parent's pages.
-        std::mem::forget(std::mem::replace(&mut *heap, Heap::EMPTY));
     }
 }

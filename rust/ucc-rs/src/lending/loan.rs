@@ -134,3 +134,46 @@ impl Drop for Loan {
         }
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::shm::{Layout, Segment};
+    use crate::testing::{host_views, run_shuffled};
+    use crate::{ReduceOp, SharedMemory};
+
+    const LEN: usize = 3 * 4096 + 100;
+
+    /// Offers `data` to a new team, and gives the loan and that team's other rank.
+    fn lend(data: Buffer) -> (Loan, Arc<Host>) {
+        let mut hosts = host_views(Layout::new(2, false), 2);
+        let (peer, mut board) = (hosts.remove(1), Board::new(hosts.remove(0)));
+        let call = Collective::AllReduce { input: data, output: data, op: ReduceOp::Sum };
+        let mut loan = Loan::of(&call, &board).unwrap();
+        assert_eq!(run_shuffled(vec![Box::pin(loan.offer(&mut board))], 0), [Ok(())]);
+        (loan, peer)
+    }
+
+    #[test]
+    fn a_peer_reaches_lent_memory_until_a_call_on_it_fails() {
+        let memory = SharedMemory::allocate(2 * LEN, false).unwrap();
+        // SAFETY: the memory outlives both buffers.
+        let whole = unsafe { Buffer::host(memory.as_ptr(), 2 * LEN) };
+        let (mine, beside) = (whole.part(0, LEN), whole.part(LEN, LEN));
+        whole.write(&[1; 2 * LEN]);
+        let ((failing, peer), (mut other, _)) = (lend(mine), lend(beside));
+        let block = &failing.block;
+        let mapping = Segment::map_range(block.file(), block.offset, block.len).unwrap();
+        let theirs = mapping.buffer(0, LEN);
+
+        theirs.write(&[2; LEN]);
+        assert!(!peer.is_any_loan_revoked());
+        drop(failing);
+        theirs.write(&[3; LEN]);
+
+        assert!(peer.is_any_loan_revoked());
+        assert_eq!(whole.to_vec(), [[2; LEN], [1; LEN]].concat());
+        assert!(other.settle().unwrap_err().to_string().contains("another call failed"));
+        assert!(heap::find(mine).is_none());
+    }
+}

@@ -6,10 +6,9 @@
 
 mod block;
 mod borrowed;
+mod fork;
 mod heap;
 mod loan;
-#[cfg(all(test, not(loom)))]
-mod tests;
 
 use std::future::pending;
 use std::sync::Arc;

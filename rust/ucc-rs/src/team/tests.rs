@@ -9,7 +9,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::buffer::Scratch;
-use crate::testing::{Case, seeded};
+use crate::testing::{Case, Posed, seeded};
 use crate::{Collective, DType, Outcome, Step};
 
 const LONG: Duration = Duration::from_secs(60);
@@ -102,6 +102,47 @@ proptest! {
     }
 
     #[test]
+    fn blocking_collectives_keep_their_place_among_queued_ones(
+        program in (1..5usize).prop_flat_map(|n| prop::collection::vec(Case::any(n, 100_000), 1..12)),
+        blocking: u64,
+    ) {
+        on_team(program[0].size, |rank, team| {
+            let posed = Vec::from_iter(program.iter().map(|case| case.pose(rank)));
+            let mut requests = Vec::new();
+            for (nth, Posed { step, .. }) in posed.iter().enumerate() {
+                if blocking >> (12 * rank + nth) & 1 == 1 {
+                    team.run("op", step).unwrap();
+                    program[nth].verify(rank, &posed[nth]);
+                } else {
+                    requests.push(team.post("op", Box::new(Bare(step.clone())), None, Mode::Background));
+                }
+            }
+            requests.iter().for_each(|request| assert_eq!(outcome(request), Ok(None)));
+            program.iter().zip(&posed).for_each(|(case, posed)| case.verify(rank, posed));
+        });
+    }
+
+    #[test]
+    fn blocking_messages_arrive_in_order_whichever_path_each_takes(
+        lens in prop::collection::vec(prop_oneof![0..100usize, 0..70_000usize, 0..300_000usize], 1..60),
+    ) {
+        on_team(2, |rank, team| {
+            for (index, &len) in lens.iter().enumerate() {
+                let (sender, tag) = (index / 16 % 2, index as u32 % 3);
+                let expected = pattern(sender, index, len);
+                let data = Scratch::new(if rank == sender { expected.clone() } else { vec![0; len] });
+                if rank == sender {
+                    team.run_send(data.buffer(), 1 - rank, tag).unwrap();
+                } else {
+                    let source = (index % 5 > 0).then_some(sender);
+                    assert_eq!(team.run_recv(data.buffer(), source, tag), Ok(sender));
+                }
+                assert!(data.buffer().to_vec() == expected);
+            }
+        });
+    }
+
+    #[test]
     fn messages_match_by_tag_in_any_order_and_by_posting_within_a_tag(
         size in 1..4usize,
         messages in prop::collection::vec((0..4u32, prop_oneof![0..100usize, 60_000..70_000usize, 0..1_500_000usize]), 1..24),
@@ -162,6 +203,20 @@ fn a_refusal_by_all_leaves_the_team_usable_and_one_by_some_fails_it() {
             "{error}"
         );
     }
+}
+
+#[test]
+fn a_blocking_call_ends_on_a_mismatch_and_on_a_timeout() {
+    let broadcast = |root| Step::new(Collective::Broadcast { data: Buffer::EMPTY, root }, DType::U8);
+    for error in on_team(2, |rank, team| team.run("broadcast", &broadcast(rank)).unwrap_err()) {
+        assert_eq!(error.kind(), ErrorKind::Mismatch);
+    }
+    let errors = on_team(2, |rank, team| {
+        team.set_timeout(Duration::from_millis(100));
+        (rank == 0).then(|| team.run("broadcast", &broadcast(0)).unwrap_err())
+    });
+    let error = errors[0].clone().unwrap().to_string();
+    assert!(error.contains("broadcast #1") && error.contains("Missing: rank 1"), "{error}");
 }
 
 #[test]
