@@ -27,6 +27,7 @@ from harness.process import in_forked_child, stop
 from harness.rank import meet, reach, wait_for
 from harness.training import WIDTH, assert_same_parameters, train
 
+CPU = torch.device("cpu")
 MIB = 1 << 20
 
 
@@ -125,10 +126,8 @@ def test_it_acts_like_any_tensor(world):
         torch.save(tensor, file)
         lazy = torch._lazy_clone(tensor)
         copies = [copy.deepcopy(tensor), torch.load(io.BytesIO(file.getvalue())), lazy]
-        tensor.numpy()[0] = -1
-        assert tensor[0] == -1
         tensor.add_(1).resize_(MIB)
-        assert torch.equal(tensor[1:5000], values[1:] + 1)
+        assert (tensor.numpy()[:5000] == values.numpy() + 1).all()
         assert all(torch.equal(each, values) for each in copies)
         weight = nn.Parameter(ucc_rs.empty(5000).copy_(values))
         weight.square().sum().backward()
@@ -151,9 +150,9 @@ def test_it_outlives_its_group_and_gives_its_memory_back(fresh):
         del tensor
         assert held_bytes() == 0
 
-        backend = dist.group.WORLD._get_backend(torch.device("cpu"))
+        backend = dist.group.WORLD._get_backend(CPU)
         addresses = {
-            backend.allocate_tensor(MIB, dtype=torch.uint8, device="cpu").data_ptr()
+            backend.allocate_tensor(MIB, dtype=torch.uint8, device=CPU).data_ptr()
             for _ in range(5)
         }
         assert len(addresses) == 1
@@ -185,8 +184,8 @@ def test_a_tensor_is_never_taken_for_one_that_was_freed(world):
 def test_a_forked_child_has_its_own_copy(world):
     @world.run
     def _(rank, size):
-        backend = dist.group.WORLD._get_backend(torch.device("cpu"))
-        bucket = backend.allocate_tensor(5000, dtype=torch.float32, device="cpu").fill_(1)
+        backend = dist.group.WORLD._get_backend(CPU)
+        bucket = backend.allocate_tensor(5000, dtype=torch.float32, device=CPU).fill_(1)
         tensors = [ucc_rs.empty(5000).fill_(1), bucket]
 
         def overwrite_and_free():

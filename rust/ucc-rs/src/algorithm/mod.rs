@@ -115,7 +115,7 @@ pub(crate) async fn reduce_to(
 
 /// Reduces the inputs into the output of each rank whose output is not empty.
 async fn reduce(rounds: &mut impl Rounds, input: Buffer, output: Buffer, kernel: Kernel) -> Agreed {
-    if slices_win(input.len(), rounds.size(), rounds.is_crowded()) || input.len() >= crate::knob(0) {
+    if slices_win(input.len(), rounds.size(), rounds.is_crowded()) || input.len() >= 4096 && input.len() >= crate::knob(0) {
         reduce_sliced::reduce_sliced(rounds, input, output, kernel).await
     } else {
         reduce_whole::reduce_whole(rounds, input, output, kernel).await

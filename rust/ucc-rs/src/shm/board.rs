@@ -4,6 +4,7 @@
 //! round `k + 1` only after it has read round `k`, so once all have, slot `k % 2` is free again.
 
 use std::future::poll_fn;
+use std::hint::spin_loop;
 use std::sync::Arc;
 use std::task::Poll;
 
@@ -45,6 +46,7 @@ impl Stamp {
     }
 }
 
+static PAUSE: std::sync::atomic::AtomicBool = std::sync::atomic::AtomicBool::new(false);
 pub(crate) struct Board {
     host: Arc<Host>,
     /// The last round published. It may wrap, since ranks are never two rounds apart.
@@ -52,17 +54,25 @@ pub(crate) struct Board {
     outbox_len: usize,
     /// The signature that the next round carries and checks.
     signature: Option<Signature>,
+    /// How often the next round looks for its peers before it lets its task pend.
+    looks: u32,
     courier: Courier,
 }
 
 impl Board {
     pub(crate) fn new(host: Arc<Host>) -> Self {
-        Self { host, round: 0, outbox_len: 0, signature: None, courier: Courier::default() }
+        PAUSE.store(crate::knob(6) == 4096, std::sync::atomic::Ordering::Relaxed);
+        Self { host, round: 0, outbox_len: 0, signature: None, looks: 0, courier: Courier::default() }
     }
 
     /// Starts a step.
     pub(crate) fn sign(&mut self, signature: Signature) {
         self.signature = Some(signature);
+    }
+
+    /// Lets the next round spin. It then notices a peer sooner than polling the whole task would.
+    pub(crate) fn spin_for(&mut self, looks: u32) {
+        self.looks = looks;
     }
 
     pub(crate) fn host(&self) -> &Arc<Host> {
@@ -171,11 +181,18 @@ impl Rounds for Board {
             pause().await;
         }
         let (mut next, mut has_more, mut has_loan) = (0, false, false);
+        let (mut looks, slot) = (std::mem::take(&mut self.looks), self.slot(self.round));
         poll_fn(|_| {
             while next < self.size() {
-                let stamp = self.stamp(next);
-                if stamp.round != self.round {
-                    return Poll::Pending;
+                let flag = self.host.segment(next).flag(slot);
+                let mut stamp = Stamp::unpack(flag.read());
+                while stamp.round != self.round {
+                    if looks == 0 {
+                        return Poll::Pending;
+                    }
+                    looks -= 1;
+                    if PAUSE.load(std::sync::atomic::Ordering::Relaxed) { spin_loop(); }
+                    stamp = Stamp::unpack(flag.read());
                 }
                 has_more |= stamp.has_more;
                 has_loan |= stamp.is_loan;
@@ -185,7 +202,8 @@ impl Rounds for Board {
         })
         .await;
         // Every rank has finished with the other slot, and the next round starts by writing there.
-        self.host.segment(self.rank()).buffer(self.slot(self.round.wrapping_add(1)), 8).expect_write();
+        let next_slot = self.slot(self.round.wrapping_add(1));
+        self.host.segment(self.rank()).buffer(next_slot, 8).expect_write();
         signature.map_or(Ok(()), |mine| self.compare(mine))?;
         if has_loan { Err(Disagreement::Lending) } else { Ok(has_more) }
     }

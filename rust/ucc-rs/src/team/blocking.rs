@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use super::Team;
 use super::collectives::Ended;
+use super::route::Route;
 use crate::progress::{Completion, Task};
 use crate::{Buffer, Error, Mode, Outcome, Owner, Plan, Request, Step};
 
@@ -50,6 +51,9 @@ impl Team {
             let plan = Box::new(Waited(Some(step.clone())));
             return finish(self.post(name, plan, None, Mode::Blocking)).map(drop);
         };
+        if let Route::OneHost(board) = &mut route {
+            board.spin_for(lane.patience().looks());
+        }
         let mut task = pin!(async move {
             let result = route.run(health, Some(step), sequence).await;
             (route, result)
