@@ -18,7 +18,7 @@ HOST_COLLECTIVES := all_reduce,all_gather_base,reduce_scatter_base,all_to_all_si
 LIBUCC := .deps/ucc
 # Kept out of the environments, so that tests can also see what happens with no UCX at all.
 UCX_WHEEL := .deps/ucx-wheel
-CPP_FILES = $(shell find cpp rust -name '*.cpp' -o -name '*.cc' -o -name '*.h' -o -name '*.hpp')
+CPP_FILES = $(shell find benchmarks cpp rust -name '*.c' -o -name '*.cpp' -o -name '*.cc' -o -name '*.h' -o -name '*.hpp')
 # Folders are listed too: their times show that a file was removed.
 SOURCES := Cargo.toml Cargo.lock pyproject.toml \
 	$(shell find rust cpp python -name __pycache__ -prune -o -print)
@@ -66,6 +66,11 @@ lint: develop .venv/.lint-tools ## Check formats, types and compiler warnings
 bench: develop ## Time every collective on ucc_rs and on Gloo
 	$(VENV)/bin/ucc-rs bench --backend ucc_rs,gloo --f 8 \
 		--collective $(BENCH_COLLECTIVES) $(ARGS)
+
+.PHONY: bench-python
+bench-python: develop ## Time a small call beside an idle backend, and training steps beside Gloo
+	$(VENV)/bin/python benchmarks/overhead.py $(ARGS)
+	$(VENV)/bin/python benchmarks/training.py $(ARGS)
 
 bench-hosts: develop $(LIBRARIES) ## Time collectives between two hosts made of namespaces (as root)
 	PYTHONPATH=tests $(VENV)/bin/python -m harness.torchrun 1+1 -m -- ucc_rs bench --f 8 \

@@ -8,6 +8,7 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
+from harness.command import Command  # noqa: E402
 from harness.job import Job  # noqa: E402
 from harness.needs import LEFT_OUT  # noqa: E402
 from harness.placement import CLUSTERS, one_host  # noqa: E402
@@ -51,6 +52,19 @@ def pytest_terminal_summary(terminalreporter):
     for reason, count in reasons.items():
         if LEFT_OUT in reason:
             terminalreporter.line(f"{reason.removeprefix('Skipped: ')}: {count} tests", yellow=True)
+
+
+@pytest.fixture(scope="session")
+def command():
+    """Runs `ucc-rs WORDS` without the wait for PyTorch."""
+    runner = Command()
+    yield runner
+    runner.stop()
+
+
+@pytest.fixture
+def in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture(scope="session")

@@ -95,5 +95,5 @@ def test_bench_runs_under_torchrun_across_hosts():
     (status, output), (other_status, other_output) = ucc_rs_on([2, 1], flags)
     assert (status, other_status) == (0, 0), output + other_output
     assert "Ranks: 3" in output and "Ranks" not in other_output
-    rows = re.findall(r"(64 \w+) +[\d.]+ +[\d.]+ +[\d.]+x", output)
-    assert rows == ["64 B", "64 KiB"] * 2
+    rows = re.findall(r"COMMS-RES-\w+-float32-ucc_rs +(\d+)", output)
+    assert rows == ["64", "65536"] * 2

@@ -18,6 +18,7 @@ _SUBCOMMANDS = {
     "build": "compile the shim for the installed PyTorch now, rather than on first use",
     "demo": "train a small transformer on ucc_rs and on Gloo, and compare them",
     "doctor": "show what ucc_rs finds on this host and, under torchrun, test every link",
+    "param": "run a checkout of PARAM's comms benchmark on ucc_rs",
 }
 
 

@@ -6,7 +6,10 @@ import signal
 import tempfile
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
+from importlib.metadata import entry_points
 from pathlib import Path
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -14,7 +17,8 @@ from torch.multiprocessing.spawn import ProcessException, start_processes
 
 from .._registration import NAME
 from .build import prepare_shim
-from .errors import CommandError
+from .errors import CommandError, first_line
+from .launcher import Launcher
 
 _TIMEOUT = timedelta(minutes=5)
 
@@ -22,13 +26,22 @@ _TIMEOUT = timedelta(minutes=5)
 Groups = Sequence[tuple[str, dist.ProcessGroup]]
 
 
-def run_ranks(count: int, backends: Sequence[str], main: Callable[[Groups], None]) -> None:
+def run_ranks(
+    count: int, backends: Sequence[str], main: Callable[[Groups], None], *, pin: bool = False
+) -> None:
     """Run `main` on `count` new processes, and stop them all if one fails.
 
     Their default group is a separate Gloo group, which keeps bookkeeping off the groups under test.
     """
     _prepare(backends)
+    fork_ranks(count, partial(_run_rank, count, backends, main), pin=pin)
 
+
+def fork_ranks(count: int, main: Callable[[int, Path], None], *, pin: bool = False) -> None:
+    """Call `main` with its rank and a scratch folder in each of `count` new processes.
+
+    With `pin`, each rank and its threads get an equal share of the cores.
+    """
     # It would log each rank that it stops, and bury the cause.
     logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory(prefix="ucc-rs-") as name:
@@ -36,7 +49,7 @@ def run_ranks(count: int, backends: Sequence[str], main: Callable[[Groups], None
         # Forking saves each rank the seconds that importing PyTorch takes. It is safe because
         # this process has not computed anything, so PyTorch has started no threads.
         ranks = start_processes(
-            _run_rank, (count, backends, main, folder), count, join=False, start_method="fork"
+            _run_child, (count, main, folder, pin), count, join=False, start_method="fork"
         )
         try:
             while not ranks.join():
@@ -49,58 +62,81 @@ def run_ranks(count: int, backends: Sequence[str], main: Callable[[Groups], None
                 process.join()
 
 
-def run_as_rank(backends: Sequence[str], main: Callable[[Groups], None]) -> None:
+def run_as_rank(
+    launcher: Launcher, backends: Sequence[str], main: Callable[[Groups], None]
+) -> None:
     """Like `run_ranks`, in a process that a launcher has made one rank of a job."""
     _prepare(backends)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     torch.set_num_threads(1)
+    os.environ.update(launcher.variables())
+    if launcher.hosts == 1:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     try:
         dist.init_process_group("gloo", timeout=_TIMEOUT)
     except (RuntimeError, ValueError) as error:
         raise CommandError(
-            f"Gloo, which keeps the books, cannot start: {error}. "
-            "GLOO_SOCKET_IFNAME names the interface that it should use."
+            f"Gloo, which keeps the books, cannot start: {first_line(error)}. MASTER_ADDR and "
+            "MASTER_PORT say where the ranks meet, and GLOO_SOCKET_IFNAME on which interface."
         ) from error
-    main([(backend, _new_group(backend)) for backend in backends])
-    dist.barrier()
+    try:
+        main([(backend, new_group(backend)) for backend in backends])
+        dist.barrier()
+    except RuntimeError as error:
+        # Mostly Gloo's news that another rank has stopped, which that rank has explained.
+        raise CommandError(f"rank {launcher.rank} cannot go on: {first_line(error)}") from error
     dist.destroy_process_group()
 
 
 def _prepare(backends: Sequence[str]) -> None:
     for backend in backends:
+        # Older PyTorch does not look for plugins by itself.
+        if backend not in dist.Backend.backend_list:
+            for plugin in entry_points(group="torch.distributed.backends", name=backend):
+                plugin.load()()
         if not dist.is_backend_available(backend):
             raise CommandError(f"this PyTorch has no backend named {backend!r}")
     if NAME in backends:
         prepare_shim()
 
 
-def _run_rank(
-    rank: int, count: int, backends: Sequence[str], main: Callable[[Groups], None], folder: Path
+def _run_child(
+    rank: int, count: int, main: Callable[[int, Path], None], folder: Path, pin: bool
 ) -> None:
     # Ctrl-C and the parent's death both arrive as SIGINT, and must end a rank that is inside C++.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    # With a file as the store, nothing listens beyond the loopback interface.
+    if pin:
+        cores = sorted(os.sched_getaffinity(0))
+        share = max(len(cores) // count, 1)
+        os.sched_setaffinity(0, cores[rank * share % len(cores) :][:share])
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    store = dist.FileStore(str(folder / "store"), count)
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=_TIMEOUT)
     try:
-        main([(backend, _new_group(backend)) for backend in backends])
+        main(rank, folder)
     except CommandError as error:
         with (folder / "causes").open("a", encoding="utf-8") as causes:
             causes.write(f"{error}\0")
         raise
+
+
+def _run_rank(
+    count: int, backends: Sequence[str], main: Callable[[Groups], None], rank: int, folder: Path
+) -> None:
+    # With a file as the store, nothing listens beyond the loopback interface.
+    store = dist.FileStore(str(folder / "store"), count)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=_TIMEOUT)
+    main([(backend, new_group(backend)) for backend in backends])
     dist.barrier()
     dist.destroy_process_group()
 
 
-def _new_group(backend: str) -> dist.ProcessGroup:
+def new_group(backend: str, members: Sequence[int] | None = None) -> dist.ProcessGroup:
+    """All ranks call this. Those that are not members must not use the result."""
     try:
-        group = dist.new_group(backend=backend, timeout=_TIMEOUT)
+        group = dist.new_group(members and list(members), backend=backend, timeout=_TIMEOUT)
     except (RuntimeError, ValueError) as error:
-        raise CommandError(f"backend {backend!r} cannot start: {error}") from error
-    assert isinstance(group, dist.ProcessGroup), "every rank is a member"
-    return group
+        raise CommandError(f"backend {backend!r} cannot start: {first_line(error)}") from error
+    return cast(dist.ProcessGroup, group)
 
 
 def _first_cause(folder: Path) -> str | None:

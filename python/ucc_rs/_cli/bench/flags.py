@@ -1,32 +1,23 @@
-"""The benchmark's flags."""
+"""The benchmark's flags, each by itself.
+
+One that some mode has no use for defaults to None here, so that it can be refused, not ignored.
+"""
 
 import argparse
 import os
 from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 
-from ..errors import CommandError
-from ..launcher import Launcher
-from .sizes import format_size, parse_size
-from .sweep import COLLECTIVES, DTYPES, Sweep, list_cases
+from ..counts import at_least
+from .sizes import parse_size
+from .sweep import COLLECTIVES, DTYPE_ALIASES, DTYPES
 
-_DEFAULT_RANKS = 2
-# An input, an output, and as much again for the backend's own copies.
-_BUFFERS_PER_RANK = 4
-_DTYPE_ALIASES = {
-    "float": "float32",
-    "double": "float64",
-    "half": "float16",
-    "char": "int8",
-    "byte": "uint8",
-    "short": "int16",
-    "int": "int32",
-    "long": "int64",
-}
+_PICTURES = (".png", ".svg", ".pdf")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--np", type=_at_least(1), metavar="N", help=f"ranks to start (default: {_DEFAULT_RANKS})")
+    add = parser.add_argument_group("where").add_argument
+    add("--np", type=at_least(1), metavar="N", help="ranks to start (default: 2)")
     add(
         "--backend",
         type=_names(),
@@ -36,85 +27,85 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "(default: %(default)s)",
     )
     add(
+        "--device",
+        type=str.lower,
+        choices=["cpu", "cuda", "rocm", "xpu"],
+        default="cpu",
+        help="where the tensors are (default: %(default)s)",
+    )
+    add("--shared", action="store_true", help="take the tensors from ucc_rs.empty")
+    add(
+        "--multi-comms",
+        type=at_least(1),
+        metavar="N",
+        help="run N groups at once, with rank r in group r mod N (default: 1)",
+    )
+
+    add = parser.add_argument_group("what").add_argument
+    add(
         "--collective",
         type=_names(COLLECTIVES),
-        default="all_reduce",
         metavar="LIST",
-        help=f"any of {', '.join(COLLECTIVES)} (default: %(default)s). The _base and _single forms "
-        "pass one tensor where the others pass a list. In send_recv each even rank sends to the "
-        "next rank",
+        help=f"any of {', '.join(COLLECTIVES)} (default: all_reduce)",
     )
     add(
         "--data-types",
-        type=_names(DTYPES, _DTYPE_ALIASES),
-        default="float32",
+        type=_names(DTYPES, DTYPE_ALIASES),
         metavar="LIST",
-        help=f"any of {', '.join(DTYPES)} (default: %(default)s)",
+        help=f"any of {', '.join(DTYPES)} (default: float32)",
     )
     add(
         "--b",
         type=parse_size,
-        default="8",
         metavar="SIZE",
-        help="first size in bytes of a rank's larger buffer, such as 8, 64k or 1MiB "
-        "(default: %(default)s)",
+        help="first size in bytes of a rank's larger buffer, such as 8, 64k or 1MiB (default: 8)",
     )
-    add(
-        "--e",
-        type=parse_size,
-        default="128M",
-        metavar="SIZE",
-        help="upper limit of the size (default: %(default)s)",
-    )
-    add(
-        "--f",
-        type=_at_least(2),
-        default=2,
-        metavar="N",
-        help="factor from each size to the next (default: %(default)s)",
-    )
+    add("--e", type=parse_size, metavar="SIZE", help="upper limit of the size (default: 128M)")
+    add("--f", type=at_least(2), metavar="N", help="factor from each size to the next (default: 2)")
+    add("--root", type=at_least(0), metavar="RANK", help="within its group (default: 0)")
+
+    add = parser.add_argument_group("how").add_argument
     automatic = "for each size and backend (default: by the time that a call takes)"
-    add("--n", type=_at_least(1), metavar="N", help=f"timed calls {automatic}")
-    add("--w", type=_at_least(0), metavar="N", help=f"warm-up calls {automatic}")
+    add("--n", type=at_least(1), metavar="N", help=f"timed calls or replays {automatic}")
+    add("--w", type=at_least(0), metavar="N", help=f"warm-up calls or replays {automatic}")
+    add(
+        "--z",
+        type=int,
+        choices=[0, 1],
+        help="1 waits for each call, 0 posts several first (default: 1, and 0 with --replay)",
+    )
+    add("--c", type=int, choices=[0, 1], default=1, help="check results (default: %(default)s)")
 
+    add = parser.add_argument_group("other measurements").add_argument
+    add(
+        "--pt2pt",
+        choices=["one2one", "pairwise"],
+        help="latency and bandwidth of messages: from rank 0 to rank 1, or from each rank of the "
+        "first half to one of the second",
+    )
+    add(
+        "--window",
+        type=at_least(1),
+        metavar="N",
+        help="messages in flight in --pt2pt's bandwidth tests (default: 100)",
+    )
+    add(
+        "--overlap",
+        action="store_true",
+        default=None,
+        help="how much of an async collective hides behind a matrix product",
+    )
+    add(
+        "--replay",
+        type=Path,
+        metavar="F",
+        help="a trace in PARAM's basic JSON format, or a folder with 0.json, 1.json, ...",
+    )
 
-def read_flags(flags: argparse.Namespace, launcher: Launcher | None) -> Sweep:
-    """Check the flags against each other and against this machine."""
-    if launcher is None:
-        ranks = local_ranks = flags.np or _DEFAULT_RANKS
-    elif flags.np is None:
-        ranks, local_ranks = launcher.size, launcher.local_size
-    else:
-        raise CommandError("RANK is set, so a launcher has started the ranks. Leave out --np.")
-    if ranks == 1 and "send_recv" in flags.collective:
-        raise CommandError("--collective send_recv needs --np 2 or more")
-    if flags.b > flags.e:
-        raise CommandError(
-            f"--b ({format_size(flags.b)}) is larger than --e ({format_size(flags.e)})"
-        )
-    sizes = [flags.b]
-    while sizes[-1] * flags.f <= flags.e:
-        sizes.append(sizes[-1] * flags.f)
-    cases = list_cases(flags.collective, flags.data_types, sizes, ranks)
-
-    largest = max(case.size for case in cases)
-    needed = largest * _BUFFERS_PER_RANK * local_ranks
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if needed > memory:
-        raise CommandError(
-            f"--e is too large: {format_size(largest)} on {local_ranks} ranks can take "
-            f"{needed >> 20} MiB of memory, and this machine has {memory >> 20} MiB"
-        )
-    return Sweep(ranks, cases, timed_calls=flags.n, warmup_calls=flags.w)
-
-
-def _at_least(lowest: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not text.isdecimal() or int(text) < lowest:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {lowest} up")
-        return int(text)
-
-    return parse
+    add = parser.add_argument_group("files to save").add_argument
+    add("--json", type=_output, metavar="F", help="the results, settings, machines and versions")
+    add("--csv", type=_output, metavar="F", help="the results")
+    add("--plot", type=_picture, metavar="F.png", help=f"a plot ({', '.join(_PICTURES)})")
 
 
 def _names(
@@ -128,6 +119,18 @@ def _names(
                 raise argparse.ArgumentTypeError(f"{text!r} has an empty name")
             if known is not None and name not in known:
                 raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(known)}")
-        return names
+        return list(dict.fromkeys(names))
 
     return parse
+
+
+def _output(text: str) -> Path:
+    if not text or text.endswith(os.sep):
+        raise argparse.ArgumentTypeError(f"{text!r} is not the name of a file")
+    return Path(text)
+
+
+def _picture(text: str) -> Path:
+    if Path(text).suffix.lower() not in _PICTURES:
+        raise argparse.ArgumentTypeError(f"{text!r} must end in one of {', '.join(_PICTURES)}")
+    return _output(text)

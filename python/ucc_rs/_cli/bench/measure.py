@@ -1,28 +1,50 @@
-"""Times one case on every backend. All ranks run this in step."""
+"""Times tasks in turns. All ranks run this in step."""
 
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 
-from ..errors import CommandError
-from ..launch import Groups
+from ..errors import CommandError, first_line
+from ..launch import Groups, new_group
 from ..lineup import Lineup
 from .sizes import format_size
 from .sweep import Case, Sweep
-from .trial import Trial
+from .tensors import Tensors
 
 # The backends take turns this often, because the speed of a shared machine drifts.
-_ROUNDS = 5
+ROUNDS = 5
 # These set the automatic counts. They trade steady medians against the length of a sweep.
 _ROUND_SECONDS = 0.02
-_MOST_CALLS_PER_ROUND = 200
+_MOST_RUNS_PER_ROUND = 200
 _SMALL_SIZE = 2**20
 _SMALL_CALLS = 5
-_LARGE_CALLS = 1
+
+
+@dataclass(frozen=True)
+class Task:
+    """Something to time. `prepare` comes before each run, and `is_right` after a round's last."""
+
+    what: str
+    run: Callable[[], object]
+    prepare: Callable[[], object] = lambda: None
+    is_right: Callable[[], bool] = lambda: True
+    # How many of the calls that --n and --w count are in one run.
+    calls: int = 1
+
+
+@dataclass(frozen=True)
+class Times:
+    """Microseconds per call."""
+
+    # Over the runs, the median of the slowest rank's time.
+    slowest: float
+    # Each rank's mean, which is what PARAM takes its percentiles of.
+    means: list[float]
+    runs: int
 
 
 def slowest_rank(values: Sequence[float]) -> list[float]:
@@ -32,58 +54,85 @@ def slowest_rank(values: Sequence[float]) -> list[float]:
     return tensor.tolist()
 
 
-def measure(case: Case, sweep: Sweep, lineup: Lineup, groups: Groups) -> list[float]:
-    """Each backend's median seconds per call."""
-    trial = Trial(case)
-    timers = [_Timer(case, trial, lineup, backend, group) for backend, group in groups]
-    fewest = _SMALL_CALLS if case.size <= _SMALL_SIZE else _LARGE_CALLS
-    for timer in timers:
-        timer.run(fewest if sweep.warmup_calls is None else sweep.warmup_calls)
-
-    samples: list[list[float]] = [[] for _ in timers]
-    for round_ in range(_ROUNDS):
-        turns = list(zip(timers, samples, strict=True))
-        for timer, seconds in reversed(turns) if round_ % 2 else turns:
-            if sweep.timed_calls is None:
-                calls = max(timer.calls_that_fill_a_round(), fewest)
-            else:
-                calls = len(range(round_, sweep.timed_calls, _ROUNDS))
-            seconds += timer.run(calls)
-    return [statistics.median(slowest_rank(seconds)) for seconds in samples]
+def percentile(values: Sequence[float], percent: int) -> float:
+    """Interpolated between neighbours, as PARAM's is."""
+    return torch.tensor(values, dtype=torch.float64).quantile(percent / 100).item()
 
 
-@dataclass
-class _Timer:
-    """One backend's calls for one case."""
+def describe_task(case: Case, backend: str) -> str:
+    return f"{case.title} ({format_size(case.size)}) on {backend}"
 
-    case: Case
-    trial: Trial
-    lineup: Lineup
-    backend: str
-    group: dist.ProcessGroup
-    # Seconds from one call to the next in the last run, with the work between them.
-    pace: float = _ROUND_SECONDS
 
-    def calls_that_fill_a_round(self) -> int:
-        """The same number on every rank."""
-        [pace] = slowest_rank([self.pace])
-        return min(int(_ROUND_SECONDS / pace), _MOST_CALLS_PER_ROUND)
+class Bench:
+    """One rank's groups and tensors, and the method that every measurement shares."""
 
-    def run(self, calls: int) -> list[float]:
-        """Make the calls, check the last result, and return this rank's times."""
-        if calls == 0:
-            return []
-        rank, call = dist.get_rank(), self.trial.call_on(self.group)
-        what = f"{self.case.title} ({format_size(self.case.size)}) on {self.backend}"
-        seconds = []
+    def __init__(
+        self, sweep: Sweep, lineup: Lineup, groups: Groups, local_rank: int | None = None
+    ) -> None:
+        self.sweep, self.rank, self._lineup = sweep, dist.get_rank(), lineup
+        self.tensors = Tensors(
+            sweep.device, sweep.shared, self.rank if local_rank is None else local_rank
+        )
+        count = sweep.group_count
+        memberships = [range(first, sweep.ranks, count) for first in range(count)]
+        self.members = memberships[self.rank % count]
+        self.groups = groups
+        if count > 1:
+            self.groups = [
+                (backend, [new_group(backend, each) for each in memberships][self.rank % count])
+                for backend, _ in groups
+            ]
+
+    def measure(
+        self, tasks: Sequence[Task], size: int, after_round: Callable[[], object] = lambda: None
+    ) -> list[Times]:
+        """`size` is the bytes that a call moves, which must be the same on every rank."""
+        fewest = _SMALL_CALLS if size <= _SMALL_SIZE else 1
+        timed, warmup = self.sweep.timed_calls, self.sweep.warmup_calls
+        paces = [
+            self._run(task, _runs(task, fewest if warmup is None else warmup))[1] for task in tasks
+        ]
+        samples: list[list[float]] = [[] for _ in tasks]
+        for round_ in range(ROUNDS):
+            turns = list(enumerate(tasks))
+            for index, task in reversed(turns) if round_ % 2 else turns:
+                if timed is None:
+                    runs = min(int(_ROUND_SECONDS / paces[index]), _MOST_RUNS_PER_ROUND)
+                    runs = max(runs, _runs(task, fewest))
+                else:
+                    runs = len(range(round_, _runs(task, timed), ROUNDS))
+                times, paces[index] = self._run(task, runs)
+                samples[index] += times
+            after_round()
+        return [self._summarise(times) for times in samples]
+
+    def _run(self, task: Task, runs: int) -> tuple[list[float], float]:
+        """This rank's microseconds per call, and the seconds that all need for each whole run."""
+        if runs == 0:
+            return [], _ROUND_SECONDS
+        prepare, run = self.tensors.finishing(task.prepare), self.tensors.finishing(task.run)
+        times = []
         start = time.perf_counter()
-        for _ in range(calls):
-            self.trial.rewrite_input()
-            try:
-                seconds.append(self.lineup.time(rank, call)[0])
-            except (RuntimeError, TypeError, ValueError) as error:
-                raise CommandError(f"{what} failed on rank {rank}: {error}") from error
-        self.pace = (time.perf_counter() - start) / calls
-        if not self.trial.result_is_right():
-            raise CommandError(f"{what} gave a wrong result on rank {rank}")
-        return seconds
+        try:
+            for _ in range(runs):
+                prepare()
+                times.append(self._lineup.time(self.rank, run)[0] * 1e6 / task.calls)
+            pace = (time.perf_counter() - start) / runs
+            is_wrong = self.sweep.checks and not task.is_right()
+        except (RuntimeError, TypeError, ValueError) as error:
+            cause = first_line(error)
+            raise CommandError(f"{task.what} failed on rank {self.rank}: {cause}") from error
+        pace, culprit = slowest_rank([pace, self.rank if is_wrong else -1])
+        if culprit >= 0:
+            raise CommandError(f"{task.what} gave a wrong result on rank {culprit:.0f}")
+        return times, pace
+
+    def _summarise(self, times: Sequence[float]) -> Times:
+        means = [0.0] * self.sweep.ranks
+        means[self.rank] = statistics.fmean(times)
+        merged = slowest_rank([*means, *times])
+        return Times(statistics.median(merged[len(means) :]), merged[: len(means)], len(times))
+
+
+def _runs(task: Task, calls: int) -> int:
+    return -(-calls // task.calls)

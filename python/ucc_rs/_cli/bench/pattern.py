@@ -1,6 +1,7 @@
 """Test data that is quick to write and to check, and differs by rank, position and call."""
 
 from collections.abc import Iterator
+from functools import cache
 
 import torch
 
@@ -36,7 +37,10 @@ class Pattern:
         yield tensor[rows * _PERIOD :], self._twice[start : start + rest]
 
 
-def make_patterns(ranks: int, dtype: torch.dtype) -> tuple[list[Pattern], Pattern]:
+@cache
+def make_patterns(
+    ranks: int, dtype: torch.dtype, device: torch.device
+) -> tuple[list[Pattern], Pattern]:
     """Each rank's pattern, and their sum. Every rank gets the same answer."""
     generator = torch.Generator().manual_seed(0)
     if dtype is torch.bool:
@@ -45,4 +49,6 @@ def make_patterns(ranks: int, dtype: torch.dtype) -> tuple[list[Pattern], Patter
     else:
         largest = max(_LARGEST_SUM // ranks, 1)
         rows = torch.randint(largest + 1, (ranks, _PERIOD), generator=generator)
-    return [Pattern(row.to(dtype)) for row in rows], Pattern(rows.sum(0).to(dtype))
+        # In a large job, only some of the ranks add to each position.
+        rows *= (torch.arange(ranks)[:, None] + torch.arange(_PERIOD)) % ranks < _LARGEST_SUM
+    return [Pattern(row.to(device, dtype)) for row in rows], Pattern(rows.sum(0).to(device, dtype))

@@ -1,48 +1,67 @@
-"""One rank's part in a sweep. Rank 0 prints each row as soon as it is measured."""
+"""One rank's part in a job. Rank 0 prints each row as soon as it is measured."""
 
 import os
-from collections.abc import Sequence
-from itertools import groupby
+import sys
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.distributed as dist
+from tqdm import tqdm
 
 from ..launch import Groups
 from ..lineup import Lineup
-from .measure import measure
-from .sizes import format_size
-from .sweep import Sweep
+from .collectives import time_collective
+from .files import describe_run, save
+from .job import Job
+from .measure import ROUNDS, Bench
+from .overlap import time_overlap
+from .pt2pt import time_messages
+from .replay import time_replay
+from .table import LAYOUTS, Row, format_heading, format_row, label, with_ratios
+
+_MEASUREMENTS = {"collective": time_collective, "pt2pt": time_messages, "overlap": time_overlap}
+# The longest name in a replay, whose rows share one table.
+_REPLAY_LABEL = len("-reduce_scatter_base")
 
 
-def run_sweep(sweep: Sweep, lineup: Lineup, groups: Groups) -> None:
-    first, *others = backends = [backend for backend, _ in groups]
-    headings = [
-        "size",
-        *(f"{backend} (us)" for backend in backends),
-        *(f"{other} / {first}" for other in others),
-    ]
+def run_job(job: Job, lineup: Lineup, groups: Groups) -> None:
+    bench, layout = Bench(job.sweep, lineup, groups, job.local_rank), LAYOUTS[job.mode]
+    backends = [backend for backend, _ in groups]
     report(
-        f"Median time of the slowest rank. Ranks: {sweep.ranks}, "
-        f"cores: {len(os.sched_getaffinity(0))}, PyTorch {torch.__version__}."
+        f"Ranks: {job.sweep.ranks}, cores of rank 0: {len(os.sched_getaffinity(0))}, "
+        f"PyTorch {torch.__version__}.\n{layout.legend}"
+        + (f"\nRatio: the time over that of {backends[0]}." if backends[1:] else "")
     )
-    for title, cases in groupby(sweep.cases, key=lambda case: case.title):
-        report(f"\n{title}\n{_row(headings, headings)}")
-        for case in cases:
-            seconds = measure(case, sweep, lineup, groups)
-            cells = [
-                format_size(case.size),
-                *(f"{median * 1e6:.1f}" for median in seconds),
-                *(f"{median / seconds[0]:.2f}x" for median in seconds[1:]),
-            ]
-            report(_row(cells, headings))
+    results: list[Row] = []
+    title, width = None, 0
+    for measured in _measure(bench, job):
+        rows = with_ratios(layout, measured)
+        results += rows
+        if title != (title := "" if job.schedule else label(layout, rows[0])):
+            width = max(len(label(layout, row)) for row in rows)
+            width += _REPLAY_LABEL - len(rows[0].collective) if job.schedule else 0
+            report(f"\n{format_heading(layout, rows[0], width)}")
+        report("\n".join(format_row(layout, row, width) for row in rows))
+
+    run = describe_run(job, backends)
+    if bench.rank == 0:
+        save(job, run, results)
 
 
 def report(text: str) -> None:
-    """Print on rank 0 only."""
+    """Print on rank 0 only, above the progress bar."""
     if dist.get_rank() == 0:
-        print(text, flush=True)
+        tqdm.write(text)
+        sys.stdout.flush()
 
 
-def _row(cells: Sequence[str], headings: Sequence[str]) -> str:
-    columns = zip(cells, headings, strict=True)
-    return "  ".join(cell.rjust(max(len(heading), 12)) for cell, heading in columns)
+def _measure(bench: Bench, job: Job) -> Iterator[Sequence[Row]]:
+    # The bar's own thread would wake up during timed calls.
+    tqdm.monitor_interval = 0
+    is_shown = bench.rank == 0 and sys.stderr.isatty()
+    if job.schedule:
+        with tqdm(total=ROUNDS, unit="round", leave=False, disable=not is_shown) as bar:
+            yield from time_replay(bench, job.schedule, bar.update)
+    else:
+        for case in tqdm(job.sweep.cases, unit="size", leave=False, disable=not is_shown):
+            yield _MEASUREMENTS[job.mode](bench, case)

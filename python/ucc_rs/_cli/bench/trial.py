@@ -1,8 +1,9 @@
 """The buffers of one case on one rank, the call to time, and the result that it must give."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -13,81 +14,167 @@ from .sweep import Case
 # Newer PyTorch renames these two, and warns at each use of an old name.
 _all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+# How far apart in its pattern a rank's parts for different ranks start.
+_PART_OFFSET = 101
 
-# Each piece of the output, the pattern that it must hold, and how far into that pattern it starts.
-_Expected = list[tuple[torch.Tensor, Pattern, int]]
+Allocate = Callable[[int, torch.dtype], torch.Tensor]
+# A piece of a buffer, the pattern that it holds, and how far into that pattern it starts.
+_Piece = tuple[torch.Tensor, Pattern, int]
+
+
+class Pending(Protocol):
+    def wait(self) -> object: ...
+
+
+@dataclass
+class AllOf:
+    works: Sequence[Pending]
+
+    def wait(self) -> None:
+        for work in self.works:
+            work.wait()
 
 
 class Trial:
-    """All backends share one trial, so that they work on the same memory."""
+    """All backends share one trial, so that they work on the same memory.
 
-    def __init__(self, case: Case) -> None:
-        self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
-        self._dtype: torch.dtype = getattr(torch, case.dtype)
-        self._patterns, self._sum = make_patterns(self._ranks, self._dtype)
-        self._phase = 0
-        self._input, self._call, self._expected = self._arrange(case)
+    `members` are the group's ranks in the world. They must all give the same `phase`.
+    """
+
+    def __init__(
+        self, case: Case, members: Sequence[int], allocate: Allocate, phase: int = 0
+    ) -> None:
+        self._members, self._phase = members, phase
+        self._rank, self._ranks = members.index(dist.get_rank()), len(members)
+        dtype: torch.dtype = getattr(torch, case.dtype)
+        self._new = lambda elements: allocate(elements, dtype)
+        whole = self._new(case.elements)
+        self._patterns, self._sum = make_patterns(self._ranks, dtype, whole.device)
+        self._inputs: list[_Piece] = []
+        self._outputs: list[_Piece] = []
+        # Where the call is made of messages: dist.isend or dist.irecv, the tensor and the peer.
+        self.messages: list[tuple[Callable[..., Any], torch.Tensor, int]] = []
+        self._call = self._arrange(case, whole)
 
     def call_on(self, group: dist.ProcessGroup) -> Callable[[], object]:
         return partial(self._call, group=group)
 
+    def post_on(self, group: dist.ProcessGroup) -> Callable[[], Pending]:
+        return partial(self._call, group=group, async_op=True)
+
     def rewrite_input(self) -> None:
         """Write new values, so that no backend gains from lines that a peer's cache still has."""
         self._phase += 1
-        self._patterns[self._rank].write(self._input, self._phase)
+        for piece, pattern, offset in self._inputs:
+            pattern.write(piece, self._phase + offset)
 
     def result_is_right(self) -> bool:
         return all(
-            pattern.matches(piece, self._phase + offset)
-            for piece, pattern, offset in self._expected
+            pattern.matches(piece, self._phase + offset) for piece, pattern, offset in self._outputs
         )
 
-    def _arrange(self, case: Case) -> tuple[torch.Tensor, Callable[..., Any], _Expected]:
-        whole = torch.zeros(case.elements, dtype=self._dtype)
+    def _arrange(self, case: Case, whole: torch.Tensor) -> Callable[..., Any]:
+        root, is_root = self._members[case.root], self._rank == case.root
         length = case.elements // self._ranks
-        own_offset = self._rank * length
-        call: Callable[..., Any]
         match case.collective:
             case "barrier":
-                return whole, dist.barrier, []
+                return dist.barrier
             case "all_reduce":
-                return whole, partial(dist.all_reduce, whole), [(whole, self._sum, 0)]
+                self._expect(whole, self._sum)
+                return partial(dist.all_reduce, self._input(whole))
+            case "reduce":
+                if is_root:
+                    self._expect(whole, self._sum)
+                return partial(dist.reduce, self._input(whole), root)
             case "broadcast":
-                return whole, partial(dist.broadcast, whole, 0), [(whole, self._patterns[0], 0)]
-            case "send_recv":
-                peer = self._rank ^ 1
-                if peer == self._ranks:
-                    return whole, lambda group: None, []
-                if self._rank < peer:
-                    return whole, partial(dist.send, whole, peer), []
-                return whole, partial(dist.recv, whole, peer), [(whole, self._patterns[peer], 0)]
+                self._expect(whole, self._patterns[case.root])
+                return partial(dist.broadcast, self._input(whole), root)
             case "all_gather":
-                part, parts = whole.new_zeros(length), self._split(whole)
-                return part, partial(dist.all_gather, parts, part), self._from_each(whole, 0)
+                parts = self._from_each(whole)
+                return partial(dist.all_gather, parts, self._input(self._new(length)))
             case "all_gather_base":
-                part = whole.new_zeros(length)
-                return part, partial(_all_gather_single, whole, part), self._from_each(whole, 0)
-            case "reduce_scatter":
-                part = whole.new_zeros(length)
-                call = partial(dist.reduce_scatter, part, self._split(whole))
-                return whole, call, [(part, self._sum, own_offset)]
-            case "reduce_scatter_base":
-                part = whole.new_zeros(length)
-                call = partial(_reduce_scatter_single, part, whole)
-                return whole, call, [(part, self._sum, own_offset)]
-            case "all_to_all":
-                output = torch.zeros_like(whole)
-                call = partial(dist.all_to_all, self._split(output), self._split(whole))
-                return whole, call, self._from_each(output, own_offset)
-            case "all_to_all_single":
-                output = torch.zeros_like(whole)
-                call = partial(dist.all_to_all_single, output, whole)
-                return whole, call, self._from_each(output, own_offset)
-        raise AssertionError(f"no trial for {case.collective}")
+                self._from_each(whole)
+                return partial(_all_gather_single, whole, self._input(self._new(length)))
+            case "gather":
+                outputs = self._from_each(whole) if is_root else None
+                return partial(dist.gather, self._input(self._new(length)), outputs, root)
+            case "scatter":
+                part = self._new(length)
+                self._expect(part, self._patterns[case.root], self._rank * length)
+                inputs = self._split(self._input(whole)) if is_root else None
+                return partial(dist.scatter, part, inputs, root)
+            case "reduce_scatter" | "reduce_scatter_base":
+                part = self._new(length)
+                self._expect(part, self._sum, self._rank * length)
+                if case.collective == "reduce_scatter":
+                    return partial(dist.reduce_scatter, part, self._split(self._input(whole)))
+                return partial(_reduce_scatter_single, part, self._input(whole))
+            case "all_to_all" | "all_to_all_single" | "all_to_allv":
+                return self._arrange_all_to_all(case, whole)
+        self._arrange_messages(case, whole)
+        return self._exchange
+
+    def _arrange_all_to_all(self, case: Case, whole: torch.Tensor) -> Callable[..., Any]:
+        even = [case.elements // self._ranks] * self._ranks
+        sends, receives = list(case.sends or even), list(case.receives or even)
+        source, output = whole[: sum(sends)], self._new(sum(receives))
+        inputs, outputs = list(source.split(sends)), list(output.split(receives))
+        for peer in range(self._ranks):
+            self._input(inputs[peer], peer * _PART_OFFSET)
+            self._expect(outputs[peer], self._patterns[peer], self._rank * _PART_OFFSET)
+        if case.collective == "all_to_all":
+            return partial(dist.all_to_all, outputs, inputs)
+        splits = (receives, sends) if case.sends or case.collective == "all_to_allv" else ()
+        return partial(dist.all_to_all_single, output, source, *splits)
+
+    def _arrange_messages(self, case: Case, whole: torch.Tensor) -> None:
+        others = [rank for rank in range(self._ranks) if rank != case.root]
+        match case.collective, self._rank == case.root:
+            case "send", _:
+                self._send(whole, [case.root])
+            case ("recv", _) | ("multicast", False):
+                self._receive(whole, case.root)
+            case "multicast", True:
+                self._send(whole, others)
+            case "incast", True:
+                for peer, part in zip(others, whole.chunk(len(others)), strict=True):
+                    self._receive(part, peer)
+            case "incast", False:
+                self._send(whole.chunk(len(others))[0], [case.root])
+            case "send_recv", _:
+                if self._rank % 2:
+                    self._receive(whole, self._rank - 1)
+                elif self._rank + 1 < self._ranks:
+                    self._send(whole, [self._rank + 1])
+            case _:
+                raise AssertionError(f"no trial for {case.collective}")
+
+    def _exchange(self, group: dist.ProcessGroup, async_op: bool = False) -> Pending:
+        pending = AllOf([post(tensor, peer, group) for post, tensor, peer in self.messages])
+        if not async_op:
+            pending.wait()
+        return pending
+
+    def _send(self, tensor: torch.Tensor, peers: Sequence[int]) -> None:
+        self._input(tensor)
+        self.messages += [(dist.isend, tensor, self._members[peer]) for peer in peers]
+
+    def _receive(self, tensor: torch.Tensor, peer: int) -> None:
+        self._expect(tensor, self._patterns[peer])
+        self.messages.append((dist.irecv, tensor, self._members[peer]))
+
+    def _input(self, tensor: torch.Tensor, offset: int = 0) -> torch.Tensor:
+        self._inputs.append((tensor, self._patterns[self._rank], offset))
+        return tensor
+
+    def _expect(self, tensor: torch.Tensor, pattern: Pattern, offset: int = 0) -> None:
+        self._outputs.append((tensor, pattern, offset))
 
     def _split(self, tensor: torch.Tensor) -> list[torch.Tensor]:
-        return list(tensor.chunk(self._ranks))
+        return list(tensor.tensor_split(self._ranks))
 
-    def _from_each(self, output: torch.Tensor, offset: int) -> _Expected:
-        pairs = zip(self._split(output), self._patterns, strict=True)
-        return [(part, pattern, offset) for part, pattern in pairs]
+    def _from_each(self, output: torch.Tensor) -> list[torch.Tensor]:
+        parts = self._split(output)
+        for part, pattern in zip(parts, self._patterns, strict=True):
+            self._expect(part, pattern)
+        return parts

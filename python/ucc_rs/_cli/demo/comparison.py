@@ -9,11 +9,11 @@ import torch.distributed as dist
 
 from ..._registration import NAME
 from ..bench.measure import slowest_rank
-from ..bench.runner import report, run_sweep
-from ..bench.sweep import Sweep, list_cases
+from ..bench.runner import report
 from ..errors import CommandError
 from ..launch import Groups
 from ..lineup import Lineup
+from .latency import compare_all_reduce
 from .model import make_batch, make_model
 from .training import Step, data_parallel, pipeline, single_process
 
@@ -44,8 +44,7 @@ def compare(lineup: Lineup, groups: Groups) -> None:
                 raise CommandError(f"{layout} on {backend} strays from the single process's losses")
     report(f"On {RANKS} ranks, every loss is within {_TOLERANCE:.0e} of the single process's.\n")
 
-    cases = list_cases(["all_reduce"], ["float32"], _ALL_REDUCE_SIZES, RANKS)
-    run_sweep(Sweep(RANKS, cases), lineup, groups)
+    compare_all_reduce(_ALL_REDUCE_SIZES, lineup, groups)
 
 
 def _train_in_turns(steps: Sequence[Step], lineup: Lineup) -> list[tuple[torch.Tensor, float]]:

@@ -40,7 +40,7 @@ def _open_store(launcher: Launcher) -> dist.Store:
     is_served = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     store = dist.TCPStore(
         launcher.master_address,
-        int(os.environ["MASTER_PORT"]),
+        launcher.master_port,
         is_master=launcher.rank == 0 and not is_served,
         timeout=_PATIENCE,
     )

@@ -1,0 +1,125 @@
+"""What an 8-byte all_reduce from Python costs on ucc_rs, beyond a C++ backend that does nothing.
+
+The idle backend runs twice: handing back a finished Work, and handing back none, which is the
+least that a blocking call can cost. Each figure is the median of the slowest rank's time. "Lined
+up" times single calls that all ranks start together; "back to back" times a loop of calls.
+"""
+
+import hashlib
+import importlib.util
+import os
+import shlex
+import statistics
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+
+import torch
+import torch.distributed as dist
+
+import contest
+from ucc_rs._cli.bench.measure import slowest_rank
+from ucc_rs._cli.errors import CommandError
+from ucc_rs._cli.launch import Groups
+from ucc_rs._cli.lineup import Lineup
+
+_SOURCE = Path(__file__).absolute().with_name("idle_backend.cpp")
+_BUILDS = _SOURCE.parent.parent / "target" / "benchmarks"
+# Whether each returns a Work.
+_IDLE_BACKENDS = {"idle": True, "idle_no_work": False}
+_TITLES = ("Does nothing", "Does nothing, and returns no Work")
+_CALLS_PER_TURN = 200
+_TARGET = 4
+
+
+def main() -> None:
+    flags = contest.read_flags(__doc__, rounds=200)
+    module = _load_idle_backend()
+    for name, returns_work in _IDLE_BACKENDS.items():
+        create = partial(_create_idle, module, returns_work)
+        dist.Backend.register_backend(name, create, devices=["cpu"])
+    contest.start(flags.np, ["ucc_rs", *_IDLE_BACKENDS], partial(_compare, flags.rounds))
+
+
+def _compare(rounds: int, lineup: Lineup, groups: Groups) -> None:
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    tensor = torch.zeros(2)
+    singles: list[list[float]] = [[] for _ in groups]
+    loops: list[list[float]] = [[] for _ in groups]
+    for turn in contest.turns(len(groups), rounds):
+        backend, group = groups[turn]
+        call = partial(dist.all_reduce, tensor, group=group)
+        # The loop also warms the caches for the single calls. Zeros stay zeros.
+        tensor.zero_()
+        loops[turn].append(lineup.time(rank, partial(_repeat, call))[0] / _CALLS_PER_TURN)
+        for value in range(1, _CALLS_PER_TURN + 1):
+            tensor.fill_(value)
+            singles[turn].append(lineup.time(rank, call)[0])
+        if backend == "ucc_rs" and tensor.tolist() != [_CALLS_PER_TURN * ranks] * 2:
+            raise CommandError(f"ucc_rs gave a wrong sum on rank {rank}")
+
+    lined_up, looped = (
+        [statistics.median(slowest_rank(seconds)) * 1e6 for seconds in samples]
+        for samples in (singles, loops)
+    )
+    rows = [["ucc_rs", f"{lined_up[0]:.2f}", "", f"{looped[0]:.2f}", ""]]
+    for title, single, loop in zip(_TITLES, lined_up[1:], looped[1:], strict=True):
+        figures = single, lined_up[0] - single, loop, looped[0] - loop
+        rows.append([title, *(f"{figure:.2f}" for figure in figures)])
+    contest.report_table(
+        f"An 8-byte all_reduce on {ranks} pinned ranks, in µs (target: ucc_rs adds at most "
+        f"{_TARGET}). PyTorch {torch.__version__}.",
+        ["Backend", "Lined up", "ucc_rs adds", "Back to back", "ucc_rs adds"],
+        rows,
+    )
+
+
+def _repeat(call: Callable[[], object]) -> None:
+    for _ in range(_CALLS_PER_TURN):
+        call()
+
+
+def _create_idle(
+    module: ModuleType, returns_work: bool, store: dist.Store, rank: int, size: int, timeout: object
+) -> object:
+    return module.Backend(rank, size, returns_work)
+
+
+def _load_idle_backend() -> ModuleType:
+    digest = hashlib.sha256(_SOURCE.read_bytes()).hexdigest()[:16]
+    library = _BUILDS / f"idle-{torch.__version__}-{sys.implementation.cache_tag}-{digest}.so"
+    if not library.exists():
+        _compile(library)
+    spec = importlib.util.spec_from_file_location(_SOURCE.stem, library)
+    assert spec and spec.loader, "Python knows the suffix .so"
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _compile(library: Path) -> None:
+    print("Compiling the idle backend...", file=sys.stderr, flush=True)
+    root = Path(torch.__file__).parent
+    library.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = library.with_suffix(f".{os.getpid()}")
+    command = [
+        *shlex.split(os.environ.get("CXX") or "c++"),
+        *("-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden"),
+        *("-Wall", "-Wextra", "-Werror"),
+        *("-isystem", str(root / "include"), "-isystem", sysconfig.get_path("include")),
+        *(str(_SOURCE), "-o", str(unfinished)),
+        *(f"-L{root / 'lib'}", "-ltorch_python", "-ltorch_cpu", "-lc10"),
+    ]
+    try:
+        subprocess.run(command, check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        sys.exit(f"error: the idle backend needs a C++20 compiler, which CXX selects: {error}")
+    unfinished.replace(library)
+
+
+if __name__ == "__main__":
+    main()

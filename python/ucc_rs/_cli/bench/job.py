@@ -1,0 +1,147 @@
+"""Checks the flags against each other and against this machine, before any rank starts."""
+
+import argparse
+import os
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+
+from ..errors import CommandError
+from ..launcher import Launcher, count_ranks
+from .machine import memory_for
+from .schedule import Schedule, make_schedule
+from .sizes import format_size
+from .sweep import Case, Sweep, list_cases
+from .trace import read_trace
+
+# An input, an output, and as much again for the backend's own copies.
+_BUFFERS_PER_CALL = 4
+# The least that a forked rank adds, with no tensors.
+_BYTES_PER_RANK = 16 << 20
+_SIZE_FLAGS = ("data_types", "b", "e", "f")
+# The flags that each mode has no use for. The first mode that is asked for counts.
+_REFUSED = {
+    "replay": ("pt2pt", "window", "overlap", "collective", "root", "multi_comms", *_SIZE_FLAGS),
+    "pt2pt": ("overlap", "collective", "root", "multi_comms"),
+    "overlap": ("z",),
+}
+_NEED_TWO_RANKS = ("send_recv", "incast", "multicast")
+
+
+@dataclass(frozen=True)
+class Job:
+    # "collective", or the flag that chose another measurement.
+    mode: str
+    sweep: Sweep
+    schedule: Schedule | None
+    # By the flag that names each.
+    files: dict[str, Path]
+    # None where the command starts the ranks, which are then all local.
+    local_rank: int | None
+
+
+def plan_job(flags: argparse.Namespace, launcher: Launcher | None) -> Job:
+    ranks, local_ranks = count_ranks(launcher, flags.np)
+    mode = _choose_mode(flags)
+    if flags.shared and flags.device != "cpu":
+        raise CommandError(f"--shared gives CPU tensors. Leave out --device {flags.device}.")
+    memory = memory_for(local_ranks)
+    if local_ranks * _BYTES_PER_RANK > memory:
+        raise CommandError(f"--np is too large: {local_ranks} ranks need more than {_mib(memory)}")
+    sweep = Sweep(
+        ranks,
+        [] if mode == "replay" else _list_cases(flags, ranks),
+        timed_calls=flags.n,
+        warmup_calls=flags.w,
+        blocking=mode != "replay" if flags.z is None else flags.z == 1,
+        checks=flags.c == 1,
+        # PyTorch calls AMD's GPUs "cuda" too.
+        device="cuda" if flags.device == "rocm" else flags.device,
+        shared=flags.shared,
+        group_count=flags.multi_comms or 1,
+        pt2pt=flags.pt2pt,
+        window=flags.window or Sweep.window,
+    )
+
+    if mode == "replay":
+        schedule = make_schedule(read_trace(flags.replay, ranks), sweep.blocking)
+        needed = max(program.memory for program in schedule.programs)
+        advice = "" if sweep.blocking else " (--z 1 keeps fewer calls in flight)"
+        culprit = f"--replay is too large{advice}: the trace"
+    else:
+        schedule = None
+        largest = max(sweep.cases, key=lambda case: case.size * sweep.burst(case))
+        needed = largest.size * sweep.burst(largest) * _BUFFERS_PER_CALL
+        culprit = f"--e is too large: {format_size(largest.size)}"
+    # A GPU's allocator refuses by itself, where the host's lets the kernel kill a process later.
+    if sweep.device == "cpu" and needed * local_ranks > memory:
+        raise CommandError(
+            f"{culprit} on {local_ranks} ranks can take {_mib(needed * local_ranks)} of memory, "
+            f"and this machine has {_mib(memory)} to give"
+        )
+
+    files = _check_files(flags) if launcher is None or launcher.rank == 0 else {}
+    return Job(mode, sweep, schedule, files, launcher.local_rank if launcher else None)
+
+
+def _choose_mode(flags: argparse.Namespace) -> str:
+    mode = next((mode for mode in _REFUSED if getattr(flags, mode) is not None), "collective")
+    for name in _REFUSED.get(mode, ()):
+        if getattr(flags, name) is not None:
+            raise CommandError(f"--{name.replace('_', '-')} does not go with --{mode}")
+    if flags.window is not None and mode != "pt2pt":
+        raise CommandError("--window needs --pt2pt")
+    return mode
+
+
+def _list_cases(flags: argparse.Namespace, ranks: int) -> list[Case]:
+    first, last, factor = flags.b or 8, flags.e or 128 << 20, flags.f or 2
+    if first > last:
+        raise CommandError(f"--b ({format_size(first)}) is larger than --e ({format_size(last)})")
+    sizes = [first]
+    while sizes[-1] * factor <= last:
+        sizes.append(sizes[-1] * factor)
+    dtypes = flags.data_types or ["float32"]
+
+    if flags.pt2pt:
+        if ranks == 1:
+            raise CommandError("--pt2pt needs --np 2 or more")
+        cases = list_cases(["send_recv"], dtypes, sizes, ranks)
+        return [replace(case, collective="pt2pt") for case in cases]
+
+    members, left_over = divmod(ranks, flags.multi_comms or 1)
+    if left_over:
+        raise CommandError(f"--multi-comms {flags.multi_comms} does not divide the {ranks} ranks")
+    root, collectives = flags.root or 0, flags.collective or ["all_reduce"]
+    if root >= members:
+        raise CommandError(f"--root {root} is not in a group, whose ranks are 0 to {members - 1}")
+    for name in collectives:
+        if members == 1 and name in _NEED_TWO_RANKS:
+            raise CommandError(f"--collective {name} needs --np {2 * ranks} or more")
+    return list_cases(collectives, dtypes, sizes, members, root)
+
+
+def _check_files(flags: argparse.Namespace) -> dict[str, Path]:
+    """Now, so that a long run does not end with nowhere to put its results."""
+    files = {name: path for name in ("json", "csv", "plot") if (path := getattr(flags, name))}
+    taken = {}
+    if trace := flags.replay:
+        for path in trace.glob("[0-9]*.json") if trace.is_dir() else [trace]:
+            taken[path.resolve()] = "replay"
+    for name, path in files.items():
+        try:
+            target = path if path.exists() else path.parent
+            is_usable = not path.is_dir() and path.parent.is_dir() and os.access(target, os.W_OK)
+        except OSError:
+            is_usable = False
+        if not is_usable:
+            raise CommandError(f"--{name}: {str(path)!r} is not a file that can be written")
+        if (other := taken.setdefault(path.resolve(), name)) != name:
+            raise CommandError(f"--{name} would overwrite the file of --{other}")
+    if "plot" in files and find_spec("matplotlib") is None:
+        raise CommandError('--plot needs matplotlib: pip install "ucc-rs[plot]"')
+    return files
+
+
+def _mib(size: int) -> str:
+    return f"{size >> 20} MiB"
