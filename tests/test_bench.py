@@ -62,6 +62,9 @@ def test_a_printed_size_reads_back_the_same(number, shift):
         ("--e 100000000G", "--e is too large"),
         ("--f 1", "--f"),
         ("--n 0", "--n"),
+        ("--n 99999999999999999999", "--n"),
+        ("--b 100000000G", "--b or --e is too large"),
+        ("--pt2pt one2one --window 2000000000", "--window is too large"),
         ("--w -1", "--w"),
         ("--z 2", "--z"),
         ("--c yes", "--c"),
@@ -98,13 +101,17 @@ def test_a_plot_without_matplotlib_is_refused_before_the_run(command):
 
 
 @pytest.mark.parametrize(
-    ("membership", "file"),
+    ("membership", "file", "counters"),
     [
-        ("0::/jobs/7", "sys/fs/cgroup/jobs/memory.max"),
-        ("4:memory:/jobs/7", "sys/fs/cgroup/memory/jobs/7/memory.limit_in_bytes"),
+        ("0::/jobs/7", "sys/fs/cgroup/jobs/memory.max", "anon 700\nfile 90\nanon_thp 50"),
+        (
+            "4:memory:/jobs/7",
+            "sys/fs/cgroup/memory/jobs/7/memory.limit_in_bytes",
+            "rss 9\ntotal_rss 700",
+        ),
     ],
 )
-def test_a_cgroups_limit_bounds_the_memory(tmp_path, membership, file):
+def test_what_is_left_of_a_cgroups_limit_bounds_the_memory(tmp_path, membership, file, counters):
     def write(name, text):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
@@ -115,6 +122,8 @@ def test_a_cgroups_limit_bounds_the_memory(tmp_path, membership, file):
     assert memory_for(2, tmp_path) == 8_192_000
     write(file, "5000000\n")
     assert memory_for(2, tmp_path) == 5_000_000
+    write(Path(file).with_name("memory.stat"), counters)
+    assert memory_for(2, tmp_path) == 4_999_300
 
 
 @pytest.mark.parametrize("ranks", [2, 127, 1000])
@@ -152,6 +161,12 @@ def test_a_file_that_cannot_be_written_does_not_cost_the_others(command):
     result = command(f"bench --backend gloo --e 8 {QUICK} --json /dev/full --csv a.csv", status=1)
     assert "--json: cannot write '/dev/full'" in result.error()
     assert len(Path("a.csv").read_text().splitlines()) == 2
+
+
+def test_a_closed_pipe_ends_the_run_without_a_traceback(command):
+    patch = "import os; reader, writer = os.pipe(); os.close(reader); os.dup2(writer, 1)"
+    error = command("bench --backend gloo", patch=patch, status=1).error()
+    assert error.endswith("cannot write to standard output: Broken pipe")
 
 
 def test_every_collective_and_type_runs_on_an_odd_number_of_ranks(command):

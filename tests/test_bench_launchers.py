@@ -21,6 +21,7 @@ if __name__ == "__main__":
     parser.add_argument("--n", type=int)
     flags = parser.parse_args()
     rank, size, port = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "MASTER_PORT"))
+    rank, size = int(os.environ.get("PMI_RANK", rank)), int(os.environ.get("PMI_SIZE", size))
     store = dist.TCPStore(os.environ["MASTER_ADDR"], port, size, is_master=rank == 0)
     dist.init_process_group(flags.backend, store=store, rank=rank, world_size=size)
     total = torch.tensor([flags.n])
@@ -44,6 +45,11 @@ def open_mpi(rank, size=2):
 def hydra(rank):
     names = {"PMI_RANK": rank, "PMI_SIZE": 2, "MPI_LOCALRANKID": rank, "MPI_LOCALNRANKS": 2}
     return {name: str(value) for name, value in names.items()}
+
+
+def torchrun_inside_srun(rank):
+    outer = {"PMI_RANK": "0", "PMI_SIZE": "1", **srun(0, "1", 1)}
+    return {**outer, "RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
 
 
 def two_ranks(launcher):
@@ -129,8 +135,9 @@ def test_param_runs_a_checkout_and_leaves_it_unchanged(command, checkout, words,
     assert set(checkout.rglob("*")) == before
 
 
-def test_param_joins_the_ranks_of_a_launcher(command, checkout):
-    first, second = command.together(f"param {checkout} -- --n 4", two_ranks(open_mpi))
+@pytest.mark.parametrize("launcher", [open_mpi, torchrun_inside_srun])
+def test_param_joins_the_ranks_of_a_launcher(command, checkout, launcher):
+    first, second = command.together(f"param {checkout} -- --n 4", two_ranks(launcher))
     assert (first.status, second.status, first.stdout) == (0, 0, "8 on ucc_rs\n"), first.stderr
 
 

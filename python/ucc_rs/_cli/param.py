@@ -26,6 +26,11 @@ _SCRIPT = Path("train/comms/pt/comms.py")
 # PARAM imports itself by this name, whatever its folder is called.
 _PACKAGE = "param_bench"
 _MODULES = f"{_PACKAGE}.train.comms.pt"
+# PARAM reads MPI's variables before these, even when they come from an outer launcher.
+_OVERRIDDEN_BY = {
+    "RANK": ("MV2_COMM_WORLD_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK"),
+    "WORLD_SIZE": ("MV2_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,7 +51,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     prepare_shim()
     if launcher is not None:
-        _run_param(checkout, arguments.words, launcher.variables())
+        variables = launcher.variables() | {"LOCAL_SIZE": str(launcher.local_size)}
+        _run_param(checkout, arguments.words, variables)
         return
     # PARAM makes its own store, and can only be told a port.
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -70,9 +76,6 @@ def _run_own_rank(
 ) -> None:
     job = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_SIZE": ranks}
     store = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-    # PARAM would believe a launcher of one task, such as the srun that gave the user this shell.
-    for name in ("PMI_RANK", "PMI_SIZE"):
-        os.environ.pop(name, None)
     _run_param(checkout, words, {name: str(value) for name, value in job.items()} | store)
 
 
@@ -80,6 +83,8 @@ def _run_param(checkout: Path, words: Sequence[str], variables: Mapping[str, str
     import torch.distributed as dist
 
     os.environ.update(variables)
+    for name, others in _OVERRIDDEN_BY.items():
+        os.environ.update({other: variables[name] for other in others if other in os.environ})
     sys.dont_write_bytecode = True
     spec = ModuleSpec(_PACKAGE, None, is_package=True)
     spec.submodule_search_locations = [str(checkout)]

@@ -60,7 +60,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SIZE",
         help="first size in bytes of a rank's larger buffer, such as 8, 64k or 1MiB (default: 8)",
     )
-    add("--e", type=parse_size, metavar="SIZE", help="upper limit of the size (default: 128M)")
+    add(
+        "--e",
+        type=parse_size,
+        metavar="SIZE",
+        help="upper limit of the size (default: 128M, and 4M with --pt2pt)",
+    )
     add("--f", type=at_least(2), metavar="N", help="factor from each size to the next (default: 2)")
     add("--root", type=at_least(0), metavar="RANK", help="within its group (default: 0)")
 

@@ -18,6 +18,8 @@ from .trace import read_trace
 _BUFFERS_PER_CALL = 4
 # The least that a forked rank adds, with no tensors.
 _BYTES_PER_RANK = 16 << 20
+# The handles and queue entries of a send and a receive in flight.
+_BYTES_PER_WINDOW_PLACE = 4 << 10
 _SIZE_FLAGS = ("data_types", "b", "e", "f")
 # The flags that each mode has no use for. The first mode that is asked for counts.
 _REFUSED = {
@@ -72,7 +74,9 @@ def plan_job(flags: argparse.Namespace, launcher: Launcher | None) -> Job:
         schedule = None
         largest = max(sweep.cases, key=lambda case: case.size * sweep.burst(case))
         needed = largest.size * sweep.burst(largest) * _BUFFERS_PER_CALL
-        culprit = f"--e is too large: {format_size(largest.size)}"
+        culprit = f"{'--e' if flags.e else '--b or --e'} is too large: {format_size(largest.size)}"
+        if mode == "pt2pt" and (handles := sweep.window * _BYTES_PER_WINDOW_PLACE) > needed:
+            needed, culprit = handles, f"--window is too large: {sweep.window} messages"
     # A GPU's allocator refuses by itself, where the host's lets the kernel kill a process later.
     if sweep.device == "cpu" and needed * local_ranks > memory:
         raise CommandError(
@@ -95,7 +99,9 @@ def _choose_mode(flags: argparse.Namespace) -> str:
 
 
 def _list_cases(flags: argparse.Namespace, ranks: int) -> list[Case]:
-    first, last, factor = flags.b or 8, flags.e or 128 << 20, flags.f or 2
+    first, factor = flags.b or 8, flags.f or 2
+    # Each of --pt2pt's runs sends a whole window of messages.
+    last = flags.e or max(first, 4 << 20 if flags.pt2pt else 128 << 20)
     if first > last:
         raise CommandError(f"--b ({format_size(first)}) is larger than --e ({format_size(last)})")
     sizes = [first]

@@ -12,10 +12,11 @@ from pathlib import Path
 
 from ... import _native
 
-# Where each version of cgroups keeps memory limits, by the controller's name in /proc/self/cgroup.
-_CGROUP_LIMITS = {
-    "": ("sys/fs/cgroup", "memory.max"),
-    "memory": ("sys/fs/cgroup/memory", "memory.limit_in_bytes"),
+# For each version of cgroups, by the controller's name in /proc/self/cgroup: its mount, the file of
+# the limit, and the lines of memory.stat that count what the kernel cannot drop to make room.
+_CGROUPS = {
+    "": ("sys/fs/cgroup", "memory.max", "anon|shmem"),
+    "memory": ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss|total_shmem"),
 }
 
 
@@ -51,22 +52,24 @@ def library_versions() -> dict[str, str]:
 def memory_for(ranks: int, root: Path = Path("/")) -> int:
     """The bytes that `ranks` processes of this host can still take, all together."""
     free = re.search(r"^MemAvailable:\s*(\d+) kB", _read(root / "proc/meminfo"), re.MULTILINE)
-    limits = [int(free[1]) << 10 if free else _physical_memory(), *_cgroup_limits(root)]
+    limits = [int(free[1]) << 10 if free else _physical_memory(), *_room_in_cgroups(root)]
     address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
     if address_space != resource.RLIM_INFINITY:
         limits.append(address_space * ranks)
     return min(limits)
 
 
-def _cgroup_limits(root: Path) -> Iterator[int]:
+def _room_in_cgroups(root: Path) -> Iterator[int]:
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controller, name = line.split(":", 2)
-        if controller in _CGROUP_LIMITS:
-            mount, file = _CGROUP_LIMITS[controller]
+        if controller in _CGROUPS:
+            mount, file, held = _CGROUPS[controller]
             group = Path(name.lstrip("/"))
             for level in (group, *group.parents):
                 if (limit := _read(root / mount / level / file).strip()).isdecimal():
-                    yield int(limit)
+                    counters = _read(root / mount / level / "memory.stat")
+                    used = re.findall(rf"^(?:{held}) (\d+)", counters, re.MULTILINE)
+                    yield max(int(limit) - sum(map(int, used)), 0)
 
 
 def _physical_memory() -> int:

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
+from ..errors import CommandError
 from ..launch import Groups
 from ..lineup import Lineup
 from .collectives import time_collective
@@ -50,9 +51,15 @@ def run_job(job: Job, lineup: Lineup, groups: Groups) -> None:
 
 def report(text: str) -> None:
     """Print on rank 0 only, above the progress bar."""
-    if dist.get_rank() == 0:
+    if dist.get_rank() != 0:
+        return
+    try:
         tqdm.write(text)
         sys.stdout.flush()
+    except OSError as error:
+        # Or Python would try again at exit, and print that failure too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise CommandError(f"cannot write to standard output: {error.strerror}") from error
 
 
 def _measure(bench: Bench, job: Job) -> Iterator[Sequence[Row]]:
