@@ -83,7 +83,7 @@ LAYOUTS = {
         ],
         compared="comm_us",
         plotted={"comm_us": "collective alone (µs)", "hidden_percent": "hidden (%)"},
-        legend="Times are medians of the slowest rank. Hidden: the share of the shorter one saved.\n"
+        legend="Times are medians of the slowest rank. Hidden: the share of the shorter saved.\n"
         "On CPUs, a call can hide only where a core is free to run it.",
         prefix="COMMS-RES-OVERLAP",
     ),
