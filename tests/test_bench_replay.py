@@ -125,6 +125,7 @@ def test_the_trace_is_not_overwritten(command):
         ([[{"comms": "all_reduce", "dtype": "Int"}]], '"in_msg_size" is missing'),
         ([[call("all_reduce", -1)]], '"in_msg_size" needs a whole number from 0 up, not -1'),
         ([[call("all_reduce", 1.5)]], "not 1.5"),
+        ([[call("all_reduce", float("nan"))]], "not NaN"),
         ([[call("all_reduce", True)]], "not true"),
         ([[call("all_reduce", inMsgSize=9)]], '"inMsgSize" is given twice'),
         ([[call("all_reduce", world_size=16)]], "Run 16 ranks"),

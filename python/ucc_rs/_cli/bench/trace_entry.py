@@ -21,8 +21,9 @@ class Entry:
         self.place = place
         self._fields: dict[str, object] = {}
         for key, value in pairs:
-            if self._fields.setdefault(simplify(key), value) != value:
+            if (name := simplify(key)) in self._fields and self._fields[name] != value:
                 raise self.error(f"{_show(key)} is given twice, with different values")
+            self._fields[name] = value
 
     def error(self, problem: str) -> CommandError:
         return CommandError(f"{self.place}: {problem}")
