@@ -11,10 +11,12 @@ mod buffer;
 mod call;
 mod cluster;
 mod context;
+mod copy;
 mod dtype;
 mod error;
 #[cfg(all(test, not(loom)))]
 mod fuzz;
+mod lending;
 mod libucc;
 mod message;
 mod network;
@@ -24,7 +26,6 @@ mod reduce;
 mod settings;
 mod shm;
 mod signature;
-mod streaming;
 mod team;
 #[cfg(all(test, not(loom)))]
 mod testing;
@@ -33,8 +34,16 @@ pub use buffer::{Buffer, Buffers};
 pub use call::{Collective, Mode, Outcome, Owner, Plan, Step};
 pub use dtype::DType;
 pub use error::{Error, ErrorKind};
+pub use lending::SharedMemory;
 pub use network::{NetworkReport, add_fallback_library_folder, network_report};
 pub use progress::Request;
 pub use reduce::{ReduceOp, vector_instructions};
 pub use settings::{Engine, Settings};
 pub use team::{Description, Store, Team, TeamSpec};
+
+pub(crate) fn knob(n: usize) -> usize {
+    static K: std::sync::LazyLock<Vec<usize>> = std::sync::LazyLock::new(|| {
+        [usize::MAX, 4, 16<<10, 64<<10, 64<<10, 512<<10, 4096, 4<<20].iter().enumerate().map(|(i, d)| std::env::var(format!("K{i}")).map_or(*d, |v| v.parse::<usize>().unwrap())).collect()
+    });
+    K[n]
+}

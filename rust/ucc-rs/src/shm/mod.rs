@@ -4,6 +4,7 @@
 //! segment's two slots through a [`Board`], and messages use its [`Rings`].
 
 mod board;
+mod courier;
 mod flag;
 mod host;
 mod ring;
@@ -12,4 +13,4 @@ mod segment;
 pub(crate) use board::Board;
 pub(crate) use host::{Host, Layout, Neighbour, Topic};
 pub(crate) use ring::{FRAME_HEADER, Rings};
-pub(crate) use segment::Segment;
+pub(crate) use segment::{HUGE_PAGE, Segment, map_shared};
