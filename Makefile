@@ -19,7 +19,7 @@ LIBUCC := .deps/ucc
 # Kept out of the environments, so that tests can also see what happens with no UCX at all.
 UCX_WHEEL := .deps/ucx-wheel
 RIVALS := .deps/openmpi/.installed .deps/impi/.installed
-CPP_FILES = $(shell find cpp rust -name '*.cpp' -o -name '*.cc' -o -name '*.h' -o -name '*.hpp')
+CPP_FILES = $(shell find benchmarks cpp rust -name '*.c' -o -name '*.cpp' -o -name '*.cc' -o -name '*.h' -o -name '*.hpp')
 # Folders are listed too: their times show that a file was removed.
 SOURCES := Cargo.toml Cargo.lock pyproject.toml \
 	$(shell find rust cpp python -name __pycache__ -prune -o -print)
@@ -71,6 +71,11 @@ bench: $(RIVALS) $(LIBRARIES) .venv/.plot-tools ## Race the engine against Open 
 bench-gloo: develop ## Time every collective on ucc_rs and on Gloo
 	$(VENV)/bin/ucc-rs bench --backend ucc_rs,gloo --f 8 \
 		--collective $(BENCH_COLLECTIVES) $(ARGS)
+
+.PHONY: bench-python
+bench-python: develop ## Time a small call beside an idle backend, and training steps beside Gloo
+	$(VENV)/bin/python benchmarks/overhead.py $(ARGS)
+	$(VENV)/bin/python benchmarks/training.py $(ARGS)
 
 bench-hosts: develop $(LIBRARIES) ## Time collectives between two hosts made of namespaces (as root)
 	PYTHONPATH=tests $(VENV)/bin/python -m harness.torchrun 1+1 -m -- ucc_rs bench --f 8 \
