@@ -152,8 +152,7 @@ def test_it_outlives_its_group_and_gives_its_memory_back(fresh):
 
         backend = dist.group.WORLD._get_backend(CPU)
         addresses = {
-            backend.allocate_tensor(MIB, dtype=torch.uint8, device=CPU).data_ptr()
-            for _ in range(5)
+            backend.allocate_tensor(MIB, dtype=torch.uint8, device=CPU).data_ptr() for _ in range(5)
         }
         assert len(addresses) == 1
         while held_bytes():

@@ -62,7 +62,9 @@ def main() -> None:
         parser.error(f"--np is {args.np}, but it takes from 2 ranks to one per core ({len(cpus)})")
     if min(args.rounds, *args.sizes) < 1:
         parser.error("--rounds and --sizes take positive numbers")
-    wanted = (row.cell(size) for row in rows if row.operation in args.operations for size in args.sizes)
+    wanted = (
+        row.cell(size) for row in rows if row.operation in args.operations for size in args.sizes
+    )
     cells = list(dict.fromkeys(filter(None, wanted)))
 
     with tempfile.TemporaryDirectory() as folder:

@@ -99,7 +99,16 @@ def _end(process: "subprocess.Popen[bytes]") -> None:
 
 def _build(source: str, library: str, prefix: Path, folder: Path) -> Path:
     adapter = folder / f"{prefix.name}.so"
-    flags = ["-O2", "-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", "-isystem", prefix / "include"]
+    flags = [
+        "-O2",
+        "-shared",
+        "-fPIC",
+        "-Wall",
+        "-Wextra",
+        "-Werror",
+        "-isystem",
+        prefix / "include",
+    ]
     # An RPATH, unlike a RUNPATH, also serves the libraries that this one loads.
     linking = [prefix / "lib" / library, "-Wl,--disable-new-dtags", f"-Wl,-rpath,{prefix / 'lib'}"]
     subprocess.run(["cc", *flags, PEERS / source, *linking, "-o", adapter], check=True)
@@ -133,7 +142,14 @@ def rivals(installed: Path, folder: Path) -> list[Contestant]:
                 "Intel MPI",
                 _wheel_version(intel, "impi_rt"),
                 _build("mpi.c", "libmpi.so.12", intel, folder),
-                [str(intel / "bin/mpiexec.hydra"), "-launcher", "fork", "-localhost", "localhost", "-n"],
+                [
+                    str(intel / "bin/mpiexec.hydra"),
+                    "-launcher",
+                    "fork",
+                    "-localhost",
+                    "localhost",
+                    "-n",
+                ],
                 {"I_MPI_ROOT": str(intel), "I_MPI_FABRICS": "shm", "I_MPI_PIN": "off"},
             )
         )

@@ -62,7 +62,9 @@ class Report:
                 texts = {s: f"{r:.2f}" if r >= 1 else f"**{r:.2f}**" for s, r in ratios.items()}
                 target = ""
                 if with_targets and row.target:
-                    verdict = "met" if mean >= row.target[0] and worst >= row.target[1] else "missed"
+                    verdict = (
+                        "met" if mean >= row.target[0] and worst >= row.target[1] else "missed"
+                    )
                     target = f"{row.target[0]}, {row.target[1]}: {verdict}"
                 lines.append([*self._line(row.title, texts), f"{mean:.2f}", target])
         return _table([*self._head("Speed-up"), "Mean", "Target: mean, worst"], lines)
@@ -72,8 +74,12 @@ class Report:
         for row in (*RACED, *HALVES, COPY):
             cells = self._cells(row)
             for name in next((self._times[cell] for cell in cells.values()), {}):
-                texts = {size: _time(median(self._times[cell][name])) for size, cell in cells.items()}
-                lines.append(self._line(row.title if row == COPY else f"{row.title}: {name}", texts))
+                texts = {
+                    size: _time(median(self._times[cell][name])) for size, cell in cells.items()
+                }
+                lines.append(
+                    self._line(row.title if row == COPY else f"{row.title}: {name}", texts)
+                )
         return _table(self._head("µs"), lines)
 
     def multiples(self, title: str, rows: Iterable[Row], base: Row) -> str:

@@ -5,10 +5,7 @@ use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use ucc_rs::{
-    Buffer, Buffers, Collective, DType, ReduceOp, Step, Store, Team,
-    TeamSpec,
-};
+use ucc_rs::{Buffer, Buffers, Collective, DType, ReduceOp, Step, Store, Team, TeamSpec};
 
 use crate::cell::{Cell, Float, Operation};
 use crate::track::Track;
@@ -89,7 +86,9 @@ impl Contestant for Engine {
             Operation::ReduceScatter => {
                 run(Collective::ReduceScatter { inputs: cut(input), output: whole(output), op })
             }
-            Operation::AllGather => run(Collective::AllGather { input: data, outputs: cut(output) }),
+            Operation::AllGather => {
+                run(Collective::AllGather { input: data, outputs: cut(output) })
+            }
             Operation::AllToAll => {
                 run(Collective::AllToAll { inputs: cut(input), outputs: cut(output) })
             }

@@ -32,7 +32,8 @@ fn now() -> u64 {
 
 impl Track {
     pub fn open(path: &Path, rank: usize, size: usize) -> Result<Self> {
-        let file = File::options().read(true).write(true).create(true).truncate(false).open(path)?;
+        let file =
+            File::options().read(true).write(true).create(true).truncate(false).open(path)?;
         file.set_len((2 * size * SLOT) as u64)?;
         Ok(Self { rank, size, slots: MmapRaw::map_raw(&file)?, round: Cell::new(0) })
     }
@@ -42,8 +43,9 @@ impl Track {
         assert!(HEADER + mine.len() <= SLOT);
         let round = self.round.get() + 1;
         self.round.set(round);
-        let slot =
-            |rank: usize| self.slots.as_mut_ptr().wrapping_add((2 * rank + round as usize % 2) * SLOT);
+        let slot = |rank: usize| {
+            self.slots.as_mut_ptr().wrapping_add((2 * rank + round as usize % 2) * SLOT)
+        };
         // SAFETY: the slots are mapped and aligned. A rank writes one again only after the next
         // round, which every rank enters only when it has read this one.
         unsafe {

@@ -40,10 +40,3 @@ pub use progress::Request;
 pub use reduce::{ReduceOp, vector_instructions};
 pub use settings::{Engine, Settings};
 pub use team::{Description, Store, Team, TeamSpec};
-
-pub(crate) fn knob(n: usize) -> usize {
-    static K: std::sync::LazyLock<Vec<usize>> = std::sync::LazyLock::new(|| {
-        [usize::MAX, 4, 16<<10, 64<<10, 64<<10, 512<<10, 4096, 4].iter().enumerate().map(|(i, d)| std::env::var(format!("K{i}")).map_or(*d, |v| v.parse::<usize>().unwrap())).collect()
-    });
-    K[n]
-}

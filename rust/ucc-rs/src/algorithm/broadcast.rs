@@ -12,7 +12,7 @@ const SHORTEST_CHUNK: usize = 16 << 10;
 
 pub(super) async fn broadcast(rounds: &mut impl Rounds, data: Buffer, root: usize) -> Agreed {
     // Ranks that take turns on a core overlap nothing.
-    let chunks = if rounds.is_crowded() { 1 } else if data.len() < 4096 { CHUNKS } else { crate::knob(7) };
+    let chunks = if rounds.is_crowded() { 1 } else { CHUNKS };
     let chunk = data.len().div_ceil(chunks).max(SHORTEST_CHUNK).min(rounds.capacity());
     let (is_root, mut offset) = (rounds.rank() == root, 0);
     loop {

@@ -115,18 +115,20 @@ pub(crate) async fn reduce_to(
 
 /// Reduces the inputs into the output of each rank whose output is not empty.
 async fn reduce(rounds: &mut impl Rounds, input: Buffer, output: Buffer, kernel: Kernel) -> Agreed {
-    if slices_win(input.len(), rounds.size(), rounds.is_crowded()) || input.len() >= 4096 && input.len() >= crate::knob(0) {
+    if slices_win(input.len(), rounds.size(), rounds.is_crowded()) {
         reduce_sliced::reduce_sliced(rounds, input, output, kernel).await
     } else {
         reduce_whole::reduce_whole(rounds, input, output, kernel).await
     }
 }
 
-/// Slices cost one round more, and save each rank `size - 2` reads of the buffer. The limits are
-/// where `ucc-rs bench --collective all_reduce` breaks even.
+/// Slices cost one round more, and save each rank `size - 2` reads of the buffer. Two ranks
+/// save half of the arithmetic only. The limits are where `make bench` breaks even.
 fn slices_win(bytes: usize, size: usize, crowded: bool) -> bool {
-    let saved = bytes.saturating_mul(size.saturating_sub(2));
-    saved >= if crowded { 128 << 10 } else { 8 << 10 }
+    match size {
+        ..=2 => size == 2 && bytes >= 256 << 10,
+        _ => bytes.saturating_mul(size - 2) >= if crowded { 128 << 10 } else { 8 << 10 },
+    }
 }
 
 /// The bytes that each of `parts` parts may take of an outbox.

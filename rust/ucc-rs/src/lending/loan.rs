@@ -70,7 +70,9 @@ impl Loan {
             return None;
         }
         let is_written = match *collective {
-            Collective::AllReduce { input, output, .. } if input.as_ptr() == output.as_ptr() => true,
+            Collective::AllReduce { input, output, .. } if input.as_ptr() == output.as_ptr() => {
+                true
+            }
             Collective::AllReduce { .. } | Collective::Reduce { .. } => return None,
             Collective::Broadcast { root, .. } | Collective::Scatter { root, .. }
                 if root != board.rank() =>

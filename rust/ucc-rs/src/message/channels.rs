@@ -47,7 +47,7 @@ impl Channels {
     }
 
     pub(super) fn piece(&self, peer: usize) -> usize {
-        if self.is_local(peer) { crate::knob(4) } else { REMOTE_PIECE }
+        if self.is_local(peer) { LOCAL_PIECE } else { REMOTE_PIECE }
     }
 
     pub(super) fn set_bell(&mut self, wanted: bool) {

@@ -4,7 +4,6 @@
 //! round `k + 1` only after it has read round `k`, so once all have, slot `k % 2` is free again.
 
 use std::future::poll_fn;
-use std::hint::spin_loop;
 use std::sync::Arc;
 use std::task::Poll;
 
@@ -46,7 +45,6 @@ impl Stamp {
     }
 }
 
-static PAUSE: std::sync::atomic::AtomicBool = std::sync::atomic::AtomicBool::new(false);
 pub(crate) struct Board {
     host: Arc<Host>,
     /// The last round published. It may wrap, since ranks are never two rounds apart.
@@ -61,8 +59,14 @@ pub(crate) struct Board {
 
 impl Board {
     pub(crate) fn new(host: Arc<Host>) -> Self {
-        PAUSE.store(crate::knob(6) == 4096, std::sync::atomic::Ordering::Relaxed);
-        Self { host, round: 0, outbox_len: 0, signature: None, looks: 0, courier: Courier::default() }
+        Self {
+            host,
+            round: 0,
+            outbox_len: 0,
+            signature: None,
+            looks: 0,
+            courier: Courier::default(),
+        }
     }
 
     /// Starts a step.
@@ -191,7 +195,6 @@ impl Rounds for Board {
                         return Poll::Pending;
                     }
                     looks -= 1;
-                    if PAUSE.load(std::sync::atomic::Ordering::Relaxed) { spin_loop(); }
                     stamp = Stamp::unpack(flag.read());
                 }
                 has_more |= stamp.has_more;

@@ -36,7 +36,6 @@ impl Courier {
             return target.copy_from(source);
         }
         let (streams, is_timed) = self.next();
-        let streams = match crate::knob(1) { 0 => false, 1 => true, _ => streams };
         let start = is_timed.then(Instant::now);
         if streams { target.past_cache() } else { target }.copy_from(source);
         if let Some(start) = start {

@@ -16,9 +16,6 @@ const PAGE: usize = 64 << 10;
 /// The cache line in front of a slot's outbox, which holds the flag and the signature.
 pub(super) const SLOT_HEADER: usize = 64;
 
-/// The address space kept for each ring. Only what is used is ever allocated.
-pub(super) const RING_SPACE: usize = 4096 << 10;
-
 /// What a sleeping rank wants to be woken for.
 #[derive(Clone, Copy)]
 pub(crate) enum Topic {
@@ -39,7 +36,7 @@ impl Layout {
     pub(crate) fn new(size: usize, crowded: bool) -> Self {
         // With a core each, an outbox and a peer's should stay in L2 beside the user's chunk.
         // Where ranks take turns, a round costs context switches, so fewer and larger win.
-        let base = if crowded { 1 << 20 } else { size.min(4) * crate::knob(3) };
+        let base = if crowded { 1 << 20 } else { 256 << 10 };
         Self { size, capacity: (size * (16 << 10)).clamp(base, 2 << 20), crowded }
     }
 
@@ -77,8 +74,16 @@ impl Layout {
         self.slot(2).next_multiple_of(PAGE)
     }
 
+    /// The address space kept for each ring. Only what is used is ever allocated.
+    ///
+    /// A long message is fastest if its reader has evicted a line before the writer returns to it,
+    /// which takes a ring larger than L2. Many ranks make do with less, to save memory.
+    pub(super) fn ring_space(self) -> usize {
+        ((4 << 20) / self.size.next_power_of_two()).clamp(512 << 10, 2 << 20)
+    }
+
     pub(super) fn ring(self, peer: usize) -> usize {
-        self.fixed_bytes() + peer * RING_SPACE
+        self.fixed_bytes() + peer * self.ring_space()
     }
 
     pub(crate) fn len(self) -> usize {

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::courier::Courier;
-use super::host::RING_SPACE;
 use super::{Host, Topic};
 use crate::{Buffer, Error};
 
@@ -151,8 +150,8 @@ impl Rings {
 
     fn allocate(&mut self, peer: usize) -> Result<(), Error> {
         let Host { rank, layout, .. } = *self.host;
-        let spent = ALLOCATED.load(Ordering::Relaxed);
-        let capacity = if spent + RING_SPACE <= BUDGET { crate::knob(5) } else { SMALL_RING };
+        let (spent, space) = (ALLOCATED.load(Ordering::Relaxed), layout.ring_space());
+        let capacity = if spent + space <= BUDGET { space } else { SMALL_RING };
         let mine = self.host.segment(rank);
         mine.populate(layout.ring(peer), capacity)?;
         mine.flag(layout.ring_tail(peer) + 8).publish(capacity as u64);

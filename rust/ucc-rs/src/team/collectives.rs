@@ -146,7 +146,8 @@ impl Collectives {
     ) {
         let (sequence, plan) = (self.posted, Some(plan));
         self.queue.push_back(Posted { name, sequence, timeout, plan, completion });
-        self.running = Some(Running { task, is_last: true, has_started: true, blocked_since: None });
+        self.running =
+            Some(Running { task, is_last: true, has_started: true, blocked_since: None });
     }
 
     fn note_success(&self, name: &'static str, sequence: u64) {

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::health::Health;
 use super::blame;
+use super::health::Health;
 use crate::across::{self, Channel};
 use crate::algorithm;
 use crate::buffer::Scratch;

@@ -207,7 +207,8 @@ fn a_refusal_by_all_leaves_the_team_usable_and_one_by_some_fails_it() {
 
 #[test]
 fn a_blocking_call_ends_on_a_mismatch_and_on_a_timeout() {
-    let broadcast = |root| Step::new(Collective::Broadcast { data: Buffer::EMPTY, root }, DType::U8);
+    let broadcast =
+        |root| Step::new(Collective::Broadcast { data: Buffer::EMPTY, root }, DType::U8);
     for error in on_team(2, |rank, team| team.run("broadcast", &broadcast(rank)).unwrap_err()) {
         assert_eq!(error.kind(), ErrorKind::Mismatch);
     }
