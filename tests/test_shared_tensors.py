@@ -1,4 +1,4 @@
-"""Shared tensors act like any tensor, and collectives on them copy nothing and give the same bits."""
+"""Shared tensors act like any tensor, and collectives on them give the same bits with no copy."""
 
 import copy
 import gc
