@@ -1,11 +1,13 @@
 //! The shim's table of functions, wrapped in the engine's traits.
 
 use std::mem::{self, MaybeUninit};
+use std::sync::Arc;
 
-use ucc_rs::{Outcome, Owner, Plan, Step, Store};
+use ucc_rs::{Outcome, Owner, Plan, Step, Store, Stream};
 
 use crate::convert;
 use crate::ffi::{self, Failure, Status};
+use crate::stream::{ShimStream, StreamTable};
 
 type StoreWrite = unsafe extern "C" fn(usize, *const String, *const Vec<u8>, *mut String) -> bool;
 
@@ -21,9 +23,13 @@ pub struct Table {
     next_step: unsafe extern "C" fn(usize, *mut ffi::Step, *mut String) -> bool,
     finish: unsafe extern "C" fn(usize, *mut String) -> bool,
     end: unsafe extern "C" fn(usize, *const Status),
+    start: unsafe extern "C" fn(usize, *mut String) -> bool,
+    /// A new reference to the call's stream, or zero.
+    stream: unsafe extern "C" fn(usize) -> usize,
+    streams: &'static StreamTable,
 }
 
-fn attempt(callback: impl FnOnce(&mut String) -> bool) -> Result<(), String> {
+pub fn attempt(callback: impl FnOnce(&mut String) -> bool) -> Result<(), String> {
     let mut error = String::new();
     if callback(&mut error) { Ok(()) } else { Err(error) }
 }
@@ -89,6 +95,18 @@ impl Call {
 }
 
 impl Owner for Call {
+    fn stream(&self) -> Option<Arc<dyn Stream>> {
+        // SAFETY: the call has not ended, since that consumes `self`.
+        let stream = unsafe { (self.table.stream)(self.address) };
+        // SAFETY: that was a new reference.
+        (stream != 0).then(|| Arc::new(unsafe { ShimStream::new(self.table.streams, stream) }) as _)
+    }
+
+    fn start(&mut self) -> Result<(), String> {
+        // SAFETY: the call has not ended, since that consumes `self`.
+        attempt(|error| unsafe { (self.table.start)(self.address, error) })
+    }
+
     fn finish(&mut self) -> Result<(), String> {
         // SAFETY: the call has not ended, since that consumes `self`.
         attempt(|error| unsafe { (self.table.finish)(self.address, error) })

@@ -6,22 +6,28 @@ use ucc_rs::{Buffer, Buffers, Collective, DType, Error, ErrorKind, Outcome, Redu
 
 use crate::ffi::{self, Failure, Kind, Span, Status};
 
-/// Defines `$function`, which maps each variant to the engine's of the same name.
+/// Defines `$function`, which maps each variant to the engine's of the same name, and its inverse.
 macro_rules! same_variants {
-    ($function:ident, $name:ident: $($variant:ident)+) => {
+    ($function:ident, $inverse:ident, $name:ident: $($variant:ident)+) => {
         fn $function(value: ffi::$name) -> Option<$name> {
             match value {
                 $(ffi::$name::$variant => Some($name::$variant),)+
                 _ => None,
             }
         }
+
+        pub fn $inverse(value: $name) -> ffi::$name {
+            match value {
+                $($name::$variant => ffi::$name::$variant,)+
+            }
+        }
     };
 }
 
-same_variants!(engine_dtype, DType:
+same_variants!(engine_dtype, shim_dtype, DType:
     Bool U8 I8 U16 I16 U32 I32 U64 I64 F16 BF16 F32 F64 Complex32 Complex64 Complex128
     F8E4M3Fn F8E4M3Fnuz F8E5M2 F8E5M2Fnuz F8E8M0Fnu Bits8 Bits16 Bits32 Bits64);
-same_variants!(engine_op, ReduceOp: Sum Product Min Max Avg BitAnd BitOr BitXor PremulSum);
+same_variants!(engine_op, shim_op, ReduceOp: Sum Product Min Max Avg BitAnd BitOr BitXor PremulSum);
 
 pub fn dtype_name(dtype: ffi::DType) -> &'static str {
     engine_dtype(dtype).map_or("unknown", DType::name)

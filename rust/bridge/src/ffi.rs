@@ -3,6 +3,7 @@
 pub use bridge::{DType, Failure, Kind, ReduceOp, Span, Spec, Status, Step};
 
 use crate::convert::{dtype_name, op_name, op_supports};
+use crate::stream::{is_capturing, is_cuda_memory};
 use crate::team::{Request, Team, check_engine, form_team};
 
 // The contract of each unsafe function is stated where it is defined.
@@ -72,7 +73,7 @@ mod bridge {
         Other,
     }
 
-    /// Dense bytes in host memory.
+    /// Dense bytes, on the call's device if it has one.
     #[derive(Clone, Copy)]
     struct Span {
         data: *mut u8,
@@ -119,6 +120,8 @@ mod bridge {
         fn op_name(op: ReduceOp) -> &'static str;
         fn op_supports(op: ReduceOp, dtype: DType) -> bool;
         fn check_engine(name: &str) -> Result<()>;
+        fn is_cuda_memory(address: usize) -> bool;
+        unsafe fn is_capturing(stream: usize) -> bool;
     }
 
     extern "Rust" {

@@ -6,4 +6,5 @@ mod convert;
 mod ffi;
 mod logger;
 mod python;
+mod stream;
 mod team;

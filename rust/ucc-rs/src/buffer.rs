@@ -22,6 +22,7 @@ pub type Buffers = SmallVec<[Buffer; 8]>;
 #[repr(u8)]
 pub(crate) enum MemoryKind {
     Host,
+    Device,
 }
 
 /// A dense run of bytes that something else keeps alive.
@@ -53,7 +54,8 @@ impl Buffer {
     /// # Safety
     ///
     /// Until the call that is given this buffer has ended, the memory must stay readable from any
-    /// thread, writable too if it is an output, and nothing else may write to it.
+    /// thread, writable too if it is an output, and nothing else may write to it. If the call's
+    /// owner has a [`Stream`](crate::Stream), the memory is that device's and only it needs access.
     pub unsafe fn host(ptr: *mut u8, bytes: usize) -> Self {
         let start = if bytes == 0 { Self::EMPTY.start } else { ptr };
         Self { start, len: bytes, is_huge: bytes >= HUGE, ..Self::EMPTY }
@@ -69,8 +71,17 @@ impl Buffer {
         self.len == 0
     }
 
+    /// Whether the address is a device's, which the CPU must not touch.
+    pub fn is_on_device(self) -> bool {
+        self.kind() == MemoryKind::Device
+    }
+
+    pub(crate) fn on_device(self) -> Self {
+        Self { kind: MemoryKind::Device, ..self }
+    }
+
     /// The address, for a library that moves the bytes.
-    pub(crate) fn as_ptr(self) -> *mut u8 {
+    pub fn as_ptr(self) -> *mut u8 {
         self.start
     }
 

@@ -1,6 +1,8 @@
 //! What a caller hands to a team.
 
-use crate::{Buffer, Buffers, DType, Error, ReduceOp};
+use std::sync::Arc;
+
+use crate::{Buffer, Buffers, DType, Error, ReduceOp, Stream};
 
 /// How a call ended. A receive that succeeded gives the sender's rank.
 pub type Outcome = Result<Option<usize>, Error>;
@@ -64,6 +66,17 @@ pub trait Owner: Send {
     /// Whether the memory may be touched yet. Asked until it is true.
     fn is_ready(&mut self) -> bool {
         true
+    }
+
+    /// The stream to work on, if the call's memory is on a device. The call then ends once all of
+    /// its work is queued there.
+    fn stream(&self) -> Option<Arc<dyn Stream>> {
+        None
+    }
+
+    /// A message on a device is matched, and its copies are about to be queued.
+    fn start(&mut self) -> Result<(), String> {
+        Ok(())
     }
 
     /// All data has arrived. Runs before the team's next collective starts.

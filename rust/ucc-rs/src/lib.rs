@@ -11,6 +11,7 @@ mod buffer;
 mod call;
 mod cluster;
 mod context;
+mod device;
 mod dtype;
 mod error;
 #[cfg(all(test, not(loom)))]
@@ -31,10 +32,11 @@ mod testing;
 
 pub use buffer::{Buffer, Buffers};
 pub use call::{Collective, Mode, Outcome, Owner, Plan, Step};
+pub use device::{Allocation, Place, Stream, is_capturing, is_cuda_memory};
 pub use dtype::DType;
 pub use error::{Error, ErrorKind};
 pub use network::{NetworkReport, add_fallback_library_folder, network_report};
 pub use progress::Request;
 pub use reduce::{ReduceOp, vector_instructions};
-pub use settings::{Engine, Settings};
+pub use settings::{DeviceRoute, Engine, Settings};
 pub use team::{Description, Store, Team, TeamSpec};

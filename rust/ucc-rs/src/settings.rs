@@ -45,6 +45,18 @@ impl fmt::Display for Engine {
     }
 }
 
+/// Which routes device memory may take.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum DeviceRoute {
+    /// CUDA IPC where it works, and staging elsewhere.
+    #[default]
+    Auto,
+    /// The same, but between hosts UCX gets device memory where that works.
+    Direct,
+    /// Always staging.
+    Staged,
+}
+
 /// What the environment asks for. An empty variable counts as unset.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -53,6 +65,8 @@ pub struct Settings {
     pub engine: Engine,
     /// `UCC_RS_DETERMINISTIC`: add in rank order between hosts too.
     pub deterministic: bool,
+    /// `UCC_RS_DEVICE_ROUTE`.
+    pub device_route: DeviceRoute,
     /// `UCC_RS_LOG`.
     pub log: LevelFilter,
     /// `UCC_RS_CACHE_DIR`: where compiled shims are kept.
@@ -72,6 +86,7 @@ impl Settings {
         Ok(Self {
             engine: parse("UCC_RS_ENGINE", raw, str::parse)?.unwrap_or_default(),
             deterministic: parse("UCC_RS_DETERMINISTIC", raw, switch)?.unwrap_or(false),
+            device_route: parse("UCC_RS_DEVICE_ROUTE", raw, device_route)?.unwrap_or_default(),
             log: parse("UCC_RS_LOG", raw, level)?.unwrap_or(LevelFilter::Warn),
             cache_dir: raw("UCC_RS_CACHE_DIR").map(PathBuf::from),
             library_path: raw("UCC_RS_LIBRARY_PATH")
@@ -96,6 +111,15 @@ fn switch(text: &str) -> Result<bool, Error> {
         "1" | "true" | "yes" | "on" => Ok(true),
         "0" | "false" | "no" | "off" => Ok(false),
         _ => Err(not_one_of(text, "0 or 1")),
+    }
+}
+
+fn device_route(text: &str) -> Result<DeviceRoute, Error> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "auto" => Ok(DeviceRoute::Auto),
+        "direct" => Ok(DeviceRoute::Direct),
+        "staged" => Ok(DeviceRoute::Staged),
+        _ => Err(not_one_of(text, "auto, direct or staged")),
     }
 }
 
@@ -125,7 +149,7 @@ mod tests {
 
     #[test]
     fn a_bad_value_names_its_variable_and_the_choices() {
-        for name in ["UCC_RS_ENGINE", "UCC_RS_DETERMINISTIC", "UCC_RS_LOG"] {
+        for name in ["UCC_RS_ENGINE", "UCC_RS_DETERMINISTIC", "UCC_RS_DEVICE_ROUTE", "UCC_RS_LOG"] {
             let message = with(name, "maybe").unwrap_err().to_string();
             assert!(message.starts_with(&format!("{name}: \"maybe\" is not valid. Use ")));
         }

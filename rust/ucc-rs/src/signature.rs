@@ -1,5 +1,6 @@
 //! What ranks must agree on before a collective may succeed.
 
+use crate::buffer::MemoryKind;
 use crate::{Buffer, Collective, DType, ReduceOp, Step};
 
 /// Operations by their code in a signature. Code 0 is a call whose arguments were refused.
@@ -41,6 +42,8 @@ pub(crate) struct Signature {
 /// Why the ranks of a call do not match.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Disagreement {
+    /// The calls match, but some rank has device memory. Every rank learns this in the same round.
+    Devices,
     /// Some of these differ.
     Signatures(Vec<(usize, Signature)>),
     /// Some pair disagrees on a count. Every rank learns this in the same round.
@@ -90,7 +93,7 @@ impl Signature {
             operation,
             dtype: if operation == 1 { 0 } else { step.declared as u8 },
             op: collective.reduce_op().map_or(NO_OP, |op| op as u8),
-            kind: inputs.first().map_or(0, |input| input.kind() as u8),
+            kind: MemoryKind::Host as u8,
             root: collective.root().map_or(NO_ROOT, |root| root as u32),
             sequence: sequence as u32,
             remaining: step.remaining,
@@ -102,6 +105,14 @@ impl Signature {
     /// Whether two ranks made the same call. Their kinds of memory and balances may differ.
     pub(crate) fn matches(self, other: Self) -> bool {
         self == Self { kind: self.kind, balance: self.balance, ..other }
+    }
+
+    pub(crate) fn on_device(self) -> Self {
+        Self { kind: MemoryKind::Device as u8, ..self }
+    }
+
+    pub(crate) fn is_on_device(self) -> bool {
+        self.kind == MemoryKind::Device as u8
     }
 
     /// Whether the call's parts may differ in size.

@@ -57,26 +57,27 @@ macro_rules! structs {
 macro_rules! functions {
     (
         $(#[$doc:meta])*
-        $table:ident, version from $get_version:ident, at least $oldest:expr;
+        $table:ident $(, version from $get_version:ident, at least $oldest:expr)?;
         $(fn $name:ident($($argument:ident: $ty:ty),* $(,)?) $(-> $result:ty)?;)*
     ) => {
         $(#[$doc])*
         #[derive(Debug)]
         pub struct $table {
-            /// The file that was loaded.
-            pub path: std::path::PathBuf,
-            /// Major, minor and release numbers.
-            pub version: (u32, u32, u32),
+            $(
+                /// The file that was loaded.
+                pub path: std::path::PathBuf,
+                #[doc = concat!("Major, minor and release numbers, from `", stringify!($get_version), "`.")]
+                pub version: (u32, u32, u32),
+            )?
             $(pub $name: unsafe extern "C" fn($($argument: $ty),*) $(-> $result)?,)*
         }
 
         impl $table {
             /// The result is valid for as long as `object` stays loaded.
             pub(crate) fn bind(object: &crate::shared_object::SharedObject) -> Result<Self, String> {
-                let (path, version) = object.identify(stringify!($get_version), $oldest)?;
+                $(let $get_version = object.identify(stringify!($get_version), $oldest)?;)?
                 Ok(Self {
-                    path,
-                    version,
+                    $(path: $get_version.0, version: $get_version.1,)?
                     // SAFETY: the field's type is the function's signature in the headers.
                     $($name: unsafe { object.function(stringify!($name)) }?,)*
                 })

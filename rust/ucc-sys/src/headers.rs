@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-use crate::{prefixes_for_test, ucc, ucp};
+use crate::{cuda, prefixes_for_test, ucc, ucp};
 
 /// Spells a Rust type in C.
 fn in_c(rust: &str) -> String {
@@ -30,6 +30,7 @@ fn in_c(rust: &str) -> String {
         match rust {
             "c_void" | "c_char" | "c_int" => rust[2..].to_owned(),
             "c_uint" | "c_ulong" => format!("unsigned {}", &rust[3..]),
+            "c_ulonglong" => "unsigned long long".to_owned(),
             "u16" | "u32" | "u64" => format!("uint{}_t", &rust[1..]),
             "sockaddr" | "sockaddr_storage" => format!("struct {rust}"),
             "i8" => "int8_t".to_owned(),
@@ -50,7 +51,8 @@ pub(crate) fn layout<T>(name: &str) -> String {
 
 pub(crate) fn alias<T>(name: &str, rust: &str) -> String {
     // A handle points to a struct that only the library knows.
-    if name.ends_with("_h") { layout::<T>(name) } else { same_type(name, rust) }
+    let is_handle = name.ends_with("_h") || ["CUcontext", "CUstream"].contains(&name);
+    if is_handle { layout::<T>(name) } else { same_type(name, rust) }
 }
 
 pub(crate) fn field<T>(owner: &str, name: &str, rust: &str, offset: usize) -> String {
@@ -66,7 +68,7 @@ pub(crate) fn function(name: &str, rust: &str) -> String {
 }
 
 /// The compiler's complaints, if any claim is false.
-fn compile(prefixes: &[PathBuf], claims: &[String]) -> Result<(), String> {
+fn compile(prefixes: &[PathBuf], headers: &[&str], claims: &[String]) -> Result<(), String> {
     let mut compiler = Command::new("cc")
         .args(["-fsyntax-only", "-x", "c", "-"])
         .args(prefixes.iter().map(|prefix| format!("-I{}/include", prefix.display())))
@@ -74,7 +76,8 @@ fn compile(prefixes: &[PathBuf], claims: &[String]) -> Result<(), String> {
         .stderr(Stdio::piped())
         .spawn()
         .unwrap();
-    let mut source = "#include <ucp/api/ucp.h>\n#include <ucc/api/ucc.h>\n".to_owned();
+    let mut source =
+        String::from_iter(headers.iter().map(|header| format!("#include <{header}>\n")));
     source.extend(claims.iter().map(|claim| format!("_Static_assert({claim}, {claim:?});\n")));
     let mut input = compiler.stdin.take().unwrap();
     let writer = std::thread::spawn(move || input.write_all(source.as_bytes()));
@@ -92,7 +95,9 @@ fn every_binding_matches_the_headers() {
         [ucp::alias_claims(), ucp::constant_claims(), ucp::struct_claims(), ucp::function_claims()],
         [ucc::alias_claims(), ucc::constant_claims(), ucc::struct_claims(), ucc::function_claims()],
     ];
-    compile(&prefixes, &claims.concat().concat()).unwrap_or_else(|errors| panic!("{errors}"));
+    let headers = ["ucp/api/ucp.h", "ucc/api/ucc.h"];
+    compile(&prefixes, &headers, &claims.concat().concat())
+        .unwrap_or_else(|errors| panic!("{errors}"));
 
     for wrong in [
         alias::<i32>("ucs_status_t", "c_int"),
@@ -100,8 +105,30 @@ fn every_binding_matches_the_headers() {
         field::<usize>("ucp_tag_recv_info_t", "length", "usize", 0),
         function("ucp_worker_progress", "fn(ucp_worker_h) -> c_int"),
     ] {
-        assert!(compile(&prefixes, &[wrong]).unwrap_err().contains("static"));
+        assert!(compile(&prefixes, &headers, &[wrong]).unwrap_err().contains("static"));
     }
+}
+
+#[test]
+fn every_cuda_binding_matches_the_header() {
+    let Some(prefix) = std::env::var_os("CUDA_HEADER_PREFIX") else {
+        let notice = "the bindings against cuda.h: CUDA_HEADER_PREFIX does not name its prefix";
+        assert!(std::env::var_os("CI").is_none_or(|ci| ci != "true"), "CI must test {notice}");
+        return writeln!(std::io::stderr(), "left out {notice}").unwrap();
+    };
+    let check = |claims: &[String]| compile(&[PathBuf::from(&prefix)], &["cuda.h"], claims);
+    let claims = [
+        cuda::alias_claims(),
+        cuda::constant_claims(),
+        cuda::struct_claims(),
+        cuda::function_claims(),
+    ];
+    check(&claims.concat()).unwrap_or_else(|errors| panic!("{errors}"));
+
+    let by_pointer = "fn(*mut CUdeviceptr, *mut CUipcMemHandle, c_uint) -> CUresult";
+    assert!(
+        check(&[function("cuIpcOpenMemHandle_v2", by_pointer)]).unwrap_err().contains("static")
+    );
 }
 
 #[test]

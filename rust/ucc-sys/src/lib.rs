@@ -1,10 +1,11 @@
-//! Raw bindings to UCX and libucc, under their C names.
+//! Raw bindings to UCX, libucc and the CUDA driver, under their C names.
 //!
-//! Neither library is needed to build: [`load`] finds them at run time. The bindings cover only
+//! None is needed to build: [`load`] finds the first two at run time. The bindings cover only
 //! what ucc_rs calls, and the C headers are their documentation.
 
 #[macro_use]
 mod declare;
+pub mod cuda;
 #[cfg(test)]
 mod headers;
 mod search;

@@ -58,6 +58,7 @@ constants! {
     }
     ucs_memory_type_t {
         UCS_MEMORY_TYPE_HOST = 0,
+        UCS_MEMORY_TYPE_CUDA = 1,
     }
     ucp_err_handling_mode_t {
         UCP_ERR_HANDLING_MODE_NONE = 0,
@@ -69,6 +70,7 @@ constants! {
         UCP_PARAM_FIELD_MT_WORKERS_SHARED = 1 << 5,
         UCP_PARAM_FIELD_ESTIMATED_NUM_EPS = 1 << 6,
         UCP_PARAM_FIELD_NAME = 1 << 8,
+        UCP_ATTR_FIELD_MEMORY_TYPES = 1 << 2,
         UCP_FEATURE_TAG = 1 << 0,
         UCP_FEATURE_WAKEUP = 1 << 4,
         UCP_WORKER_PARAM_FIELD_THREAD_MODE = 1 << 0,
@@ -112,6 +114,14 @@ pub union ucp_recv_info_union {
 }
 
 structs! {
+    ucp_context_attr_t {
+        field_mask: u64,
+        request_size: usize,
+        thread_mode: ucs_thread_mode_t,
+        memory_types: u64,
+        name: [c_char; 32],
+        device_counter_size: usize,
+    }
     ucs_cpu_set_t {
         ucs_bits: [c_ulong; 16],
     }
@@ -234,6 +244,7 @@ functions! {
         context: *mut ucp_context_h,
     ) -> ucs_status_t;
     fn ucp_cleanup(context: ucp_context_h);
+    fn ucp_context_query(context: ucp_context_h, attr: *mut ucp_context_attr_t) -> ucs_status_t;
     fn ucp_context_print_info(context: ucp_context_h, stream: *mut FILE);
     fn ucp_worker_create(
         context: ucp_context_h, params: *const ucp_worker_params_t, worker: *mut ucp_worker_h,
@@ -251,6 +262,10 @@ functions! {
     fn ucp_ep_flush_nbx(ep: ucp_ep_h, param: *const ucp_request_param_t) -> ucs_status_ptr_t;
     fn ucp_ep_query(ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) -> ucs_status_t;
     fn ucp_tag_send_nbx(
+        ep: ucp_ep_h, buffer: *const c_void, count: usize, tag: ucp_tag_t,
+        param: *const ucp_request_param_t,
+    ) -> ucs_status_ptr_t;
+    fn ucp_tag_send_sync_nbx(
         ep: ucp_ep_h, buffer: *const c_void, count: usize, tag: ucp_tag_t,
         param: *const ucp_request_param_t,
     ) -> ucs_status_ptr_t;

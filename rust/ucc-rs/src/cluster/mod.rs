@@ -18,11 +18,15 @@ use striped::Striped;
 
 use crate::across::{self, Agreement, Channel, Circle, Fold, Totals, Wire};
 use crate::algorithm::{self, Rounds};
+use crate::device::is_long;
 use crate::parcel::Parcel;
 use crate::progress::try_join;
 use crate::shm::Board;
 use crate::signature::{Disagreement, Signature};
 use crate::{Buffer, Buffers, Collective, DType, Error, ReduceOp, Step};
+
+/// What a rank with device memory gives as its longest part, which every rank then hears.
+const ON_DEVICE: usize = usize::MAX;
 
 /// Why a step stopped. Ranks in here are the team's.
 #[derive(Debug)]
@@ -117,6 +121,9 @@ impl<W: Wire> Site<W> {
             self.agree_across(self.everyone(Channel::Data), signature, totals, step).await?
         };
         match agreement.totals.balance {
+            0 if agreement.totals.longest == ON_DEVICE as u64 => {
+                Err(Stop::Disagreement(Disagreement::Devices))
+            }
             0 => Ok(agreement),
             _ => Err(Stop::Disagreement(Disagreement::Counts)),
         }
@@ -124,6 +131,11 @@ impl<W: Wire> Site<W> {
 }
 
 impl<W: Wire> Cluster<W> {
+    /// Takes the first round of a long or uneven step, and stops every rank for this one's device.
+    pub(crate) async fn announce_device(&mut self, signature: Signature) -> Result<(), Stop> {
+        self.site.agree(self.board.as_mut(), signature, ON_DEVICE, None).await.map(drop)
+    }
+
     /// Runs a checked step, or with none, compares signatures only.
     pub(crate) async fn run(
         &mut self,
@@ -173,10 +185,12 @@ impl<W: Wire> Cluster<W> {
                 let layered = Layered::new(step, &site.hosts, site.rank, stage);
                 let libucc = leaders.filter(|_| !layered.has_uneven_rooted_parts());
                 // The ranks of a host read each other's parts by their own counts, so those must match first.
-                if signature.is_uneven() {
+                // A long call must first hear whether some rank has a device.
+                let agrees_first = signature.is_uneven() || is_long(step, ranks);
+                if agrees_first {
                     site.agree(Some(board), signature, 0, None).await?;
                 }
-                let unchecked = Some(signature).filter(|signature| !signature.is_uneven());
+                let unchecked = Some(signature).filter(|_| !agrees_first);
                 pipeline::run(site, board, site.leaders(), libucc, &layered, fold, unchecked).await
             }
             (_, board) => {

@@ -73,7 +73,7 @@ fn drive(lanes: &[Arc<Lane>]) -> Progress {
 }
 
 /// Leaves signals to the application's threads.
-fn block_signals() {
+pub(crate) fn block_signals() {
     // SAFETY: the set is initialised by `sigfillset` before any other use.
     unsafe {
         let mut set = std::mem::zeroed();

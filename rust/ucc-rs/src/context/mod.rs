@@ -13,6 +13,7 @@ mod socket;
 use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 
+pub(crate) use background::block_signals;
 pub(crate) use fork::Generation;
 pub(crate) use hub::{Client, Hub};
 pub(crate) use mailbox::{Mail, Mailbox};

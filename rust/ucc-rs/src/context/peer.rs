@@ -40,6 +40,15 @@ impl Peer {
         self.gone.load(Ordering::Acquire)
     }
 
+    /// Whether the peer has closed its end, even if the background thread has not noticed.
+    pub(crate) fn has_hung_up(&self) -> bool {
+        use rustix::event::{PollFd, PollFlags, Timespec, poll};
+        self.line.lock().socket.as_ref().is_none_or(|socket| {
+            let mut asked = [PollFd::new(socket, PollFlags::RDHUP)];
+            poll(&mut asked, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+        })
+    }
+
     /// Wakes the peer's background thread. A full socket is already doing so.
     pub(crate) fn ring(&self) {
         _ = self.send_now(&Packet::Bell, None);

@@ -8,6 +8,12 @@ pub(super) enum Frame {
     Eager { tag: u32 },
     /// A message of `len` bytes waits at the sender.
     Offer { tag: u32, id: u64, len: u64 },
+    /// The same, from a device that the sender's pipes serve.
+    DeviceOffer { tag: u32, id: u64, len: u64 },
+    /// A receive on a device has matched the offer. The data goes by pipe, or as it is pulled.
+    Claim { id: u64, is_pipeable: bool },
+    /// There is room for `len` more bytes of a claimed message.
+    Pull { id: u64, len: u64 },
     /// A receive has matched the offer: send the data.
     Accept { id: u64 },
     /// A receive of another size has matched the offer. The receiver reports that.
@@ -30,6 +36,9 @@ impl Frame {
             Self::Decline { id } => (5, 0, id, 0),
             Self::Data => (6, 0, 0, 0),
             Self::Credit { bytes } => (7, 0, 0, bytes),
+            Self::DeviceOffer { tag, id, len } => (8, tag, id, len),
+            Self::Claim { id, is_pipeable } => (9, is_pipeable.into(), id, 0),
+            Self::Pull { id, len } => (10, 0, id, len),
         };
         let mut bytes = [0; FRAME_HEADER];
         bytes[..4].copy_from_slice(&kind.to_le_bytes());
@@ -51,6 +60,9 @@ impl Frame {
             5 => Self::Decline { id },
             6 => Self::Data,
             7 => Self::Credit { bytes: len },
+            8 => Self::DeviceOffer { tag, id, len },
+            9 => Self::Claim { id, is_pipeable: tag != 0 },
+            10 => Self::Pull { id, len },
             _ => return None,
         })
     }

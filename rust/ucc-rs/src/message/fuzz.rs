@@ -47,6 +47,9 @@ fn frames_write_only_into_posted_receives() {
                 Frame::Discard { id },
                 Frame::Decline { id },
                 Frame::Data,
+                Frame::DeviceOffer { tag, id, len: MESSAGE as u64 },
+                Frame::Claim { id, is_pipeable: tag == 0 },
+                Frame::Pull { id, len: MESSAGE as u64 },
                 Frame::Credit { bytes: id },
             ];
             let header = rng.choice(frames).unwrap().to_bytes();

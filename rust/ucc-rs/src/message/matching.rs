@@ -18,7 +18,14 @@ struct Arrival {
 
 enum Content<B> {
     Whole(B),
-    Offered { id: u64, len: usize },
+    Offered { id: u64, len: usize, is_pipeable: bool },
+}
+
+/// A receive on a device whose message has come whole, and waits for a pinned slot.
+pub(super) struct Landing {
+    pub(super) receive: Transfer,
+    pub(super) sender: usize,
+    pub(super) message: Scratch,
 }
 
 #[derive(Default)]
@@ -28,6 +35,7 @@ pub(super) struct Matching {
     /// Both queues are oldest first, which is what keeps the order within a peer and tag.
     pub(super) receives: VecDeque<Transfer>,
     arrivals: VecDeque<Arrival>,
+    pub(super) landings: VecDeque<Landing>,
     is_closing: bool,
 }
 
@@ -44,7 +52,7 @@ impl Matching {
         };
         let content = match content {
             Content::Whole(ref copy) => Content::Whole(copy.buffer()),
-            Content::Offered { id, len } => Content::Offered { id, len },
+            Content::Offered { id, len, is_pipeable } => Content::Offered { id, len, is_pipeable },
         };
         self.deliver(receive, sender, content, health);
     }
@@ -60,18 +68,41 @@ impl Matching {
         let pair = self.pair(sender);
         match frame {
             Frame::Eager { tag } => self.arrive(sender, tag, Content::Whole(payload), health),
-            Frame::Offer { tag, id, len } => {
-                self.arrive(sender, tag, Content::Offered { id, len: len as usize }, health);
+            Frame::Offer { tag, id, len } | Frame::DeviceOffer { tag, id, len } => {
+                let (len, is_pipeable) = (len as usize, matches!(frame, Frame::DeviceOffer { .. }));
+                self.arrive(sender, tag, Content::Offered { id, len, is_pipeable }, health);
             }
-            Frame::Accept { id } => pair.outgoing.push_back(pair.offered.remove(&id)?),
+            Frame::Accept { id } => {
+                let mut send = pair.offered.remove(&id)?;
+                if let Some(leg) = &mut send.leg {
+                    (leg.is_pipeable, leg.pulled) = (false, usize::MAX);
+                }
+                pair.outgoing.push_back(send);
+            }
+            Frame::Claim { id, is_pipeable } => {
+                let mut send = pair.offered.remove(&id)?;
+                send.leg.get_or_insert_default().is_pipeable &= is_pipeable;
+                pair.outgoing.push_back(send);
+            }
+            Frame::Pull { id, len } => {
+                let send = pair.outgoing.iter_mut().find(|send| send.sequence() == id)?;
+                let leg = send.leg.as_mut()?;
+                leg.pulled = leg.pulled.checked_add(len as usize)?;
+            }
             Frame::Discard { id } => pair.offered.remove(&id)?.succeed(health, None),
             Frame::Decline { id } => pair.decline(id)?,
             Frame::Data => {
-                let receive = pair.incoming.front_mut()?;
+                // A sender is done with a piped message before its receiver is.
+                let takes_frames = |r: &Transfer| r.leg.as_ref().is_none_or(|l| l.expects_data());
+                let at = pair.incoming.iter().position(takes_frames)?;
+                let receive = &mut pair.incoming[at];
+                if let Some(leg) = &mut receive.leg {
+                    return leg.absorb(payload, receive.moved);
+                }
                 let target = receive.data.window(receive.moved, payload.len());
                 (target.len() == payload.len()).then(|| target.copy_from(payload))?;
                 if receive.advance(payload.len()) {
-                    pair.incoming.pop_front()?.succeed(health, Some(sender));
+                    pair.incoming.remove(at)?.succeed(health, Some(sender));
                 }
             }
             Frame::Credit { bytes } => {
@@ -88,7 +119,7 @@ impl Matching {
         }
         let content = match content {
             Content::Whole(payload) => Content::Whole(Scratch::new(payload.to_vec())),
-            Content::Offered { id, len } => Content::Offered { id, len },
+            Content::Offered { id, len, is_pipeable } => Content::Offered { id, len, is_pipeable },
         };
         self.arrivals.push_back(Arrival { sender, tag, content });
         if self.is_closing {
@@ -98,7 +129,7 @@ impl Matching {
 
     fn deliver(
         &mut self,
-        receive: Transfer,
+        mut receive: Transfer,
         sender: usize,
         content: Content<Buffer>,
         health: &Health,
@@ -108,16 +139,24 @@ impl Matching {
             Content::Whole(payload) => {
                 pair.repay(payload.len());
                 if payload.len() == wanted {
+                    if let Some(leg) = &mut receive.leg {
+                        leg.is_pipeable = false;
+                        let message = Scratch::new(payload.to_vec());
+                        return self.landings.push_back(Landing { receive, sender, message });
+                    }
                     receive.data.copy_from(payload);
                     return receive.succeed(health, Some(sender));
                 }
                 payload.len()
             }
-            Content::Offered { id, len } if len == wanted => {
-                pair.replies.push_back(Frame::Accept { id });
+            Content::Offered { id, len, is_pipeable } if len == wanted => {
+                pair.replies.push_back(receive.leg.as_mut().map_or(Frame::Accept { id }, |leg| {
+                    (leg.offer, leg.is_pipeable) = (id, leg.is_pipeable && is_pipeable);
+                    Frame::Claim { id, is_pipeable: leg.is_pipeable }
+                }));
                 return pair.incoming.push_back(receive);
             }
-            Content::Offered { id, len } => {
+            Content::Offered { id, len, .. } => {
                 pair.replies.push_back(Frame::Discard { id });
                 len
             }
@@ -144,10 +183,13 @@ impl Matching {
     }
 
     pub(super) fn transfers(&self) -> impl Iterator<Item = &Transfer> {
-        self.receives.iter().chain(self.pairs.values().flat_map(Pair::transfers))
+        let landings = self.landings.iter().map(|landing| &landing.receive);
+        self.receives.iter().chain(self.pairs.values().flat_map(Pair::transfers)).chain(landings)
     }
 
     pub(super) fn into_transfers(self) -> impl Iterator<Item = Transfer> {
-        self.receives.into_iter().chain(self.pairs.into_values().flat_map(Pair::into_transfers))
+        let landings = self.landings.into_iter().map(|landing| landing.receive);
+        let matched = self.pairs.into_values().flat_map(Pair::into_transfers).chain(landings);
+        self.receives.into_iter().chain(matched)
     }
 }

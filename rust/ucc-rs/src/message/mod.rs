@@ -5,6 +5,7 @@
 //! channel never holds a frame that its reader cannot take, and no message blocks another.
 
 mod channels;
+mod ferry;
 mod frame;
 #[cfg(all(test, not(loom)))]
 mod fuzz;
@@ -17,6 +18,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use channels::Channels;
+use ferry::Ferry;
 use matching::Matching;
 pub(crate) use transfer::Transfer;
 
@@ -33,6 +35,8 @@ pub(crate) struct Messages {
     health: Arc<Health>,
     /// `None` once the team has failed or closed.
     channels: Option<Channels>,
+    /// Goes with the channels.
+    ferry: Option<Ferry>,
     /// Calls whose memory is not ready, and those posted after them.
     unready: VecDeque<Transfer>,
     matching: Matching,
@@ -46,6 +50,7 @@ impl Messages {
     pub(crate) fn new(health: Arc<Health>, host: Arc<Host>, shm_meter: Arc<Meter>) -> Self {
         let (hosts, links) = (health.contacts.hosts.clone(), health.contacts.links.clone());
         Self {
+            ferry: Some(Ferry::new(health.clone(), host.clone())),
             channels: Some(Channels::new(health.roster.rank, hosts, host, links)),
             health,
             unready: VecDeque::new(),
@@ -57,7 +62,7 @@ impl Messages {
         }
     }
 
-    pub(crate) fn push(&mut self, transfer: Transfer) {
+    pub(crate) fn push(&mut self, mut transfer: Transfer) {
         self.posted += 1;
         let size = self.health.roster.size();
         if let Some(peer) = transfer.peer().filter(|&peer| peer >= size) {
@@ -67,7 +72,9 @@ impl Messages {
         self.last_call = Some((transfer.since, transfer.call));
         if let Some(channels) = &self.channels {
             transfer.peer().inspect(|&peer| channels.watch(peer));
-            if transfer
+            if let (Some(leg), Some(ferry)) = (&mut transfer.leg, &mut self.ferry) {
+                ferry.admit(leg);
+            } else if transfer
                 .peer()
                 .map_or(self.health.contacts.hosts.count() == 1, |peer| channels.is_local(peer))
             {
@@ -95,10 +102,10 @@ impl Messages {
     fn advance(&mut self) -> Result<Progress, Error> {
         // With no call to serve, the network is left to the background thread.
         let was_idle = self.is_idle();
-        let Self { health, channels, unready, matching, .. } = self;
-        let channels = match (health.failure(), channels) {
-            (None, Some(channels)) => channels,
-            (cause, _) => return Err(cause.cloned().expect("only a failure takes the channels")),
+        let Self { health, channels, ferry, unready, matching, .. } = self;
+        let (channels, ferry) = match (health.failure(), channels, ferry) {
+            (None, Some(channels), Some(ferry)) => (channels, ferry),
+            (cause, ..) => return Err(cause.cloned().expect("only a failure takes the channels")),
         };
         while unready.front_mut().is_some_and(|transfer| transfer.owner.is_ready()) {
             let Some(transfer) = unready.pop_front() else { break };
@@ -120,7 +127,16 @@ impl Messages {
                 format!("{} sent a corrupt frame.", health.roster.label(peer)),
             )
         })?;
+        // A device rings no bell.
+        let mut awaits_device = !matching.landings.is_empty();
+        if awaits_device {
+            advanced |= ferry.land(&mut matching.landings)?;
+        }
         for (&peer, pair) in &mut matching.pairs {
+            if pair.needs_ferry() {
+                awaits_device = true;
+                advanced |= ferry.serve(peer, pair, channels)?;
+            }
             if absentees.iter().any(|absentee| absentee.rank == peer) {
                 pair.replies.clear();
             } else {
@@ -155,7 +171,11 @@ impl Messages {
             return Err(self.health.explain(fault));
         }
         self.check_timeouts()?;
-        Ok(if self.unready.is_empty() { Progress::Blocked } else { Progress::Polling })
+        Ok(if self.unready.is_empty() && !awaits_device {
+            Progress::Blocked
+        } else {
+            Progress::Polling
+        })
     }
 
     fn is_stranded(&self, transfer: &Transfer) -> bool {
@@ -199,6 +219,7 @@ impl Driver for Messages {
     fn can_lie(&self) -> bool {
         let Matching { receives, pairs, .. } = &self.matching;
         self.unready.is_empty()
+            && self.matching.landings.is_empty()
             && receives.len() <= 16
             && receives.iter().all(|receive| receive.data.len() <= pair::EAGER_LIMIT)
             && pairs.values().all(|pair| !pair.has_transfers() && pair.replies.is_empty())
@@ -210,7 +231,7 @@ impl Driver for Messages {
 
     fn fail(&mut self, cause: Error) {
         let cause = self.health.fail(cause);
-        self.channels = None;
+        (self.channels, self.ferry) = (None, None);
         let matched = std::mem::take(&mut self.matching).into_transfers();
         self.unready.drain(..).chain(matched).for_each(|t| t.fail(&self.health, cause));
     }

@@ -37,7 +37,7 @@ pub(super) struct Pair {
     /// Accepted sends. They go one after another, in the order of acceptance.
     pub(super) outgoing: VecDeque<Transfer>,
     /// Sends that are all written, each with its last frame, which may still need this process.
-    written: VecDeque<(Mark, Transfer)>,
+    pub(super) written: VecDeque<(Mark, Transfer)>,
     /// Sends that the peer has turned down, and when.
     declined: VecDeque<(Instant, Transfer)>,
     /// Receives that have accepted a message, in the order in which their data comes.
@@ -69,6 +69,11 @@ impl Pair {
     /// Whether a call depends on the peer.
     pub(super) fn has_transfers(&self) -> bool {
         self.live_transfers().next().is_some()
+    }
+
+    /// Whether the first message in either direction is the ferry's.
+    pub(super) fn needs_ferry(&self) -> bool {
+        self.outgoing.front().into_iter().chain(self.incoming.front()).any(|t| t.leg.is_some())
     }
 
     /// `None` if no such send was offered.
@@ -115,8 +120,12 @@ impl Pair {
             let (tag, id, len) = (send.tag(), send.sequence(), send.data.len());
             let is_eager =
                 len <= EAGER_LIMIT && self.credit_spent + cost(len) <= CREDIT + CREDIT_BATCH;
+            let is_eager = is_eager && send.leg.is_none();
             let mark = match is_eager {
                 true => write(Frame::Eager { tag }, send.data)?,
+                false if send.leg.as_ref().is_some_and(|leg| leg.is_pipeable) => {
+                    write(Frame::DeviceOffer { tag, id, len: len as u64 }, Buffer::EMPTY)?
+                }
                 false => write(Frame::Offer { tag, id, len: len as u64 }, Buffer::EMPTY)?,
             };
             let Some((mark, send)) =
@@ -132,7 +141,7 @@ impl Pair {
                 self.offered.insert(id, send);
             }
         }
-        if let Some(send) = self.outgoing.front_mut() {
+        if let Some(send) = self.outgoing.front_mut().filter(|send| send.leg.is_none()) {
             let piece = send.data.window(send.moved, piece);
             if let Some(mark) = write(Frame::Data, piece)?
                 && send.advance(piece.len())

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::ferry::Leg;
 use crate::progress::Completion;
 use crate::team::{Call, Health};
 use crate::{Buffer, Error, ErrorKind, Owner};
@@ -17,6 +18,8 @@ pub(crate) struct Transfer {
     pub(super) since: Instant,
     pub(super) owner: Box<dyn Owner>,
     completion: Arc<Completion>,
+    /// Set if the memory at either end is on a device.
+    pub(super) leg: Option<Box<Leg>>,
 }
 
 impl Transfer {
@@ -27,7 +30,8 @@ impl Transfer {
         owner: Box<dyn Owner>,
         completion: Arc<Completion>,
     ) -> Self {
-        Self { call, data, moved: 0, timeout, since: Instant::now(), owner, completion }
+        let leg = owner.stream().filter(|_| !data.is_empty()).map(Leg::on);
+        Self { call, data, moved: 0, timeout, since: Instant::now(), owner, completion, leg }
     }
 
     /// The other rank, unless this receives from any.

@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 
 use super::Network;
 use super::tag::{Kind, Tag};
-use super::worker::{Endpoint, Operation};
+use super::worker::{Endpoint, Operation, Worker};
 use crate::across::{Channel, Wire};
 use crate::context::{Notice, Port, ProcessId};
 use crate::parcel::Parcel;
@@ -14,8 +14,8 @@ use crate::team::Meter;
 
 /// How one member is reached.
 pub(crate) struct Target {
-    id: ProcessId,
-    port: Port,
+    pub(super) id: ProcessId,
+    pub(super) port: Port,
     address: Vec<u8>,
     endpoint: OnceLock<Arc<Endpoint>>,
 }
@@ -28,8 +28,8 @@ impl Target {
 
 pub(crate) struct Links {
     pub(crate) network: Arc<Network>,
-    rank: usize,
-    targets: Vec<Target>,
+    pub(super) rank: usize,
+    pub(super) targets: Vec<Target>,
     pub(crate) meter: Meter,
 }
 
@@ -73,6 +73,13 @@ impl Links {
         let sent = self.start_send(Kind::Notice, rank, Parcel::from_bytes(&bytes));
         // UCX cannot cancel a send, so an abandoned one still goes out.
         self.network.with(|state| sent.map(|sent| state.worker.abandon(sent)));
+    }
+
+    pub(super) fn fly(self: &Arc<Self>, start: impl FnOnce(&mut Worker) -> Operation) -> Flight {
+        Flight {
+            links: self.clone(),
+            operation: self.network.with(|state| start(&mut state.worker)),
+        }
     }
 
     pub(super) fn start_send(&self, kind: Kind, to: usize, parcel: Parcel) -> Option<Operation> {

@@ -4,6 +4,7 @@
 //! descriptor only while some lane asks it to, or while no other thread has come by for a moment.
 //! If it always listened, each message of a blocking call would wake it for nothing.
 
+mod device_link;
 mod frames;
 mod links;
 mod report;
@@ -15,8 +16,9 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Weak};
 use std::task::Poll;
 
+pub(crate) use device_link::{DeviceLink, Lent, MemoryType};
 pub(crate) use frames::Frames;
-pub(crate) use links::{Links, NetBell, Target};
+pub(crate) use links::{Flight, Links, NetBell, Target};
 use parking_lot::Mutex;
 pub use report::{NetworkReport, network_report};
 use setup::UcpContext;

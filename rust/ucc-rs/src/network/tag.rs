@@ -2,6 +2,7 @@
 
 use crate::across::Channel;
 use crate::context::Port;
+use crate::shm::Topic;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
@@ -29,6 +30,12 @@ const KINDS: [Kind; 4] =
     [Kind::Expected(Channel::Signatures), Kind::Expected(Channel::Data), Kind::Notice, Kind::Frame];
 
 impl Tag {
+    /// The tag of a lane's device memory. It takes the top two bits of the rank, which no team needs.
+    pub(super) fn of_device(topic: Topic, port: Port, from: usize) -> u64 {
+        let from = from | (topic as usize + 1) << (RANK_BITS - 2);
+        Self { kind: Kind::Expected(Channel::Data), port, from }.pack()
+    }
+
     pub(super) fn pack(self) -> u64 {
         let kind = KINDS.iter().position(|&kind| kind == self.kind).unwrap_or(0) as u64;
         kind << 62 | u64::from(self.port) << RANK_BITS | self.from as u64

@@ -1,5 +1,6 @@
 //! A UCX worker, its endpoints and its requests, behind safe calls.
 
+use std::any::Any;
 use std::collections::HashMap;
 use std::ffi::{CStr, c_void};
 use std::os::fd::BorrowedFd;
@@ -11,6 +12,7 @@ use std::time::Instant;
 
 use ucc_sys::ucp::*;
 
+use super::Lent;
 use super::setup::{UcpContext, check, status_text};
 use crate::Error;
 use crate::context::ProcessId;
@@ -49,6 +51,8 @@ pub(super) struct Operation {
     parcel: Parcel,
     /// For a send, its endpoint.
     endpoint: Option<Arc<Endpoint>>,
+    /// Keeps the memory, if that is not the parcel.
+    _owner: Option<Box<dyn Any + Send + Sync>>,
 }
 
 // SAFETY: the request is used only through the worker, which one thread uses at a time.
@@ -58,7 +62,11 @@ impl Operation {
     fn new(request: ucs_status_ptr_t, parcel: Parcel, endpoint: Option<Arc<Endpoint>>) -> Self {
         let status = ucs_ptr_status(request);
         let request = if status == UCS_INPROGRESS { request } else { ptr::null_mut() };
-        Self { request, status, parcel, endpoint }
+        Self { request, status, parcel, endpoint, _owner: None }
+    }
+
+    fn unconnected(parcel: Parcel) -> Self {
+        Self { status: UCS_ERR_NOT_CONNECTED, ..Self::new(ptr::null_mut(), parcel, None) }
     }
 
     pub(super) fn into_parcel(self) -> Parcel {
@@ -227,12 +235,7 @@ impl Worker {
 
     pub(super) fn send(&mut self, to: ProcessId, tag: u64, parcel: Parcel) -> Operation {
         let Some((handle, endpoint)) = self.usable(to) else {
-            return Operation {
-                request: ptr::null_mut(),
-                status: UCS_ERR_NOT_CONNECTED,
-                parcel,
-                endpoint: None,
-            };
+            return Operation::unconnected(parcel);
         };
         let data = parcel.buffer();
         // SAFETY: the endpoint is live, and the operation keeps the parcel until UCX is done.
@@ -257,6 +260,38 @@ impl Worker {
             (self.ucp().ucp_tag_recv_nbx)(self.handle, start, len, tag, !0, &receiving())
         };
         Operation::new(request, parcel, None)
+    }
+
+    /// The kinds of memory that UCX can move, as a mask.
+    pub(super) fn memory_types(&mut self) -> u64 {
+        let mut attr =
+            ucp_context_attr_t { field_mask: UCP_ATTR_FIELD_MEMORY_TYPES, ..Default::default() };
+        // SAFETY: the context is live, and UCX fills only the field that is asked for.
+        unsafe { (self.ucp().ucp_context_query)(self.context.handle, &mut attr) };
+        attr.memory_types
+    }
+
+    /// A send that ends only once the peer has matched it.
+    pub(super) fn send_lent(&mut self, to: ProcessId, tag: u64, lent: Lent) -> Operation {
+        let Some((handle, endpoint)) = self.usable(to) else {
+            return Operation::unconnected(Parcel::new(0));
+        };
+        let param = ucp_request_param_t { memory_type: lent.memory_type as _, ..host_memory() };
+        let (start, len) = (lent.data.as_ptr().cast(), lent.data.len());
+        // SAFETY: the endpoint is live, and the operation keeps the memory until UCX is done.
+        let request =
+            unsafe { (self.ucp().ucp_tag_send_sync_nbx)(*handle, start, len, tag, &param) };
+        let operation = Operation::new(request, Parcel::new(0), Some(endpoint.clone()));
+        Operation { _owner: Some(lent.owner), ..operation }
+    }
+
+    pub(super) fn receive_lent(&mut self, tag: u64, lent: Lent) -> Operation {
+        let param = ucp_request_param_t { memory_type: lent.memory_type as _, ..receiving() };
+        let (start, len) = (lent.data.as_ptr().cast(), lent.data.len());
+        // SAFETY: the operation keeps the memory until UCX is done.
+        let request =
+            unsafe { (self.ucp().ucp_tag_recv_nbx)(self.handle, start, len, tag, !0, &param) };
+        Operation { _owner: Some(lent.owner), ..Operation::new(request, Parcel::new(0), None) }
     }
 
     /// Starts to receive the oldest message that has come and matches, and gives its tag.
@@ -285,7 +320,7 @@ impl Worker {
 
     /// Whether a transfer has ended, and if so whether it succeeded.
     pub(super) fn test(&mut self, operation: &mut Operation) -> Poll<bool> {
-        let Operation { request, status, parcel, endpoint } = operation;
+        let Operation { request, status, parcel, endpoint, .. } = operation;
         if !request.is_null() {
             let mut info =
                 ucp_tag_recv_info_t { length: parcel.buffer().len(), ..Default::default() };

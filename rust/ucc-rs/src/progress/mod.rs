@@ -13,4 +13,4 @@ pub(crate) use lane::{Driver, Lane, Progress};
 pub(crate) use patience::Patience;
 pub use request::Request;
 pub(crate) use request::{Completion, in_forked_child};
-pub(crate) use task::{Poller, Task, backoff, concurrently, pause, try_join};
+pub(crate) use task::{Poller, Task, backoff, concurrently, pause, try_join, until};

@@ -84,6 +84,25 @@ pub(crate) async fn backoff(since: Instant) {
         std::thread::yield_now();
         return pause().await;
     }
+    nap().await;
+}
+
+/// Waits for something that rings no bell and may take long, such as a device.
+pub(crate) async fn until<E>(mut is_done: impl FnMut() -> Result<bool, E>) -> Result<(), E> {
+    let mut has_waited = false;
+    while !is_done()? {
+        nap().await;
+        has_waited = true;
+    }
+    if has_waited {
+        // Tells the lane that the task got somewhere, so that it stays eager.
+        poll_fn(|context| Poll::Ready(context.waker().wake_by_ref())).await;
+    }
+    Ok(())
+}
+
+/// Ends this poll, after which the thread may sleep, but only briefly.
+async fn nap() {
     IS_POLLING.set(true);
     let mut waited = false;
     poll_fn(|_| if std::mem::replace(&mut waited, true) { Poll::Ready(()) } else { Poll::Pending })

@@ -88,14 +88,19 @@ impl Board {
             true => mine,
             false => Signature::from_bytes(self.signature_bytes(rank).read()),
         });
-        let mut balance = 0u64;
+        let (mut balance, mut has_device) = (0u64, false);
         for signature in signatures.clone() {
             if !mine.matches(signature) {
                 return Err(Disagreement::Signatures(signatures.enumerate().collect()));
             }
             balance = balance.wrapping_add(signature.balance);
+            has_device |= signature.is_on_device();
         }
-        if balance == 0 { Ok(()) } else { Err(Disagreement::Counts) }
+        match (balance, has_device) {
+            (0, false) => Ok(()),
+            (0, true) => Err(Disagreement::Devices),
+            _ => Err(Disagreement::Counts),
+        }
     }
 }
 

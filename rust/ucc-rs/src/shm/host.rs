@@ -18,6 +18,9 @@ pub(super) const SLOT_HEADER: usize = 64;
 /// The address space kept for each ring. Only what is used is ever allocated.
 pub(super) const RING_SPACE: usize = 512 << 10;
 
+/// The bytes that a lane keeps for each rank, to steer their GPUs by.
+pub(crate) const DEVICE_ENTRY: usize = 1024;
+
 /// What a sleeping rank wants to be woken for.
 #[derive(Clone, Copy)]
 pub(crate) enum Topic {
@@ -25,7 +28,7 @@ pub(crate) enum Topic {
     Messages,
 }
 
-/// The offsets in a segment: bells, ring counters, two slots, and a ring to each rank.
+/// The offsets in a segment: bells, ring counters, two slots, a ring to each rank, and GPUs' pages.
 #[derive(Clone, Copy)]
 pub(crate) struct Layout {
     pub(super) size: usize,
@@ -74,8 +77,15 @@ impl Layout {
         self.fixed_bytes() + peer * RING_SPACE
     }
 
+    /// The offset and the length of a lane's entries for devices.
+    pub(crate) fn device_page(self, topic: Topic) -> (usize, usize) {
+        let len = (self.size * DEVICE_ENTRY).next_multiple_of(PAGE);
+        (self.ring(self.size) + topic as usize * len, len)
+    }
+
     pub(crate) fn len(self) -> usize {
-        self.ring(self.size)
+        let (at, len) = self.device_page(Topic::Messages);
+        at + len
     }
 }
 
@@ -104,7 +114,7 @@ impl Host {
     }
 
     /// Wakes those of `ranks` that sleep. Follows every change of a flag that they may wait for.
-    pub(super) fn wake(&self, topic: Topic, ranks: impl IntoIterator<Item = usize>) {
+    pub(crate) fn wake(&self, topic: Topic, ranks: impl IntoIterator<Item = usize>) {
         Bell::after_publishing();
         for rank in ranks {
             let Neighbour { segment, peer } = &self.neighbours[rank];

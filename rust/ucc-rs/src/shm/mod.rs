@@ -10,6 +10,6 @@ mod ring;
 mod segment;
 
 pub(crate) use board::Board;
-pub(crate) use host::{Host, Layout, Neighbour, Topic};
+pub(crate) use host::{DEVICE_ENTRY, Host, Layout, Neighbour, Topic};
 pub(crate) use ring::{FRAME_HEADER, Rings};
 pub(crate) use segment::Segment;

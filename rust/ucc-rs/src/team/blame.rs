@@ -69,6 +69,14 @@ pub(super) fn left(roster: &Roster, rank: usize) -> Error {
     Error::new(ErrorKind::PeerLost, message)
 }
 
+pub(super) fn left_early(roster: &Roster) -> Error {
+    let message = format!(
+        "{} exited before its GPU had finished the group's calls. Call destroy_process_group() first.",
+        roster.label(roster.rank)
+    );
+    Error::new(ErrorKind::Closed, message)
+}
+
 pub(super) fn declined(roster: &Roster, rank: usize) -> Error {
     let who = roster.label(rank);
     let message = format!("{who} exited or destroyed the group without receiving it.");

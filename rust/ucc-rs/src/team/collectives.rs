@@ -5,16 +5,19 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
+
 use super::blame::Awaited;
 use super::health::Health;
 use super::roster::Call;
 use super::route::Route;
 use super::{Meter, STRANDED_TIME};
 use crate::context::{Absentee, Pending};
+use crate::device::DeviceCollectives;
 use crate::network::NetBell;
 use crate::progress::{Completion, Driver, Poller, Progress, Task};
 use crate::shm::{Host, Topic};
-use crate::{Collective, DType, Error, ErrorKind, Outcome, Owner, Plan, Step};
+use crate::{Collective, DType, Error, ErrorKind, Outcome, Owner, Plan, Step, Stream};
 
 /// libucc can fail on a broken connection before the team knows whose it was. Its error is held
 /// back for this long, and stands only if no member turns out to have gone.
@@ -56,6 +59,8 @@ pub(super) struct Collectives {
     host: Option<Arc<Host>>,
     bell: Option<NetBell>,
     route: Option<Route>,
+    /// Made by the first call on a device. A running step takes it, as it does the route.
+    devices: Arc<Mutex<Option<Box<DeviceCollectives>>>>,
     running: Option<Running>,
     /// See [`INQUEST_TIME`].
     inquest: Option<(Instant, Error)>,
@@ -83,6 +88,7 @@ impl Collectives {
             health,
             route: Some(route),
             host: Some(host),
+            devices: Arc::default(),
             running: None,
             inquest: None,
             queue: VecDeque::new(),
@@ -146,6 +152,12 @@ impl Collectives {
             head.end(Err(Error::new(ErrorKind::Invalid, reason).at(roster.place(head.call()))));
             step = None;
         }
+        if let Some(stream) = head.plan.as_ref().and_then(|plan| plan.stream())
+            && let Some(step) = step.take()
+        {
+            let sequence = head.sequence;
+            return self.start_on_device(stream, step, sequence);
+        }
         if let (Some(step), Some(meter), 1..) = (&step, &self.shm_meter, head.sequence) {
             meter.count(step.collective.bytes());
         }
@@ -153,7 +165,27 @@ impl Collectives {
         let (mut route, health, sequence) =
             (self.route.take()?, self.health.clone(), head.sequence);
         let task = Box::pin(async move {
-            let result = route.run(&health.roster, step.as_ref(), sequence).await;
+            let result = route.run(&health, step.as_ref(), sequence).await;
+            (route, result)
+        });
+        Some(Running { task, is_last, has_started: false, blocked_since: None })
+    }
+
+    fn start_on_device(
+        &mut self,
+        stream: Arc<dyn Stream>,
+        step: Step,
+        sequence: u64,
+    ) -> Option<Running> {
+        let (mut route, health, host) =
+            (self.route.take()?, self.health.clone(), self.host.clone()?);
+        let (home, is_last) = (self.devices.clone(), step.remaining == 0);
+        let taken = home.lock().take();
+        let mut devices =
+            taken.unwrap_or_else(|| DeviceCollectives::new(health.clone(), host).into());
+        let task = Box::pin(async move {
+            let result = devices.run(&mut route.during(&health, sequence), &stream, &step).await;
+            *home.lock() = Some(devices);
             (route, result)
         });
         Some(Running { task, is_last, has_started: false, blocked_since: None })
@@ -257,6 +289,7 @@ impl Driver for Collectives {
     fn fail(&mut self, cause: Error) {
         let cause = self.health.fail(cause);
         (self.running, self.route, self.host, self.bell) = (None, None, None, None);
+        self.devices.lock().take();
         for mut posted in self.queue.drain(..) {
             posted.end(Err(cause.at(self.health.roster.place(posted.call()))));
         }

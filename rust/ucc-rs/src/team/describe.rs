@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use serde::Serialize;
 
 use super::Team;
+use crate::device::DeviceReport;
 use crate::{Engine, vector_instructions};
 
 /// What [`Team::describe`] returns. Read it by serialising it, to JSON for example.
@@ -20,6 +21,8 @@ pub struct Description {
     peers: Vec<PeerRoute>,
     routes: BTreeMap<&'static str, Traffic>,
     shared_memory: SharedMemory,
+    /// `None` until this rank has passed a tensor on a device.
+    devices: Option<DeviceReport>,
     pending: Vec<String>,
     error: Option<String>,
 }
@@ -87,6 +90,7 @@ impl Team {
             peers: peers.map(|rank| self.route_to(rank)).collect(),
             routes,
             shared_memory: SharedMemory::default(),
+            devices: None,
             pending: Vec::new(),
             error: self.error().map(|error| error.to_string()),
         };
@@ -96,6 +100,7 @@ impl Team {
             let pending = collectives.pending().into_iter().rev();
             let pending = pending.chain(messages.pending().into_iter().rev());
             description.pending = pending.map(|pending| pending.call).collect();
+            description.devices = health.devices.report();
             description.shared_memory.collectives = collectives.lock().shared_bytes();
             description.shared_memory.messages = messages.lock().shared_bytes();
         }

@@ -120,7 +120,9 @@ pub(super) fn form(
         hosts: hosts.clone(),
     };
     let hub = &seat.context.hub;
-    let health = Health::new(roster, contacts, seat.mailbox.clone(), Arc::downgrade(hub));
+    let mut health = Health::new(roster, contacts, seat.mailbox.clone(), Arc::downgrade(hub));
+    health.devices.setting = Settings::from_env()?.device_route;
+    *health.devices.timeout.get_mut() = spec.timeout;
 
     let machine = &cards[spec.rank].cores;
     let cores =

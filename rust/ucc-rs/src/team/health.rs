@@ -11,6 +11,7 @@ use super::blame::{self, Awaited};
 use super::contacts::Contacts;
 use super::roster::{Call, Roster};
 use crate::context::{Departure, Hub, Mail, Mailbox, Notice, Status};
+use crate::device::Devices;
 use crate::{Error, ErrorKind};
 
 /// How long members get to answer a roll call. Their background threads answer, so a rank that is
@@ -27,6 +28,7 @@ const FAREWELL_TIME: Duration = Duration::from_secs(1);
 pub(crate) struct Health {
     pub(crate) roster: Roster,
     pub(crate) contacts: Contacts,
+    pub(crate) devices: Devices,
     pub(super) mailbox: Arc<Mailbox>,
     hub: Weak<Hub>,
     failure: OnceLock<Error>,
@@ -50,6 +52,7 @@ impl Health {
         Self {
             roster,
             contacts,
+            devices: Devices::default(),
             mailbox,
             hub,
             failure: OnceLock::new(),
@@ -84,6 +87,9 @@ impl Health {
 
     /// Leaves the team with no fault. Returns what its remaining calls end with.
     pub(super) fn close(&self) -> &Error {
+        if self.failure().is_none() && !self.devices.is_flushed() {
+            self.fail(blame::left_early(&self.roster));
+        }
         self.leave(None);
         self.failure.get_or_init(|| Error::new(ErrorKind::Closed, "the group was destroyed."))
     }

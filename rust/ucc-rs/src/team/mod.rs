@@ -255,6 +255,7 @@ impl Team {
     /// Changes the timeout of later calls.
     pub fn set_timeout(&self, timeout: Duration) {
         *self.timeout.lock() = timeout;
+        *self.core.health.devices.timeout.lock() = timeout;
     }
 
     /// Changes what errors call the team.
@@ -285,7 +286,9 @@ impl Team {
         if !self.is_draining.swap(true, Relaxed) {
             self.core.messages.post(Mode::Background, Messages::stop_receiving);
         }
-        while !self.core.lanes().iter().all(|lane| lane.lock().is_idle()) {
+        let health = &self.core.health;
+        let is_flushed = || health.failure().is_some() || health.devices.is_flushed();
+        while !(self.core.lanes().iter().all(|lane| lane.lock().is_idle()) && is_flushed()) {
             let waited = start.elapsed();
             if waited >= limit {
                 return false;

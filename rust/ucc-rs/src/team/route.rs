@@ -1,13 +1,16 @@
 //! Takes one step of a collective down the team's route, and explains it if the ranks disagree.
 
+use std::pin::Pin;
 use std::sync::Arc;
 
 use super::blame;
+use super::health::Health;
 use super::roster::Roster;
 use crate::across::{self, Channel};
 use crate::algorithm;
 use crate::buffer::Scratch;
 use crate::cluster::{Cluster, Stop};
+use crate::device::{HostRoute, run_beside_devices};
 use crate::network::Links;
 use crate::shm::Board;
 use crate::signature::{self, Disagreement, Signature};
@@ -22,10 +25,11 @@ impl Route {
     /// Runs a checked step, or with none, the round in which this rank owns up to a refusal.
     pub(super) async fn run(
         &mut self,
-        roster: &Roster,
+        health: &Health,
         step: Option<&Step>,
         sequence: u64,
     ) -> Result<(), Error> {
+        let roster = &health.roster;
         let signature = match step {
             Some(step) => Signature::of(step, sequence, roster.rank),
             None => Signature::refusal(sequence),
@@ -42,13 +46,45 @@ impl Route {
             // Boxed, so that a call on one host does not allocate room for this far larger future.
             Self::Cluster(cluster) => Box::pin(cluster.run(step, signature)).await,
         };
-        match ended {
-            Ok(()) => Ok(()),
-            Err(Stop::Libucc(error)) => Err(error.at(roster.label(roster.rank))),
-            Err(Stop::Disagreement(Disagreement::Signatures(sides))) => {
+        match (ended, step) {
+            (Ok(()), _) => Ok(()),
+            (Err(Stop::Disagreement(Disagreement::Devices)), Some(step)) => {
+                self.run_beside_devices(health, step, sequence).await
+            }
+            (Err(stop), _) => self.explain(roster, step, stop).await,
+        }
+    }
+
+    /// The type is spelled out because this runs steps itself.
+    fn run_beside_devices<'a>(
+        &'a mut self,
+        health: &'a Health,
+        step: &'a Step,
+        sequence: u64,
+    ) -> Pin<Box<dyn Future<Output = Result<(), Error>> + Send + 'a>> {
+        Box::pin(async move {
+            run_beside_devices(&mut self.during(health, sequence), health, step).await
+        })
+    }
+
+    pub(super) fn during<'a>(&'a mut self, health: &'a Health, sequence: u64) -> During<'a> {
+        During { route: self, health, sequence }
+    }
+
+    /// The error behind a stop. Having stopped for a device is none.
+    async fn explain(
+        &mut self,
+        roster: &Roster,
+        step: Option<&Step>,
+        stop: Stop,
+    ) -> Result<(), Error> {
+        match stop {
+            Stop::Libucc(error) => Err(error.at(roster.label(roster.rank))),
+            Stop::Disagreement(Disagreement::Signatures(sides)) => {
                 Err(blame::mismatch(roster, &sides))
             }
-            Err(Stop::Disagreement(Disagreement::Counts)) => {
+            Stop::Disagreement(Disagreement::Devices) => Ok(()),
+            Stop::Disagreement(Disagreement::Counts) => {
                 let step = step.expect("refusals have no counts");
                 Err(blame::uneven_counts(
                     roster,
@@ -79,5 +115,45 @@ impl Route {
         let pair =
             |rank, peer: usize| (word(rank, 2 * peer) as usize, word(rank, 2 * peer + 1) as usize);
         (0..size).map(|rank| (0..size).map(|peer| pair(rank, peer)).collect()).collect()
+    }
+}
+
+/// A route during one call, for the steps that a call on devices is made of.
+pub(super) struct During<'a> {
+    route: &'a mut Route,
+    health: &'a Health,
+    sequence: u64,
+}
+
+impl HostRoute for During<'_> {
+    fn rank(&self) -> usize {
+        self.health.roster.rank
+    }
+
+    fn size(&self) -> usize {
+        self.health.roster.size()
+    }
+
+    fn is_shared_memory(&self) -> bool {
+        matches!(self.route, Route::OneHost(_))
+    }
+
+    async fn announce(&mut self, step: &Step) -> Result<(), Error> {
+        let signature = Signature::of(step, self.sequence, self.rank());
+        let announced = match &mut *self.route {
+            Route::OneHost(board) => {
+                board.sign(signature.on_device());
+                algorithm::barrier(board).await.map_err(Stop::Disagreement)
+            }
+            Route::Cluster(cluster) => cluster.announce_device(signature).await,
+        };
+        match announced {
+            Ok(()) => Ok(()),
+            Err(stop) => self.route.explain(&self.health.roster, Some(step), stop).await,
+        }
+    }
+
+    async fn run(&mut self, step: &Step) -> Result<(), Error> {
+        self.route.run(self.health, Some(step), self.sequence).await
     }
 }
