@@ -41,11 +41,16 @@ set(hot_sources
     src/work.cpp)
 set(cold_sources
     src/module.cpp
+    src/device_callbacks.cpp
+    src/device_reduce.cpp
     src/interpreter.cpp
     src/life_cycle.cpp
     src/profiling.cpp
+    src/queue.cpp
+    src/shared_tensors.cpp
     src/sparse_plan.cpp
-    src/store_caller.cpp)
+    src/store_caller.cpp
+    src/stream_order.cpp)
 set_source_files_properties(${hot_sources} PROPERTIES UNITY_GROUP hot)
 set_source_files_properties(${cold_sources} PROPERTIES UNITY_GROUP cold)
 
@@ -77,4 +82,4 @@ target_compile_options(
 # cached shim survives a moved environment.
 target_link_libraries(
   _shim PRIVATE bridge bridge_runtime "${NATIVE_LIBRARY}" "${TORCH_ROOT}/lib/libtorch_cpu.so"
-                "${TORCH_ROOT}/lib/libc10.so" -pthread)
+                "${TORCH_ROOT}/lib/libtorch_python.so" "${TORCH_ROOT}/lib/libc10.so" -pthread)

@@ -74,6 +74,12 @@ class Backend final : public c10d::Backend {
   void startCoalescing() override;
   WorkPtr endCoalescing() override;
 
+  // shared_tensors.cpp
+
+  // The index does not tell the device's type. Tensors outside the CPU come from PyTorch.
+  bool supportsTensorAlloc(c10::DeviceIndex /*index*/) override { return true; }
+  at::Tensor allocateTensor(long size, at::TensorOptions options) override;
+
   // collectives.cpp
 
   WorkPtr barrier(const c10d::BarrierOptions& opts) override;
@@ -148,6 +154,7 @@ class Backend final : public c10d::Backend {
   const c10::intrusive_ptr<c10d::Store> store_;
   const c10::intrusive_ptr<GroupOptions> options_;
   const std::shared_ptr<Sequencer> sequencer_;
+  Queues queues_;
   std::atomic<bool> label_published_ = false;
   std::atomic<uint64_t> transfers_ = 0;
 

@@ -4,6 +4,7 @@
 
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
+#include "attempt.h"
 #include "interpreter.h"
 #include "pool.h"
 #include "sequencer.h"
@@ -29,11 +30,17 @@ void Call::adopt(rust::Box<bridge::Request> request) {
 }
 
 void Call::end(const bridge::Status& status) {
+  // Also after a failure, since what was queued until then still writes into the tensors.
+  rust::String device_error;
+  const bool is_ordered = !plan_->order() || attempt(device_error, [&] { plan_->order()->end(); });
   std::unique_lock lock(mutex_);
   failure_ = status.failure;
   sender_ = static_cast<int>(status.sender);
   if (failure_ != bridge::Failure::None) {
     message_ = std::string(status.message);
+  } else if (!is_ordered) {
+    failure_ = bridge::Failure::Other;
+    message_ = c10::str(name_, ": ", std::string(device_error));
   }
   ended_.store(true, std::memory_order_release);
   if (interrupted_) {
@@ -97,6 +104,9 @@ bool Call::test() {
   }
   require_ended();
   record_end();
+  if (plan_->order() != nullptr && !plan_->order()->is_done()) {
+    return false;
+  }
   const std::lock_guard lock(mutex_);
   return !future_ || future_->completed();
 }
@@ -106,6 +116,9 @@ bool Call::wait(std::optional<std::chrono::milliseconds> limit) {
     return false;
   }
   record_end();
+  if (plan_->order() != nullptr) {
+    plan_->order()->hold_current_stream();
+  }
   std::unique_lock lock(mutex_);
   const bool unsettled = unsettled_;
   const FuturePtr future = future_;
@@ -229,7 +242,9 @@ FuturePtr Call::future() {
   if (future_) {
     return future_;
   }
-  future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
+  future_ = c10::make_intrusive<c10::ivalue::Future>(
+      c10::ListType::ofTensors(),
+      plan_->order() != nullptr ? std::vector{plan_->device()} : std::vector<c10::Device>());
   const bool pending = !ended();
   // Callbacks that post collectives come from Python. DDP's built-in reducer, which asks without
   // the GIL, is spared the wait for a thread between its buckets.
@@ -254,6 +269,10 @@ void Call::complete_future() {
   changed_.notify_all();
   if (failed()) {
     future_->setError(error());
+  } else if (const StreamOrder* order = plan_->order()) {
+    // The future records its event on the current stream, if it has a storage on that device.
+    const c10::StreamGuard guard(order->queue()->stream());
+    future_->markCompleted(c10::IValue(at::TensorList(plan_->results())), order->storages());
   } else {
     future_->markCompleted(c10::IValue(at::TensorList(plan_->results())));
   }

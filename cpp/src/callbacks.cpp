@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "attempt.h"
 #include "call.h"
+#include "device_callbacks.h"
 #include "store_caller.h"
 
 namespace ucc_rs {
@@ -21,33 +23,10 @@ struct CallbackTable {
   bool (*next_step)(Call&, bridge::Step& step, rust::String& error) noexcept;
   bool (*finish)(Call&, rust::String& error) noexcept;
   void (*end)(Call&, const bridge::Status& status) noexcept;
+  bool (*start)(Call&, rust::String& error) noexcept;
+  Queue* (*stream)(Call&) noexcept;
+  const StreamTable* streams;
 };
-
-constexpr const char* kMemoryCure =
-    "The process is out of memory: raise `ulimit -v` or the container's memory limit.";
-
-// PyTorch's CPU allocator throws a plain c10::Error, which only its text gives away.
-std::string with_cure(const std::string& message) {
-  const bool lacks_memory = message.find("can't allocate memory") != std::string::npos;
-  return lacks_memory ? message + ". " + kMemoryCure : message;
-}
-
-template <typename Body>
-bool attempt(rust::String& error, const Body& body) noexcept {
-  try {
-    body();
-    return true;
-  } catch (const c10::Error& thrown) {
-    error = rust::String::lossy(with_cure(thrown.what_without_backtrace()));
-  } catch (const std::bad_alloc&) {
-    error = kMemoryCure;
-  } catch (const std::exception& thrown) {
-    error = rust::String::lossy(thrown.what());
-  } catch (...) {
-    error = "an unknown C++ exception was thrown";
-  }
-  return false;
-}
 
 std::vector<uint8_t> to_bytes(const rust::Vec<uint8_t>& value) {
   return {value.data(), value.data() + value.size()};
@@ -92,13 +71,31 @@ constexpr CallbackTable kCallbacks{
     .interrupted = [](StoreCaller& caller) noexcept { return caller.is_interrupted(); },
     .next_step =
         [](Call& call, bridge::Step& step, rust::String& error) noexcept {
-          return attempt(error, [&] { step = call.plan().next_step(); });
+          return attempt(error, [&] {
+            const auto guard = call.plan().enter_queue();
+            step = call.plan().next_step();
+          });
         },
     .finish =
         [](Call& call, rust::String& error) noexcept {
-          return attempt(error, [&] { call.plan().finish(); });
+          return attempt(error, [&] {
+            const auto guard = call.plan().enter_queue();
+            call.plan().finish();
+          });
         },
     .end = [](Call& call, const bridge::Status& status) noexcept { call.end(status); },
+    .start =
+        [](Call& call, rust::String& error) noexcept {
+          return attempt(error, [&] {
+            const auto guard = call.plan().enter_queue();
+            call.plan().start();
+          });
+        },
+    .stream = [](Call& call) noexcept -> Queue* {
+      const StreamOrder* order = call.plan().order();
+      return order != nullptr ? QueuePtr(order->queue()).release() : nullptr;
+    },
+    .streams = &kStreamCallbacks,
 };
 
 }  // namespace

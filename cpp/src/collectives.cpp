@@ -71,8 +71,10 @@ std::vector<int64_t> split_counts(const at::Tensor& tensor, const char* name,
 }  // namespace
 
 WorkPtr Backend::barrier(const c10d::BarrierOptions& opts) {
-  return run_dense(UCC_RS_OPERATION("barrier", BARRIER), opts,
-                   [](DensePlan& plan) { plan.begin(Kind::Barrier); });
+  return run_dense(UCC_RS_OPERATION("barrier", BARRIER), opts, [&](DensePlan& plan) {
+    plan.begin(Kind::Barrier);
+    plan.wait_for(named_device(opts).value_or(queues_.last_device().value_or(at::kCPU)));
+  });
 }
 
 // The engine's timeout always lists every missing rank.

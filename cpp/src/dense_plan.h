@@ -53,6 +53,9 @@ class DensePlan final : public Plan {
   // For a call that has one tensor, which this rank reads, writes or both.
   void update(const at::Tensor& tensor, Argument argument, bool reads = true, bool writes = true);
 
+  // For a barrier, which has no tensor.
+  void wait_for(c10::Device device) { device_ = device; }
+
   // Checks the call as a whole, and decides which operands need a dense copy.
   void seal();
 

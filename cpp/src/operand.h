@@ -24,11 +24,12 @@ class Operand {
     bool negated;
   };
 
-  // Refuses a tensor that is not ordinary CPU memory.
+  // Refuses a tensor that is not ordinary memory of the CPU or of an accelerator.
   Operand(const at::Tensor& tensor, Argument argument, Access access);
 
   Argument argument() const { return argument_; }
   at::ScalarType type() const { return type_; }
+  c10::Device device() const { return device_; }
   int64_t numel() const { return numel_; }
 
   // The range of addresses that the user's elements lie in.
@@ -43,7 +44,7 @@ class Operand {
   void stage() { staged_ = true; }
   void stage_as(at::ScalarType type);
 
-  // These do nothing unless the operand is staged.
+  // These do nothing unless the operand is staged. On an accelerator they use the current stream.
   void allocate();
   void copy_in(const std::optional<at::Scalar>& factor = std::nullopt);
   void copy_out();
@@ -67,12 +68,10 @@ class Operand {
   std::unique_ptr<Layout> layout_;
   at::Tensor copy_;
   Argument argument_;
+  c10::Device device_ = at::kCPU;
   at::ScalarType type_{};
   at::ScalarType copy_type_{};
   bool staged_ = false;
 };
-
-// Refuses a tensor of another device.
-void require_cpu(const at::Tensor& tensor, Argument argument);
 
 }  // namespace ucc_rs

@@ -135,7 +135,8 @@ class SparsePlan final : public Plan {
 
 std::unique_ptr<Plan> plan_sparse_all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& op,
                                              int rank, int size) {
-  require_cpu(tensor, "tensor");
+  UCC_RS_REQUIRE(tensor.is_cpu(), "`tensor` is sparse and on ", tensor.device(),
+                 ". Move it to the CPU, or convert it with to_dense().");
   UCC_RS_REQUIRE(tensor.is_sparse(), "`tensor` is not sparse COO. Convert it with to_sparse().");
   UCC_RS_REQUIRE(op.op_ == c10d::ReduceOp::SUM,
                  "`op` must be SUM for a sparse tensor. Convert it with to_dense() for other ops.");

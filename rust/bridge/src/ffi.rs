@@ -4,6 +4,7 @@ pub use bridge::{DType, Failure, Kind, ReduceOp, Span, Spec, Status, Step};
 
 use crate::convert::{dtype_name, op_name, op_supports};
 use crate::stream::{is_capturing, is_cuda_memory};
+use crate::shared::{allocate_shared, free_shared};
 use crate::team::{Request, Team, check_engine, form_team};
 
 // The contract of each unsafe function is stated where it is defined.
@@ -122,6 +123,8 @@ mod bridge {
         fn check_engine(name: &str) -> Result<()>;
         fn is_cuda_memory(address: usize) -> bool;
         unsafe fn is_capturing(stream: usize) -> bool;
+        fn allocate_shared(bytes: usize, is_transient: bool) -> *mut u8;
+        unsafe fn free_shared(data: *mut u8);
     }
 
     extern "Rust" {

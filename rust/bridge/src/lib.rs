@@ -7,4 +7,5 @@ mod ffi;
 mod logger;
 mod python;
 mod stream;
+mod shared;
 mod team;

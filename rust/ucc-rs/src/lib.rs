@@ -12,10 +12,12 @@ mod call;
 mod cluster;
 mod context;
 mod device;
+mod copy;
 mod dtype;
 mod error;
 #[cfg(all(test, not(loom)))]
 mod fuzz;
+mod lending;
 mod libucc;
 mod message;
 mod network;
@@ -25,7 +27,6 @@ mod reduce;
 mod settings;
 mod shm;
 mod signature;
-mod streaming;
 mod team;
 #[cfg(all(test, not(loom)))]
 mod testing;
@@ -35,6 +36,7 @@ pub use call::{Collective, Mode, Outcome, Owner, Plan, Step};
 pub use device::{Allocation, Place, Stream, is_capturing, is_cuda_memory};
 pub use dtype::DType;
 pub use error::{Error, ErrorKind};
+pub use lending::SharedMemory;
 pub use network::{NetworkReport, add_fallback_library_folder, network_report};
 pub use progress::Request;
 pub use reduce::{ReduceOp, vector_instructions};

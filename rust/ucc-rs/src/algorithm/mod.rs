@@ -4,6 +4,8 @@
 //! takes at least one, because the first carries the signature.
 
 mod all_to_all;
+mod broadcast;
+mod on_loans;
 mod reduce_scatter;
 mod reduce_sliced;
 mod reduce_whole;
@@ -12,6 +14,7 @@ mod share;
 mod tests;
 
 pub(crate) use all_to_all::all_to_all;
+pub(crate) use on_loans::run_on_loans;
 pub(crate) use reduce_scatter::reduce_scatter;
 pub(crate) use share::share;
 
@@ -40,6 +43,9 @@ pub(crate) trait Rounds {
     /// except that between two ranks, each byte of it may overwrite that byte of the peer's inbox.
     fn outbox(&mut self, bytes: usize) -> Buffer;
 
+    /// Takes the next round's outbox and fills it, where no data comes the other way.
+    fn fill_one_way(&mut self, data: Buffer);
+
     /// Ends this rank's use of the inboxes, and publishes its outbox (empty, if none was taken).
     fn publish(&mut self, has_more: bool);
 
@@ -58,10 +64,7 @@ pub(crate) async fn run(rounds: &mut impl Rounds, step: &Step) -> Agreed {
     let kernel = |op| Kernel::new(step.dtype, op, size).expect("the step was checked");
     match step.collective {
         Collective::Barrier => barrier(rounds).await,
-        Collective::Broadcast { data, root } => {
-            let sink = |peer| if peer == root { data } else { Buffer::EMPTY };
-            share(rounds, only(root, data), sink).await
-        }
+        Collective::Broadcast { data, root } => broadcast::broadcast(rounds, data, root).await,
         Collective::AllReduce { input, output, op } => {
             reduce(rounds, input, output, kernel(op)).await
         }
@@ -119,11 +122,13 @@ async fn reduce(rounds: &mut impl Rounds, input: Buffer, output: Buffer, kernel:
     }
 }
 
-/// Slices cost one round more, and save each rank `size - 2` reads of the buffer. The limits are
-/// where `ucc-rs bench --collective all_reduce` breaks even.
+/// Slices cost one round more, and save each rank `size - 2` reads of the buffer. Two ranks
+/// save half of the arithmetic only. The limits are where `make bench` breaks even.
 fn slices_win(bytes: usize, size: usize, crowded: bool) -> bool {
-    let saved = bytes.saturating_mul(size.saturating_sub(2));
-    saved >= if crowded { 128 << 10 } else { 8 << 10 }
+    match size {
+        ..=2 => size == 2 && bytes >= 256 << 10,
+        _ => bytes.saturating_mul(size - 2) >= if crowded { 128 << 10 } else { 8 << 10 },
+    }
 }
 
 /// The bytes that each of `parts` parts may take of an outbox.

@@ -14,7 +14,7 @@ use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 
 pub(crate) use background::block_signals;
-pub(crate) use fork::Generation;
+pub(crate) use fork::{Generation, PrivateFd};
 pub(crate) use hub::{Client, Hub};
 pub(crate) use mailbox::{Mail, Mailbox};
 pub(crate) use packet::{

@@ -1,6 +1,7 @@
 //! The segments of a team's ranks on this host, and where things lie in them.
 
 use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
 
 use super::Segment;
 use super::flag::Bell;
@@ -14,9 +15,6 @@ const PAGE: usize = 64 << 10;
 
 /// The cache line in front of a slot's outbox, which holds the flag and the signature.
 pub(super) const SLOT_HEADER: usize = 64;
-
-/// The address space kept for each ring. Only what is used is ever allocated.
-pub(super) const RING_SPACE: usize = 512 << 10;
 
 /// The bytes that a lane keeps for each rank, to steer their GPUs by.
 pub(crate) const DEVICE_ENTRY: usize = 1024;
@@ -41,7 +39,7 @@ impl Layout {
     pub(crate) fn new(size: usize, crowded: bool) -> Self {
         // With a core each, an outbox and a peer's should stay in L2 beside the user's chunk.
         // Where ranks take turns, a round costs context switches, so fewer and larger win.
-        let base = if crowded { 1 << 20 } else { size.min(4) * (64 << 10) };
+        let base = if crowded { 1 << 20 } else { 256 << 10 };
         Self { size, capacity: (size * (16 << 10)).clamp(base, 2 << 20), crowded }
     }
 
@@ -52,6 +50,12 @@ impl Layout {
 
     fn bell(self, topic: Topic) -> usize {
         topic as usize * APART
+    }
+
+    /// Set once the owner has failed a call for which it had lent memory. Peers look at the bell
+    /// beside it in every round, so the line is in their caches.
+    fn revocation(self) -> usize {
+        self.bell(Topic::Collectives) + 8
     }
 
     /// How far the owner has written in its ring to `peer`.
@@ -73,8 +77,16 @@ impl Layout {
         self.slot(2).next_multiple_of(PAGE)
     }
 
+    /// The address space kept for each ring. Only what is used is ever allocated.
+    ///
+    /// A long message is fastest if its reader has evicted a line before the writer returns to it,
+    /// which takes a ring larger than L2. Many ranks make do with less, to save memory.
+    pub(super) fn ring_space(self) -> usize {
+        ((4 << 20) / self.size.next_power_of_two()).clamp(512 << 10, 2 << 20)
+    }
+
     pub(super) fn ring(self, peer: usize) -> usize {
-        self.fixed_bytes() + peer * RING_SPACE
+        self.fixed_bytes() + peer * self.ring_space()
     }
 
     /// The offset and the length of a lane's entries for devices.
@@ -106,6 +118,20 @@ pub(crate) struct Host {
 impl Host {
     pub(super) fn segment(&self, rank: usize) -> &Segment {
         &self.neighbours[rank].segment
+    }
+
+    /// Tells the peers that the memory lent for this call is the user's again.
+    pub(crate) fn revoke_loan(&self) {
+        self.segment(self.rank).flag(self.layout.revocation()).publish(1);
+        // Pairs with the fence in `is_any_loan_revoked`: whoever reads what the user writes next
+        // also sees the flag.
+        fence(Ordering::SeqCst);
+    }
+
+    /// Whether what this rank has just read of lent memory may have changed meanwhile.
+    pub(crate) fn is_any_loan_revoked(&self) -> bool {
+        fence(Ordering::Acquire);
+        self.neighbours.iter().any(|other| other.segment.flag(self.layout.revocation()).read() != 0)
     }
 
     /// Asks to be woken for `topic`, or stops asking.

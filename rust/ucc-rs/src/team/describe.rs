@@ -20,6 +20,8 @@ pub struct Description {
     deterministic: bool,
     peers: Vec<PeerRoute>,
     routes: BTreeMap<&'static str, Traffic>,
+    /// The part of the route `shm` that needed no staging copy.
+    shared_tensors: Traffic,
     shared_memory: SharedMemory,
     /// `None` until this rank has passed a tensor on a device.
     devices: Option<DeviceReport>,
@@ -89,6 +91,7 @@ impl Team {
             deterministic: chosen.is_deterministic,
             peers: peers.map(|rank| self.route_to(rank)).collect(),
             routes,
+            shared_tensors: health.loan_meter.read(),
             shared_memory: SharedMemory::default(),
             devices: None,
             pending: Vec::new(),

@@ -11,6 +11,7 @@ use crate::algorithm;
 use crate::buffer::Scratch;
 use crate::cluster::{Cluster, Stop};
 use crate::device::{HostRoute, run_beside_devices};
+use crate::lending::{self, Loan};
 use crate::network::Links;
 use crate::shm::Board;
 use crate::signature::{self, Disagreement, Signature};
@@ -37,10 +38,17 @@ impl Route {
         let ended = match self {
             Self::OneHost(board) => {
                 board.sign(signature);
-                let agreed = match step {
+                let loan = step.and_then(|step| Loan::of(&step.collective, board));
+                let mut agreed = match step {
+                    Some(_) if loan.is_some() => Err(Disagreement::Lending),
                     Some(step) => algorithm::run(board, step).await,
                     None => algorithm::barrier(board).await,
                 };
+                if let (Err(Disagreement::Lending), Some(step)) = (&agreed, step) {
+                    agreed = Box::pin(lending::run(board, step, loan, &health.loan_meter))
+                        .await
+                        .map_err(|error| error.at(roster.label(roster.rank)))?;
+                }
                 agreed.map_err(Stop::Disagreement)
             }
             // Boxed, so that a call on one host does not allocate room for this far larger future.
@@ -84,6 +92,7 @@ impl Route {
                 Err(blame::mismatch(roster, &sides))
             }
             Stop::Disagreement(Disagreement::Devices) => Ok(()),
+            Stop::Disagreement(Disagreement::Lending) => unreachable!("`run` settles loans"),
             Stop::Disagreement(Disagreement::Counts) => {
                 let step = step.expect("refusals have no counts");
                 Err(blame::uneven_counts(

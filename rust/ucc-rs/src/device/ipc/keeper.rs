@@ -138,6 +138,8 @@ fn keep(health: &Weak<Health>, holdings: &Holdings) {
         match health.upgrade().filter(|health| health.failure().is_none()) {
             Some(health) => {
                 if let Some(cause) = watches.iter_mut().find_map(|w| w.fault(&health, holdings)) {
+                    // Calls whose work was queued have ended, and cannot raise this any more.
+                    log::error!("GPU work is cut short, and its results are void: {cause}");
                     health.fail(cause);
                     continue;
                 }
