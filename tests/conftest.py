@@ -8,6 +8,7 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
+from harness import device  # noqa: E402
 from harness.command import Command  # noqa: E402
 from harness.job import Job  # noqa: E402
 from harness.needs import LEFT_OUT  # noqa: E402
@@ -24,27 +25,52 @@ def pytest_addoption(parser):
         "--backend", default="ucc_rs", help="run on another backend, to check a test itself"
     )
     parser.addoption("--few-placements", action="store_true", help="ignore the mark every_cluster")
+    parser.addoption("--cuda", action="store_true", help="only the tests on GPUs, on real ones")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*sizes): only worlds of these sizes")
     config.addinivalue_line("markers", "one_host: only worlds whose ranks share memory")
     config.addinivalue_line("markers", "every_cluster: each cluster under both engines")
+    config.addinivalue_line("markers", "every_device: also with tensors on GPUs, on each route")
+    config.addinivalue_line("markers", "gpus(*routes): only with tensors on GPUs, on these routes")
     os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
 
 
+def _device_placements(config, routes=()):
+    every = device.placements("cuda" if config.getoption("cuda") else "fake-nvidia")
+    return [each for each in every if not routes or each.name.endswith(routes)]
+
+
 def pytest_generate_tests(metafunc):
+    on_gpus = metafunc.definition.get_closest_marker("gpus")
+    if on_gpus and "placement" in metafunc.fixturenames:
+        placements = _device_placements(metafunc.config, on_gpus.args)
+        metafunc.parametrize("placement", placements, ids=lambda placement: placement.name)
     if "world" not in metafunc.fixturenames:
         return
     placements = PLACEMENTS
     wants_all = metafunc.definition.get_closest_marker("every_cluster")
     if not wants_all or metafunc.config.getoption("few_placements"):
         placements = [each for each in placements if each.is_one_host or each.name in FEW_CLUSTERS]
+    if on_gpus:
+        placements = _device_placements(metafunc.config, on_gpus.args)
     if sizes := metafunc.definition.get_closest_marker("ranks"):
         placements = [placement for placement in placements if placement.size in sizes.args]
     if metafunc.definition.get_closest_marker("one_host"):
         placements = [placement for placement in placements if placement.is_one_host]
+    if metafunc.definition.get_closest_marker("every_device"):
+        placements = placements + _device_placements(metafunc.config)
     metafunc.parametrize("world", placements, indirect=True, ids=lambda placement: placement.name)
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_on_cuda(item):
+        values = item.callspec.params.values() if hasattr(item, "callspec") else []
+        return any("cuda" in getattr(value, "devices", ()) for value in values)
+
+    if config.getoption("cuda"):
+        items[:] = filter(is_on_cuda, items)
 
 
 def pytest_terminal_summary(terminalreporter):

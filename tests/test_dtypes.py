@@ -19,6 +19,7 @@ EVERY_DTYPE = sorted(
 )
 
 
+@pytest.mark.every_device
 @pytest.mark.every_cluster
 @pytest.mark.parametrize("dtype", OPS_OF, ids=dtype_name)
 def test_every_reduce_op(world, dtype):
@@ -30,6 +31,7 @@ def test_every_reduce_op(world, dtype):
                     check(Case(operation, (count,), dtype, op, root=count))
 
 
+@pytest.mark.every_device
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("operation", REDUCTIONS)
 def test_every_reduction_honours_its_op(world, operation):
@@ -40,6 +42,7 @@ def test_every_reduction_honours_its_op(world, operation):
                 check(Case(operation, (67,), dtype, op, root=1))
 
 
+@pytest.mark.every_device
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("dtype", EVERY_DTYPE, ids=dtype_name)
 def test_moving_data_keeps_every_bit(world, dtype):

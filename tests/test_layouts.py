@@ -23,6 +23,7 @@ def test_every_layout(world, operation):
                 check(case, style=style)
 
 
+@pytest.mark.every_device
 @pytest.mark.parametrize("operation", WITH_TENSORS)
 def test_ranks_and_arguments_may_differ_in_layout(world, operation):
     @world.run
@@ -35,6 +36,7 @@ def test_ranks_and_arguments_may_differ_in_layout(world, operation):
             check(Case(operation, (40, 3, 20, 5), root=shift, **layouts), style="wait")
 
 
+@pytest.mark.every_device
 @pytest.mark.parametrize("operation", WITH_TENSORS)
 def test_empty_tensors(world, operation):
     @world.run

@@ -16,6 +16,7 @@ from harness.versions import MONITORED_BARRIER_IS_GLOO_ONLY
 pytestmark = pytest.mark.every_cluster
 
 
+@pytest.mark.every_device
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_on_the_world_group(world, operation):
     @world.run
@@ -36,6 +37,7 @@ def test_on_two_subgroups_at_once(world, operation):
             check(case, groups[rank % 2], style)
 
 
+@pytest.mark.every_device
 @pytest.mark.parametrize("operation", ["broadcast", "reduce", "gather", "scatter"])
 def test_every_rank_can_be_the_root(world, operation):
     @world.run
@@ -45,6 +47,7 @@ def test_every_rank_can_be_the_root(world, operation):
                 check(Case(operation, (count,), root=root, seed=root))
 
 
+@pytest.mark.every_device
 def test_many_calls_can_be_in_flight_and_waited_for_in_reverse(world):
     @world.run
     def _(rank, size):

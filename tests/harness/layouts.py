@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 import ucc_rs
+from harness import device
 
 LAYOUTS = [
     "dense",
@@ -38,7 +39,10 @@ def _strides(shape, layout):
 
 
 class Watched:
-    """`tensor` holds `content` in a layout, with guard bytes around it and in its gaps."""
+    """`tensor` holds `content` in a layout, with guard bytes around it and in its gaps.
+
+    On a device it does so only in the order of the current stream, which is running late.
+    """
 
     def __init__(self, content, layout="dense"):
         self._shape, self._width = tuple(content.shape), content.dtype.itemsize
@@ -53,7 +57,10 @@ class Watched:
         self._memory.fill(_GUARD)
         self._write(self._memory, content)
         with torch.inference_mode(layout == "inference"):
-            flat = torch.from_numpy(self._memory).view(content.dtype)
+            self._bytes = torch.from_numpy(self._memory)
+            if device.mine().type != "cpu":
+                self._bytes = device.late(self._bytes, 1)
+            flat = self._bytes.view(content.dtype)
             self.tensor = flat.as_strided(self._shape, self._strides, offset)
         if layout == "needs_grad" and (content.is_floating_point() or content.is_complex()):
             self.tensor = self.tensor.detach().requires_grad_()
@@ -70,8 +77,9 @@ class Watched:
         """The tensor has exactly the bits of `content`, and no byte beside it has changed."""
         wanted = np.full_like(self._memory, _GUARD)
         self._write(wanted, content)
-        if not np.array_equal(self._memory, wanted):
-            wrong = np.flatnonzero(self._memory != wanted) - self._start
+        actual = self._bytes.cpu().numpy()
+        if not np.array_equal(actual, wanted):
+            wrong = np.flatnonzero(actual != wanted) - self._start
             raise AssertionError(
                 f"{what} of shape {self._shape} and strides {self._strides} has {len(wrong)} "
                 f"wrong bytes, from byte {wrong[0]} to byte {wrong[-1]}"

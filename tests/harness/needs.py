@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from harness import fake_gpu
 from harness.hosts import why_no_hosts
 
 LEFT_OUT = "Left out: "
@@ -55,7 +56,15 @@ def need_no_system(name):
         fail_or_skip(f"the tests of hosts without lib{name}, which this machine has everywhere")
 
 
+def need_fake_gpu():
+    if not (fake_gpu.CUDA_HEADERS / "cuda.h").is_file():
+        fail_or_skip("the tests on a fake GPU, because cuda.h is missing (make test installs it)")
+    fake_gpu.build()
+
+
 def need_all_for(placement):
+    if placement.devices - {"cuda"}:
+        need_fake_gpu()
     if placement.host_count:
         need_hosts()
         need_ucx()

@@ -47,6 +47,11 @@ class Placement:
         """The engine that rank 0 asks for."""
         return dict(self.seats[0].environment).get("UCC_RS_ENGINE") or "auto"
 
+    @property
+    def devices(self):
+        """What the ranks have in TEST_DEVICE."""
+        return {dict(seat.environment).get("TEST_DEVICE") for seat in self.seats} - {None}
+
     def host_name(self, rank):
         host = self.seats[rank].host
         return os.uname().nodename if host is None else host_name(host)

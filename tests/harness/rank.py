@@ -15,6 +15,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from harness import device
 from harness.placement import Placement
 
 GROUP_TIMEOUT = timedelta(seconds=60)
@@ -42,6 +43,7 @@ def serve(connection, placement, hosts, rank, backend, folder):
     with (folder / f"stack-{rank}").open("w") as stack:
         faulthandler.enable(stack)
         faulthandler.register(signal.SIGUSR1, stack)
+        device.take(rank)
         while True:
             try:
                 command = connection.recv_bytes()
