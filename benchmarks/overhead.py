@@ -17,6 +17,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -40,7 +41,7 @@ def main() -> None:
     flags = contest.read_flags(__doc__, rounds=200)
     module = _load_idle_backend()
     for name, returns_work in _IDLE_BACKENDS.items():
-        create = partial(_create_idle, module, returns_work)
+        create: Any = partial(_create_idle, module, returns_work)
         dist.Backend.register_backend(name, create, devices=["cpu"])
     contest.start(flags.np, ["ucc_rs", *_IDLE_BACKENDS], partial(_compare, flags.rounds))
 

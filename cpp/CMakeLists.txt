@@ -41,12 +41,16 @@ set(hot_sources
     src/work.cpp)
 set(cold_sources
     src/module.cpp
+    src/device_callbacks.cpp
+    src/device_reduce.cpp
     src/interpreter.cpp
     src/life_cycle.cpp
     src/profiling.cpp
+    src/queue.cpp
     src/shared_tensors.cpp
     src/sparse_plan.cpp
-    src/store_caller.cpp)
+    src/store_caller.cpp
+    src/stream_order.cpp)
 set_source_files_properties(${hot_sources} PROPERTIES UNITY_GROUP hot)
 set_source_files_properties(${cold_sources} PROPERTIES UNITY_GROUP cold)
 

@@ -107,10 +107,10 @@ def _build(source: str, library: str, prefix: Path, folder: Path) -> Path:
         "-Wextra",
         "-Werror",
         "-isystem",
-        prefix / "include",
+        f"{prefix}/include",
     ]
     # An RPATH, unlike a RUNPATH, also serves the libraries that this one loads.
-    linking = [prefix / "lib" / library, "-Wl,--disable-new-dtags", f"-Wl,-rpath,{prefix / 'lib'}"]
+    linking = [f"{prefix}/lib/{library}", "-Wl,--disable-new-dtags", f"-Wl,-rpath,{prefix / 'lib'}"]
     subprocess.run(["cc", *flags, PEERS / source, *linking, "-o", adapter], check=True)
     return adapter
 

@@ -52,6 +52,9 @@ WorkPtr Backend::run_dense(const Operation& operation, Posting posting,
     auto plan = std::make_unique<DensePlan>(rank_, size_);
     describe(*plan);
     plan->seal();
+    if (!plan->device().is_cpu()) {
+      plan->place_on(queues_.get(plan->device(), Queues::Use::kCollectives));
+    }
     return plan;
   });
 }

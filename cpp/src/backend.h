@@ -154,6 +154,7 @@ class Backend final : public c10d::Backend {
   const c10::intrusive_ptr<c10d::Store> store_;
   const c10::intrusive_ptr<GroupOptions> options_;
   const std::shared_ptr<Sequencer> sequencer_;
+  Queues queues_;
   std::atomic<bool> label_published_ = false;
   std::atomic<uint64_t> transfers_ = 0;
 

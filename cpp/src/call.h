@@ -53,7 +53,8 @@ class Call : public std::enable_shared_from_this<Call> {
   // The Work is gone.
   void abandon();
 
-  // Both drive progress. wait() returns false if `limit` ran out.
+  // Both drive progress. wait() returns false if `limit` ran out. On an accelerator, test() asks
+  // whether the device has the result, and wait() only orders the current stream after it.
   bool test();
   bool wait(std::optional<std::chrono::milliseconds> limit);
 

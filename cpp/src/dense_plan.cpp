@@ -59,6 +59,11 @@ void DensePlan::add(Side& side, const at::Tensor& tensor, Argument argument, Acc
   const Operand& model = earliest.operands.front();
   UCC_RS_REQUIRE(added.type() == model.type(), argument, " is ", dtype_name(added.type()), " but ",
                  model.argument(), " is ", dtype_name(model.type()), ". Give them one dtype.");
+  if (storages_.empty()) {
+    device_ = added.device();
+  }
+  UCC_RS_REQUIRE(added.device() == device_, argument, " is on ", added.device(),
+                 " but another tensor of the call is on ", device_, ". Move them to one device.");
   if (access == Access::kWrite) {
     require_no_self_overlap(added);
   }

@@ -11,15 +11,14 @@ namespace ucc_rs {
 namespace {
 
 bool runs_on_our_backend(c10::ArrayRef<c10::IValue> arguments, c10::DispatchKeySet keys) {
-  if (!keys.has_backend(c10::BackendComponent::CPUBit)) {
-    return false;
-  }
   const auto& group_type = c10::getCustomClassType<c10::intrusive_ptr<c10d::ProcessGroup>>();
   for (const c10::IValue& argument : arguments) {
     if (argument.isObject() && argument.toObjectRef().type() == group_type) {
       const auto group = argument.toCustomClass<c10d::ProcessGroup>();
-      return std::ranges::any_of(group->getDeviceTypes(), &c10::Device::is_cpu) &&
-             group->getBackend(c10::kCPU)->getBackendName() == kBackendName;
+      return std::ranges::any_of(group->getDeviceTypes(), [&](c10::Device device) {
+        return c10::toBackendComponent(device.type()) == keys.highestBackendKey() &&
+               group->getBackend(device.type())->getBackendName() == kBackendName;
+      });
     }
   }
   return false;

@@ -1,22 +1,17 @@
 #include "operand.h"
 
 #include <ATen/ops/empty.h>
-#include <ATen/ops/from_blob.h>
 
 #include "dtype.h"
 #include "plain_aten.h"
+#include "queue.h"
 
 namespace ucc_rs {
 
-void require_cpu(const at::Tensor& tensor, Argument argument) {
-  UCC_RS_REQUIRE(tensor.defined(), argument, " is undefined. Pass a tensor.");
-  UCC_RS_REQUIRE(tensor.is_cpu(), argument, " is on ", tensor.device(),
-                 ", and tensors outside the CPU are not supported yet. Move it to the CPU, or give "
-                 "that device another backend, as in \"cpu:ucc_rs,cuda:nccl\".");
-}
-
 Operand::Operand(const at::Tensor& tensor, Argument argument, Access access) : argument_(argument) {
-  require_cpu(tensor, argument);
+  UCC_RS_REQUIRE(tensor.defined(), argument, " is undefined. Pass a tensor.");
+  device_ = tensor.device();
+  UCC_RS_REQUIRE(!device_.is_meta(), argument, " is on meta, and has no data. Pass a real tensor.");
   UCC_RS_REQUIRE(tensor.layout() == at::kStrided, argument, " has the layout ", tensor.layout(),
                  ", but only all_reduce takes sparse tensors, and only in COO layout. Convert it "
                  "with to_dense().");
@@ -59,7 +54,7 @@ void Operand::stage_as(at::ScalarType type) {
 void Operand::allocate() {
   if (staged_ && numel_ > 0 && !copy_.defined()) {
     const PlainAten guard;
-    copy_ = at::empty({numel_ * static_cast<int64_t>(c10::elementSize(copy_type_))}, at::kByte);
+    copy_ = at::empty({numel_ * static_cast<int64_t>(c10::elementSize(copy_type_))}, at::TensorOptions(at::kByte).device(device_));
   }
 }
 
@@ -70,7 +65,7 @@ void Operand::copy_in(const std::optional<at::Scalar>& factor) {
     const auto [user, copy] = both();
     copy.copy_(user);
     if (factor) {
-      at::from_blob(copy.data_ptr(), {numel_}, copy_type_).mul_(*factor);
+      view_of(copy.data_ptr(), {numel_}, std::nullopt, copy_type_, device_).mul_(*factor);
     }
   }
 }
@@ -91,9 +86,9 @@ bridge::Span Operand::span(int64_t first, int64_t count) const {
 
 at::Tensor Operand::alias(at::ScalarType type) const {
   if (!layout_) {
-    return at::from_blob(data_, {numel_}, type);
+    return view_of(data_, {numel_}, std::nullopt, type, device_);
   }
-  at::Tensor tensor = at::from_blob(data_, layout_->sizes, layout_->strides, type);
+  at::Tensor tensor = view_of(data_, layout_->sizes, at::IntArrayRef(layout_->strides), type, device_);
   tensor._set_conj(layout_->conjugated);
   tensor._set_neg(layout_->negated);
   return tensor;
@@ -104,7 +99,7 @@ std::pair<at::Tensor, at::Tensor> Operand::both() const {
       copy_type_ == type_ && !(layout_ && (layout_->conjugated || layout_->negated));
   at::Tensor user = alias(bitwise ? bitwise_type(type_) : type_);
   at::Tensor copy =
-      at::from_blob(copy_.data_ptr(), user.sizes(), bitwise ? user.scalar_type() : copy_type_);
+      view_of(copy_.data_ptr(), user.sizes(), std::nullopt, bitwise ? user.scalar_type() : copy_type_, device_);
   return {std::move(user), std::move(copy)};
 }
 

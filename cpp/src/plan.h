@@ -5,6 +5,10 @@
 #include <bridge.h>
 #include <c10/util/SmallVector.h>
 
+#include <memory>
+
+#include "stream_order.h"
+
 namespace ucc_rs {
 
 // A plan is built on the posting thread and destroyed outside the engine. In between, the engine
@@ -19,6 +23,9 @@ class Plan {
   // The spans that the step points to stay valid until the next call.
   virtual bridge::Step next_step() = 0;
 
+  // A message on an accelerator has been matched.
+  virtual void start() {}
+
   // All data has arrived: leaves the results in the user's tensors.
   virtual void finish() = 0;
 
@@ -28,9 +35,30 @@ class Plan {
   // The value of the call's future.
   const Tensors& results() const { return results_; }
 
+  c10::Device device() const { return device_; }
+
+  // Null unless the call is on an accelerator.
+  StreamOrder* order() const { return order_.get(); }
+  void place_on(QueuePtr queue) {
+    order_ = std::make_unique<StreamOrder>(std::move(queue), inputs_, results_);
+  }
+
+  // While the result lives, what ATen does for this call follows the user's earlier work.
+  std::unique_ptr<c10::StreamGuard> enter_queue() const {
+    if (!order_) {
+      return nullptr;
+    }
+    order_->begin();
+    return std::make_unique<c10::StreamGuard>(order_->queue()->stream());
+  }
+
  protected:
+  c10::Device device_ = at::kCPU;
   Tensors inputs_;
   Tensors results_;
+
+ private:
+  std::unique_ptr<StreamOrder> order_;
 };
 
 }  // namespace ucc_rs

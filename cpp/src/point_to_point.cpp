@@ -6,15 +6,30 @@
 namespace ucc_rs {
 namespace {
 
-// A message does not queue behind other calls, so it is staged as it is posted.
+// A message does not queue behind other calls, so it is staged as it is posted. On an accelerator,
+// only its copy is allocated then.
 class TransferPlan final : public Plan {
  public:
-  TransferPlan(const at::Tensor& tensor, Access access)
+  TransferPlan(const at::Tensor& tensor, Access access, Queues& queues)
       : operand_(tensor, "tensor", access), storage_(tensor.storage()), access_(access) {
     inputs_.push_back(tensor);
     results_.push_back(tensor);
-    if (access == Access::kWrite) {
+    const bool receives = access == Access::kWrite;
+    if (receives) {
       require_no_self_overlap(operand_);
+    }
+    device_ = operand_.device();
+    if (device_.is_cpu()) {
+      start();
+      return;
+    }
+    place_on(queues.get(device_, receives ? Queues::Use::kReceives : Queues::Use::kSends));
+    const c10::StreamGuard guard(order()->queue()->stream());
+    operand_.allocate();
+  }
+
+  void start() override {
+    if (access_ == Access::kWrite) {
       operand_.allocate();
     } else {
       operand_.copy_in();
@@ -51,7 +66,7 @@ WorkPtr Backend::transfer(const Operation& operation, Tensors& tensors, std::opt
     }
     UCC_RS_REQUIRE(tag >= 0, "`tag` is ", tag, ". Pass a tag that is not negative.");
     plan = std::make_unique<TransferPlan>(only(tensors, "tensor"),
-                                          sends ? Access::kRead : Access::kWrite);
+                                          sends ? Access::kRead : Access::kWrite, queues_);
   } catch (const Refusal& refusal) {
     reject(operation, refusal);
   }

@@ -34,4 +34,13 @@ namespace ucc_rs {
 // Newer versions drop "NCCL" from the name, and keep this one as an alias.
 using PremulFactor = c10d::NCCLPreMulSumSupplement;
 
+// Only newer versions can ask any vendor's runtime whether a stream is being captured.
+template <typename Runtime>
+bool reports_capture([[maybe_unused]] const Runtime& runtime, [[maybe_unused]] c10::Stream stream) {
+  if constexpr (requires { runtime.isStreamCapturing(stream); }) {
+    return runtime.isStreamCapturing(stream);
+  }
+  return false;
+}
+
 }  // namespace ucc_rs

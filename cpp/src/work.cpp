@@ -108,16 +108,29 @@ bool RegionWork::wait(std::chrono::milliseconds timeout) {
 FuturePtr RegionWork::getFuture() {
   const auto type = c10::ListType::ofTensors();
   c10::List<FuturePtr> futures(c10::FutureType::create(type));
+  std::vector<c10::Device> devices;
   for (const WorkPtr& work : works_) {
-    futures.push_back(work->getFuture());
+    const FuturePtr future = work->getFuture();
+    futures.push_back(future);
+    std::ranges::copy(future->devices(), std::back_inserter(devices));
   }
   const auto self = c10::intrusive_ptr<RegionWork>::reclaim_copy(this);
-  return c10::collectAll(futures)->then(
-      [self](c10::ivalue::Future& all) {
-        all.waitAndThrow();
-        return c10::IValue(self->result());
-      },
-      type);
+  const auto whole = c10::make_intrusive<c10::ivalue::Future>(type, std::move(devices));
+  c10::collectAll(futures)->addCallback([self, futures, whole](c10::ivalue::Future& all) {
+    try {
+      all.waitAndThrow();
+      // Waiting orders this thread's streams after each part, and `whole` takes its events there.
+      StreamOrder::Storages storages;
+      for (const FuturePtr future : futures) {
+        future->wait();
+        std::ranges::copy(future->storages(), std::back_inserter(storages));
+      }
+      whole->markCompleted(c10::IValue(self->result()), std::move(storages));
+    } catch (const std::exception&) {
+      whole->setErrorIfNeeded(std::current_exception());
+    }
+  });
+  return whole;
 }
 
 uint64_t RegionWork::getSequencenumber() const {

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from .measure import Bench, Task, describe_task, percentile
 from .sweep import COLLECTIVES, Case, Payload
 from .table import Row
-from .trial import AllOf, Trial
+from .trial import AllOf, Trial, rewrite_inputs
 
 _PERCENTILES = {"p50_us": 50, "p75_us": 75, "p95_us": 95, "min_us": 0, "max_us": 100}
 
@@ -45,7 +45,7 @@ def _burst(what: str, trials: Sequence[Trial], group: dist.ProcessGroup) -> Task
     return Task(
         what,
         run=lambda: AllOf([post() for post in posts]).wait(),
-        prepare=lambda: [trial.rewrite_input() for trial in trials],
+        prepare=lambda: rewrite_inputs(trials),
         is_right=lambda: all(trial.result_is_right() for trial in trials),
         calls=len(trials),
     )

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from .measure import Bench, Task, describe_task, percentile
 from .sweep import Case
 from .table import Row
-from .trial import AllOf, Trial
+from .trial import AllOf, Trial, rewrite_inputs
 
 
 def time_messages(bench: Bench, case: Case) -> list[Row]:
@@ -69,6 +69,6 @@ def _run_batch(batch: list[dist.P2POp]) -> None:
 def _checked(task: Task, legs: Sequence[Trial]) -> Task:
     return replace(
         task,
-        prepare=lambda: [leg.rewrite_input() for leg in legs],
+        prepare=partial(rewrite_inputs, legs),
         is_right=lambda: all(leg.result_is_right() for leg in legs),
     )

@@ -35,6 +35,11 @@ class AllOf:
             work.wait()
 
 
+def rewrite_inputs(trials: Sequence["Trial"]) -> None:
+    for trial in trials:
+        trial.rewrite_input()
+
+
 class Trial:
     """All backends share one trial, so that they work on the same memory.
 
@@ -47,7 +52,7 @@ class Trial:
         self._members, self._phase = members, phase
         self._rank, self._ranks = members.index(dist.get_rank()), len(members)
         dtype: torch.dtype = getattr(torch, case.dtype)
-        self._new = lambda elements: allocate(elements, dtype)
+        self._new: Callable[[int], torch.Tensor] = lambda elements: allocate(elements, dtype)
         whole = self._new(case.elements)
         self._patterns, self._sum = make_patterns(self._ranks, dtype, whole.device)
         self._inputs: list[_Piece] = []

@@ -37,7 +37,7 @@ pub(super) struct Pair {
     /// Accepted sends. They go one after another, in the order of acceptance.
     pub(super) outgoing: VecDeque<Transfer>,
     /// Sends that are all written, each with its last frame, which may still need this process.
-    written: VecDeque<(Mark, Transfer)>,
+    pub(super) written: VecDeque<(Mark, Transfer)>,
     /// Sends that the peer has turned down, and when.
     declined: VecDeque<(Instant, Transfer)>,
     /// Receives that have accepted a message, in the order in which their data comes.
@@ -85,6 +85,11 @@ impl Pair {
         self.credit_spent += cost(len);
     }
 
+    /// Whether the first message in either direction is the ferry's.
+    pub(super) fn needs_ferry(&self) -> bool {
+        self.outgoing.front().into_iter().chain(self.incoming.front()).any(|t| t.leg.is_some())
+    }
+
     /// `None` if no such send was offered.
     pub(super) fn decline(&mut self, id: u64) -> Option<()> {
         self.declined.push_back((Instant::now(), self.offered.remove(&id)?));
@@ -127,9 +132,12 @@ impl Pair {
         }
         while let Some(send) = self.unannounced.front() {
             let (tag, id, len) = (send.tag(), send.sequence(), send.data.len());
-            let is_eager = self.has_credit_for(len);
+            let is_eager = self.has_credit_for(len) && send.leg.is_none();
             let mark = match is_eager {
                 true => write(Frame::Eager { tag }, send.data)?,
+                false if send.leg.as_ref().is_some_and(|leg| leg.is_pipeable) => {
+                    write(Frame::DeviceOffer { tag, id, len: len as u64 }, Buffer::EMPTY)?
+                }
                 false => write(Frame::Offer { tag, id, len: len as u64 }, Buffer::EMPTY)?,
             };
             let Some((mark, send)) =
@@ -145,7 +153,7 @@ impl Pair {
                 self.offered.insert(id, send);
             }
         }
-        if let Some(send) = self.outgoing.front_mut() {
+        if let Some(send) = self.outgoing.front_mut().filter(|send| send.leg.is_none()) {
             let piece = send.data.window(send.moved, piece);
             if let Some(mark) = write(Frame::Data, piece)?
                 && send.advance(piece.len())
