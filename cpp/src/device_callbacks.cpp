@@ -30,8 +30,10 @@ const StreamTable kStreamCallbacks{
            bridge::ReduceOp op, rust::String& error) noexcept {
           return attempt(error, [&] { queue.reduce(spans[0], {spans + 1, count - 1}, dtype, op); });
         },
-    .mark = [](Queue& queue, uint64_t& mark,
-               rust::String& error) noexcept { return attempt(error, [&] { mark = queue.mark(); }); },
+    .mark =
+        [](Queue& queue, uint64_t& mark, rust::String& error) noexcept {
+          return attempt(error, [&] { mark = queue.mark(); });
+        },
     .has_passed =
         [](Queue& queue, uint64_t mark, bool& has_passed, rust::String& error) noexcept {
           return attempt(error, [&] { has_passed = queue.has_passed(mark); });

@@ -54,7 +54,8 @@ void Operand::stage_as(at::ScalarType type) {
 void Operand::allocate() {
   if (staged_ && numel_ > 0 && !copy_.defined()) {
     const PlainAten guard;
-    copy_ = at::empty({numel_ * static_cast<int64_t>(c10::elementSize(copy_type_))}, at::TensorOptions(at::kByte).device(device_));
+    copy_ = at::empty({numel_ * static_cast<int64_t>(c10::elementSize(copy_type_))},
+                      at::TensorOptions(at::kByte).device(device_));
   }
 }
 
@@ -88,7 +89,8 @@ at::Tensor Operand::alias(at::ScalarType type) const {
   if (!layout_) {
     return view_of(data_, {numel_}, std::nullopt, type, device_);
   }
-  at::Tensor tensor = view_of(data_, layout_->sizes, at::IntArrayRef(layout_->strides), type, device_);
+  at::Tensor tensor =
+      view_of(data_, layout_->sizes, at::IntArrayRef(layout_->strides), type, device_);
   tensor._set_conj(layout_->conjugated);
   tensor._set_neg(layout_->negated);
   return tensor;
@@ -98,8 +100,8 @@ std::pair<at::Tensor, at::Tensor> Operand::both() const {
   const bool bitwise =
       copy_type_ == type_ && !(layout_ && (layout_->conjugated || layout_->negated));
   at::Tensor user = alias(bitwise ? bitwise_type(type_) : type_);
-  at::Tensor copy =
-      view_of(copy_.data_ptr(), user.sizes(), std::nullopt, bitwise ? user.scalar_type() : copy_type_, device_);
+  at::Tensor copy = view_of(copy_.data_ptr(), user.sizes(), std::nullopt,
+                            bitwise ? user.scalar_type() : copy_type_, device_);
   return {std::move(user), std::move(copy)};
 }
 

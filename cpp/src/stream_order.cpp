@@ -68,8 +68,9 @@ std::optional<c10::Device> named_device(const c10d::BarrierOptions& opts) {
   const c10::impl::VirtualGuardImpl runtime(device->type());
   const c10::Device named = device->has_index() ? *device : runtime.getDevice();
   const bool is_used =
-      named.index() < runtime.deviceCount() &&
-      at::globalContext().getAcceleratorHooksInterface(named.type()).hasPrimaryContext(named.index());
+      named.index() < runtime.deviceCount() && at::globalContext()
+                                                   .getAcceleratorHooksInterface(named.type())
+                                                   .hasPrimaryContext(named.index());
   return is_used ? std::optional(named) : std::nullopt;
 }
 

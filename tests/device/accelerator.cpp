@@ -97,7 +97,9 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   bool try_to_reuse(Block* block) {
     std::erase_if(block->events, [](const EventPtr& event) { return event->has_happened(); });
     if (block->events.empty()) {
-      Stream::get(block->stream).launch([=] { std::memset(backing(block->data), kPoison, block->size); });
+      Stream::get(block->stream).launch([=] {
+        std::memset(backing(block->data), kPoison, block->size);
+      });
       spare_[{block->stream, block->size}].push_back(block);
     }
     return block->events.empty();
@@ -123,7 +125,8 @@ class PinnedAllocator final : public c10::Allocator {
   bool holds(const void* address) {
     const std::lock_guard lock(mutex_);
     const auto after = blocks_.upper_bound(static_cast<const char*>(address));
-    return after != blocks_.begin() && address < std::prev(after)->first + std::prev(after)->second.size;
+    return after != blocks_.begin() &&
+           address < std::prev(after)->first + std::prev(after)->second.size;
   }
 
   void note_copy(const at::Tensor& tensor) {
@@ -185,10 +188,13 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     return stream(std::exchange(current_id, next.id()));
   }
   void* getStreamNativeHandle(c10::Stream on) const override { return &Stream::get(on.id()); }
-  void synchronizeStream(const c10::Stream& on) const override { Stream::get(on.id()).synchronize(); }
+  void synchronizeStream(const c10::Stream& on) const override {
+    Stream::get(on.id()).synchronize();
+  }
   void synchronizeDevice(c10::DeviceIndex) const override { Stream::synchronize_all(); }
 
-  void record(void** handle, const c10::Stream& on, c10::DeviceIndex, c10::EventFlag) const override {
+  void record(void** handle, const c10::Stream& on, c10::DeviceIndex,
+              c10::EventFlag) const override {
     if (*handle == nullptr) {
       *handle = new EventPtr;
     }
@@ -196,7 +202,8 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
   void block(void* handle, const c10::Stream& on) const override {
     const bool is_urgent = on.id() >= kFirstUrgent;
-    if (handle != nullptr && sabotage != (is_urgent ? kUrgentStreamsNeverWait : kOtherStreamsNeverWait)) {
+    if (handle != nullptr &&
+        sabotage != (is_urgent ? kUrgentStreamsNeverWait : kOtherStreamsNeverWait)) {
       Stream::get(on.id()).launch([awaited = event(handle)] { awaited->await(); });
     }
   }
@@ -241,7 +248,8 @@ C10_REGISTER_GUARD_IMPL(PrivateUse1, Guard);
 
 // Keeps the current stream busy.
 extern "C" void fake_stall(int milliseconds) {
-  fake::current_stream().launch([=] { std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds)); });
+  fake::current_stream().launch(
+      [=] { std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds)); });
 }
 
 extern "C" void fake_capture(bool is_capturing) {

@@ -64,8 +64,9 @@ bool is_reachable(CUdeviceptr address, size_t bytes) {
 CUresult map(CUdeviceptr* address, Range range) {
   *address = reinterpret_cast<CUdeviceptr>(fake::reserve(range.bytes));
   const int flags = MAP_SHARED | MAP_FIXED;
-  REQUIRE(mmap(host(*address), range.bytes, PROT_READ | PROT_WRITE, flags, range.file, 0) != MAP_FAILED,
-          MAP_FAILED);
+  REQUIRE(
+      mmap(host(*address), range.bytes, PROT_READ | PROT_WRITE, flags, range.file, 0) != MAP_FAILED,
+      MAP_FAILED);
   const std::lock_guard lock(mutex);
   ranges[*address] = range;
   return CUDA_SUCCESS;
@@ -78,7 +79,8 @@ CUresult unmap(CUdeviceptr address, Range::Kind kind) {
   const auto found = ranges.find(address);
   REQUIRE(found != ranges.end() && found->second.kind == kind, INVALID_VALUE);
   if (kind != Range::kRegistered) {
-    mmap(host(address), found->second.bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+    mmap(host(address), found->second.bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1,
+         0);
     close(found->second.file);
   }
   ranges.erase(found);
@@ -160,7 +162,8 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr* address, CUipcMemHandle handle, unsigne
   REQUIRE(current == primary && fields.process != getpid(), INVALID_CONTEXT);
   REQUIRE(flags == CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS, INVALID_VALUE);
   REQUIRE(!has_fault("refuse"), MAP_FAILED);
-  const auto path = "/proc/" + std::to_string(fields.process) + "/fd/" + std::to_string(fields.file);
+  const auto path =
+      "/proc/" + std::to_string(fields.process) + "/fd/" + std::to_string(fields.file);
   const int file = open(path.c_str(), O_RDWR | O_CLOEXEC);
   REQUIRE(file >= 0, MAP_FAILED);
   return map(address, {Range::kImported, fields.bytes, file});
@@ -198,7 +201,8 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream 
   return CUDA_SUCCESS;
 }
 
-CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr address, cuuint32_t value, unsigned flags) {
+CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr address, cuuint32_t value,
+                             unsigned flags) {
   REQUIRE(current == primary, INVALID_CONTEXT);
   REQUIRE(flags == CU_STREAM_WAIT_VALUE_GEQ && is_reachable(address, 4), INVALID_VALUE);
   stream_of(stream).launch([=] {
@@ -209,7 +213,8 @@ CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr address, cuuint32_t va
   return CUDA_SUCCESS;
 }
 
-CUresult cuStreamWriteValue32(CUstream stream, CUdeviceptr address, cuuint32_t value, unsigned flags) {
+CUresult cuStreamWriteValue32(CUstream stream, CUdeviceptr address, cuuint32_t value,
+                              unsigned flags) {
   REQUIRE(current == primary, INVALID_CONTEXT);
   REQUIRE(flags == 0 && is_reachable(address, 4), INVALID_VALUE);
   stream_of(stream).launch([=] { counter(address) = value; });

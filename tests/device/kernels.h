@@ -16,7 +16,8 @@ at::Tensor on_host(const at::Tensor& tensor) {
     return tensor;
   }
   const auto options = tensor.options().device(at::kCPU);
-  at::Tensor alias = at::from_blob(backing(tensor.data_ptr()), tensor.sizes(), tensor.strides(), options);
+  at::Tensor alias =
+      at::from_blob(backing(tensor.data_ptr()), tensor.sizes(), tensor.strides(), options);
   alias._set_conj(tensor.is_conj());
   alias._set_neg(tensor.is_neg());
   if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
@@ -38,7 +39,8 @@ at::Tensor copy(const at::Tensor& from, const at::Tensor& to, bool non_blocking)
       return on_host(tensor);
     }
     PinnedAllocator::get().note_copy(tensor);
-    at::Tensor alias = at::from_blob(tensor.data_ptr(), tensor.sizes(), tensor.strides(), tensor.options());
+    at::Tensor alias =
+        at::from_blob(tensor.data_ptr(), tensor.sizes(), tensor.strides(), tensor.options());
     alias._set_conj(tensor.is_conj());
     alias._set_neg(tensor.is_neg());
     return alias;
@@ -54,20 +56,25 @@ at::Tensor copy(const at::Tensor& from, const at::Tensor& to, bool non_blocking)
   return to;
 }
 
-at::Tensor empty(at::IntArrayRef sizes, std::optional<at::ScalarType> type, std::optional<at::Layout>,
-                 std::optional<at::Device>, std::optional<bool>, std::optional<at::MemoryFormat> format) {
-  return at::detail::empty_generic(sizes, &DeviceAllocator::get(), c10::DispatchKeySet(c10::DispatchKey::PrivateUse1),
+at::Tensor empty(at::IntArrayRef sizes, std::optional<at::ScalarType> type,
+                 std::optional<at::Layout>, std::optional<at::Device>, std::optional<bool>,
+                 std::optional<at::MemoryFormat> format) {
+  return at::detail::empty_generic(sizes, &DeviceAllocator::get(),
+                                   c10::DispatchKeySet(c10::DispatchKey::PrivateUse1),
                                    c10::dtype_or_default(type), format);
 }
 
-at::Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides, std::optional<at::ScalarType> type,
-                         std::optional<at::Layout>, std::optional<at::Device>, std::optional<bool>) {
+at::Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides,
+                         std::optional<at::ScalarType> type, std::optional<at::Layout>,
+                         std::optional<at::Device>, std::optional<bool>) {
   return at::detail::empty_strided_generic(sizes, strides, &DeviceAllocator::get(),
-                                           c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), c10::dtype_or_default(type));
+                                           c10::DispatchKeySet(c10::DispatchKey::PrivateUse1),
+                                           c10::dtype_or_default(type));
 }
 
 // Only an empty tensor grows, so there is nothing to keep.
-const at::Tensor& resize(const at::Tensor& tensor, at::IntArrayRef sizes, std::optional<at::MemoryFormat>) {
+const at::Tensor& resize(const at::Tensor& tensor, at::IntArrayRef sizes,
+                         std::optional<at::MemoryFormat>) {
   if (c10::multiply_integers(sizes) > tensor.numel()) {
     TORCH_CHECK(tensor.numel() == 0, "the fake device cannot grow a tensor that has elements");
     const at::Tensor larger = at::empty(sizes, tensor.options());

@@ -76,7 +76,11 @@ def placements(gpu):
     is_real = gpu == "cuda"
     # One hardware queue is the hardest case for the order of waits.
     one_queue = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
-    staged = {"TEST_DEVICE": gpu, "UCC_RS_DEVICE_ROUTE": "staged"} if is_real else {"TEST_DEVICE": "fake"}
+    staged = (
+        {"TEST_DEVICE": gpu, "UCC_RS_DEVICE_ROUTE": "staged"}
+        if is_real
+        else {"TEST_DEVICE": "fake"}
+    )
     found = [
         _named("2gpus-cuda_ipc", one_host(2), TEST_DEVICE=gpu, **one_queue),
         _named("3gpus-cuda_ipc", one_host(3), TEST_DEVICE=gpu),

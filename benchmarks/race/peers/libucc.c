@@ -23,13 +23,13 @@ static ucc_status_t has_ended(void* request) {
 int peer_open(int rank, int size, all_gather_fn all_gather, void* track) {
   gather = all_gather;
   ranks = (size_t)size;
-  const ucc_oob_coll_t oob = {exchange, has_ended, has_ended, track, (uint32_t)size, (uint32_t)rank};
+  const ucc_oob_coll_t oob = {exchange, has_ended,      has_ended,
+                              track,    (uint32_t)size, (uint32_t)rank};
   const ucc_lib_params_t library_params = {.mask = UCC_LIB_PARAM_FIELD_THREAD_MODE,
                                            .thread_mode = UCC_THREAD_SINGLE};
   const ucc_context_params_t context_params = {.mask = UCC_CONTEXT_PARAM_FIELD_OOB, .oob = oob};
   const ucc_team_params_t team_params = {
-      .mask =
-          UCC_TEAM_PARAM_FIELD_OOB | UCC_TEAM_PARAM_FIELD_EP | UCC_TEAM_PARAM_FIELD_EP_RANGE,
+      .mask = UCC_TEAM_PARAM_FIELD_OOB | UCC_TEAM_PARAM_FIELD_EP | UCC_TEAM_PARAM_FIELD_EP_RANGE,
       .oob = oob,
       .ep = (uint64_t)rank,
       .ep_range = UCC_COLLECTIVE_EP_RANGE_CONTIG};

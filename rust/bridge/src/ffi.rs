@@ -3,8 +3,8 @@
 pub use bridge::{DType, Failure, Kind, ReduceOp, Span, Spec, Status, Step};
 
 use crate::convert::{dtype_name, op_name, op_supports};
-use crate::stream::{is_capturing, is_cuda_memory};
 use crate::shared::{allocate_shared, free_shared};
+use crate::stream::{is_capturing, is_cuda_memory};
 use crate::team::{Request, Team, check_engine, form_team};
 
 // The contract of each unsafe function is stated where it is defined.

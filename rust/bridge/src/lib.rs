@@ -6,6 +6,6 @@ mod convert;
 mod ffi;
 mod logger;
 mod python;
-mod stream;
 mod shared;
+mod stream;
 mod team;

@@ -11,8 +11,8 @@ mod buffer;
 mod call;
 mod cluster;
 mod context;
-mod device;
 mod copy;
+mod device;
 mod dtype;
 mod error;
 #[cfg(all(test, not(loom)))]
