@@ -15,9 +15,11 @@ bool runs_on_our_backend(c10::ArrayRef<c10::IValue> arguments, c10::DispatchKeyS
   for (const c10::IValue& argument : arguments) {
     if (argument.isObject() && argument.toObjectRef().type() == group_type) {
       const auto group = argument.toCustomClass<c10d::ProcessGroup>();
+      const c10::DeviceType type =
+          c10::dispatchKeyToDeviceType(c10::toRuntimePerBackendFunctionalityKey(
+              c10::DispatchKey::Dense, keys.highestBackendKey()));
       return std::ranges::any_of(group->getDeviceTypes(), [&](c10::Device device) {
-        return c10::toBackendComponent(device.type()) == keys.highestBackendKey() &&
-               group->getBackend(device.type())->getBackendName() == kBackendName;
+        return device.type() == type && group->getBackend(type)->getBackendName() == kBackendName;
       });
     }
   }

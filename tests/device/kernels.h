@@ -85,7 +85,8 @@ const at::Tensor& resize(const at::Tensor& tensor, at::IntArrayRef sizes,
 }
 
 at::Tensor resize_and_copy(const at::Tensor& from, const at::Tensor& to) {
-  return copy(from, to.sizes() == from.sizes() ? to : resize(to, from.sizes(), {}), false);
+  return fake::copy(from, to.sizes() == from.sizes() ? to : fake::resize(to, from.sizes(), {}),
+                    false);
 }
 
 void record_stream(at::Tensor& tensor, c10::Stream stream) {
