@@ -9,16 +9,9 @@ import torch.distributed as dist
 
 import ucc_rs
 from harness.calls import reduce_op
-from harness.model import FLOATS, SIGNED, dtype_name, reduced
+from harness.model import FLOATS, SIGNED, dtype_name, reduced, rough_inputs
 
 pytestmark = pytest.mark.every_cluster
-
-
-def rough_inputs(size, count, dtype):
-    """Values of mixed magnitude, whose sum changes with the order of the additions."""
-    generator = torch.Generator().manual_seed(count)
-    scale = 2.0 ** torch.randint(-6, 3, (size, count), generator=generator)
-    return list((torch.randn(size, count, generator=generator).double() / 3 * scale).to(dtype))
 
 
 def assert_identical(actual, expected):

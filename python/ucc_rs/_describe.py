@@ -11,7 +11,8 @@ def describe(group: "ProcessGroup | None" = None) -> dict[str, Any]:
     """Report how this rank reaches its peers in `group`, by default the world group.
 
     The result holds the vector instructions in use, the route to each peer with the reason for
-    it, and the calls and bytes that each route has carried. No other rank takes part.
+    it, and the calls and bytes that each route has carried. Once the group has had a tensor on an
+    accelerator, ``"devices"`` holds the same for those. No other rank takes part.
 
     Raises:
         ValueError: if this rank is not in the group, or the group does not use ucc_rs.

@@ -85,7 +85,7 @@ def placements(gpu):
         _named("2gpus-cuda_ipc", one_host(2), TEST_DEVICE=gpu, **one_queue),
         _named("3gpus-cuda_ipc", one_host(3), TEST_DEVICE=gpu),
         _named("2gpus-staged", one_host(2), **staged),
-        _named("mixed-staged", one_host(3), {0: {"TEST_DEVICE": gpu}, 2: staged}),
+        _named("3mixed-staged", one_host(3), {0: {"TEST_DEVICE": gpu}, 2: staged}),
     ]
     if is_real:
         return found

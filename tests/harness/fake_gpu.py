@@ -17,6 +17,9 @@ SOURCES = ROOT / "tests" / "device"
 CUDA_HEADERS = ROOT / ".deps" / "cuda" / "nvidia" / "cu13" / "include"
 _TORCH = Path(torch.__file__).parent
 
+# For `accelerator.fake_sabotage`. Each takes one kind of step out of the shim.
+OUR_STREAMS_NEVER_WAIT, USER_STREAMS_NEVER_WAIT, NOTHING_IS_RECORDED = 1, 2, 3
+
 accelerator = None
 driver = None
 

@@ -71,6 +71,13 @@ def values(shape, dtype, op, *key):
     return _noise(dtype, op, length)[start : start + count].view(shape)
 
 
+def rough_inputs(size, count, dtype):
+    """Values of mixed magnitude, whose sum changes with the order of the additions."""
+    generator = torch.Generator().manual_seed(count)
+    scale = 2.0 ** torch.randint(-6, 3, (size, count), generator=generator)
+    return list((torch.randn(size, count, generator=generator).double() / 3 * scale).to(dtype))
+
+
 def reduced(op, inputs, factor=premul_factor):
     """The promised result of reducing one tensor per rank."""
     dtype = inputs[0].dtype

@@ -1,4 +1,4 @@
-"""Show the versions, the state of the shim, the network libraries and UCX's transports.
+"""Show the versions, the state of the shim, the network libraries and the route for GPUs.
 
 As `torchrun ... -m ucc_rs doctor` it does so for every host, then tries every pair of hosts and
 prints each link's route, latency and bandwidth. The status is 1 if something does not work.

@@ -11,6 +11,7 @@ from ... import _native
 from ..._loader import cache, load_shim
 from ..._loader.errors import ShimError
 from ..._ucx_wheel import offer_ucx_wheel
+from .devices import examine_devices
 
 _Row = tuple[str, str]
 
@@ -33,6 +34,10 @@ def examine_host(*, build_shim: bool) -> tuple[str, list[str]]:
         rows += network
         if is_broken:
             problems.append(f"UCX does not start on {host}")
+        devices, is_broken = examine_devices()
+        rows.append(("devices", devices))
+        if is_broken:
+            problems.append(f"tensors on devices do not arrive on {host}")
     except ValueError as error:
         problems.append(f"on {host}, {error}")
     names = sorted(name for name in os.environ if name.startswith(("UCC_", "UCX_")))

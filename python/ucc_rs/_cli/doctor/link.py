@@ -8,11 +8,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import _DistributedBackendOptions
 
-from ..._registration import _create
-from ..build import prepare_shim
-from ..errors import CommandError
+from .devices import device_route
+from .pair import open_pair, require_intact
 
 _SMALL_BYTES = 8
 _LARGE_BYTES = 8 * 2**20
@@ -23,27 +21,19 @@ _LARGE_TRIPS = 4
 
 def probe_link(store: dist.Store, pair: list[int], host: int, timeout: timedelta) -> str:
     """Both hosts call this. It gives the route, the one-way latency and the bandwidth."""
-    prepare_shim()
-    # init_process_group names a group by a counter, which a failure leaves out of step.
-    options: Any = _DistributedBackendOptions()
-    options.store, options.timeout = store, timeout
-    options.group_rank, options.group_size = pair.index(host), 2
-    options.global_ranks_in_group = pair
-    options.group_id = "doctor"
-    backend: Any = _create(options, None)
-    try:
+    with open_pair(store, pair, host, timeout) as backend:
         # A collective too, because only those go through libucc.
         total = torch.ones(1)
         backend.allreduce([total]).wait()
-        _require(total.item() == 2)
+        require_intact(total.item() == 2)
         # Asked now, because the connection goes when the peer has finished.
         [peer] = json.loads(backend.describe())["peers"]
         latency = _one_way_seconds(backend, _SMALL_BYTES, _SMALL_TRIPS)
         bandwidth = _LARGE_BYTES / _one_way_seconds(backend, _LARGE_BYTES, _LARGE_TRIPS)
-    finally:
-        backend.shutdown()
+        on_devices = device_route(backend, 0 if torch.accelerator.is_available() else None)
     route = " over ".join(filter(None, [peer["route"], ", ".join(peer["transports"])]))
-    return f"{route}, {latency * 1e6:.1f} us, {bandwidth / 1e6:.0f} MB/s"
+    figures = f"{route}, {latency * 1e6:.1f} us, {bandwidth / 1e6:.0f} MB/s"
+    return f"{figures}; devices: {on_devices}" if on_devices else figures
 
 
 def _one_way_seconds(backend: Any, size: int, trips: int) -> float:
@@ -57,10 +47,5 @@ def _one_way_seconds(backend: Any, size: int, trips: int) -> float:
         for step, tensor in steps if peer else reversed(steps):
             step([tensor], peer, 0).wait()
         seconds.append(time.perf_counter() - start)
-    _require(torch.equal(sent, received))
+    require_intact(torch.equal(sent, received))
     return statistics.median(seconds[1:]) / 2
-
-
-def _require(is_right: bool) -> None:
-    if not is_right:
-        raise CommandError("data arrived damaged")
