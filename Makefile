@@ -84,6 +84,10 @@ memcheck: $(LIBRARIES) ## Run the Rust tests under valgrind
 
 libucc: $(LIBUCC)/.installed ## Install conda-forge's libucc and UCX into .deps/ucc, with micromamba
 
+.PHONY: megatron
+megatron: $(VENV)/.dependencies ## Install megatron-core for its tests into VENV, which needs Python 3.12
+	$(INSTALL) --python $(VENV) --compile-bytecode --group megatron '$(TORCH)'
+
 no-libucc:
 	@echo "==> Left out: installing libucc and UCX, because micromamba is missing. To test with"
 	@echo "    them, install micromamba or name their prefix in UCC_RS_LIBRARY_PATH."

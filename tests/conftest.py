@@ -9,7 +9,7 @@ import pytest
 pytest.register_assert_rewrite("harness")
 
 from harness.job import Job  # noqa: E402
-from harness.needs import LEFT_OUT  # noqa: E402
+from harness.needs import LEFT_OUT, need_megatron  # noqa: E402
 from harness.placement import CLUSTERS, one_host  # noqa: E402
 
 # Every test that takes `world` runs on each of these, unless its marks narrow them.
@@ -29,6 +29,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*sizes): only worlds of these sizes")
     config.addinivalue_line("markers", "one_host: only worlds whose ranks share memory")
     config.addinivalue_line("markers", "every_cluster: each cluster under both engines")
+    config.addinivalue_line("markers", "megatron: needs megatron-core")
     os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
 
 
@@ -44,6 +45,11 @@ def pytest_generate_tests(metafunc):
     if metafunc.definition.get_closest_marker("one_host"):
         placements = [placement for placement in placements if placement.is_one_host]
     metafunc.parametrize("world", placements, indirect=True, ids=lambda placement: placement.name)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("megatron"):
+        need_megatron()
 
 
 def pytest_terminal_summary(terminalreporter):

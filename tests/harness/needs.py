@@ -49,6 +49,12 @@ def need_ucx_wheel():
     return folder
 
 
+def need_megatron():
+    """Tests ask through the mark `megatron`, by which an environment can also deselect them."""
+    if importlib.util.find_spec("megatron") is None:
+        fail_or_skip("the tests with Megatron, which was not found (see docs/megatron.md)")
+
+
 def need_no_system(name):
     """For tests that take a library away by unsetting UCC_RS_LIBRARY_PATH."""
     if ctypes.util.find_library(name) or (name == "ucp" and importlib.util.find_spec("libucx")):
