@@ -75,9 +75,9 @@ bench-hosts: develop $(LIBRARIES) ## Time collectives between two hosts made of 
 soak: develop $(LIBRARIES) ## Kill and stop ranks at random, and check every result and culprit
 	PYTHONPATH=tests $(VENV)/bin/python -m soak $(ARGS)
 
-fuzz: $(LIBRARIES) ## Feed damaged packets, frames and store entries to their decoders
+fuzz: $(LIBRARIES) ## Feed damaged packets, store entries and machine descriptions to their decoders
 	FUZZ_CASES=$(FUZZ_CASES) FUZZ_SEED=$${FUZZ_SEED:-$$(date +%s)} \
-		cargo test -p ucc-rs --lib fuzz -- $(ARGS)
+		cargo test -p ucc-rs -p ucc-rs-topology --lib fuzz -- $(ARGS)
 
 memcheck: $(LIBRARIES) ## Run the Rust tests under valgrind
 	cargo test -p ucc-rs --lib --config 'target."cfg(unix)".runner = "rust/memcheck.sh"' -- $(ARGS)

@@ -9,9 +9,10 @@ import typing as _typing
 from . import _import_hook, _registration
 from ._describe import describe
 
-__all__ = ["Options", "describe"]
+__all__ = ["Options", "describe", "ranks", "topology"]
 
 if _typing.TYPE_CHECKING:
+    from . import ranks, topology
     from ._shim import Options
 else:
 
@@ -21,6 +22,10 @@ else:
             from ._loader import load_shim
 
             return load_shim().Options
+        if name in ("ranks", "topology"):
+            from importlib import import_module
+
+            return import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

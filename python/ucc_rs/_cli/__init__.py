@@ -18,6 +18,8 @@ _SUBCOMMANDS = {
     "build": "compile the shim for the installed PyTorch now, rather than on first use",
     "demo": "train a small transformer on ucc_rs and on Gloo, and compare them",
     "doctor": "show what ucc_rs finds on this host and, under torchrun, test every link",
+    "exec": "run a command on this rank's own cores, with its parallel ranks in the environment",
+    "topo": "show this machine's cores, GPUs and NICs, and which are nearest to this process",
 }
 
 

@@ -7,3 +7,4 @@ mod ffi;
 mod logger;
 mod python;
 mod team;
+mod topology;

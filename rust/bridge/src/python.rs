@@ -12,6 +12,11 @@ mod _native {
     use ucc_rs::Settings;
 
     #[pymodule_export]
+    use crate::topology::{
+        View, bind, check_dimension_name, check_seats, launch, mesh_coordinates,
+    };
+
+    #[pymodule_export]
     #[expect(non_upper_case_globals, reason = "Python fixes the name")]
     const __version__: &str = env!("CARGO_PKG_VERSION");
 

@@ -71,6 +71,17 @@ impl Resource {
     }
 }
 
+/// The network devices that are left if those with a nearer twin go, or `None` if none has one.
+fn nearest_devices(resources: &[Resource]) -> Option<String> {
+    let network = resources.iter().filter(|each| each.transport == "tcp" || each.is_rdma());
+    let mut devices = Vec::from_iter(network.map(|each| each.device.as_str()));
+    devices.sort();
+    devices.dedup();
+    let far = ucc_rs_topology::process::far_network_devices(&devices);
+    devices.retain(|device| !far.contains(device));
+    (!far.is_empty()).then(|| devices.join(","))
+}
+
 pub(super) struct UcpContext {
     pub(super) ucp: &'static Ucp,
     pub(super) handle: ucp_context_h,
@@ -100,6 +111,8 @@ impl UcpContext {
         // UCX refuses to start with a receive segment smaller than the send segment.
         let has_segment = is_users("TCP_TX_SEG_SIZE") || is_users("TCP_RX_SEG_SIZE");
         settings.retain(|(name, _)| !(is_users(name) || has_segment && name.ends_with("SEG_SIZE")));
+        let nearest = nearest_devices(&resources).filter(|_| !is_users("NET_DEVICES"));
+        settings.extend(nearest.as_deref().map(|devices| ("NET_DEVICES", devices)));
         Ok((Self::with(ucp, &settings)?, resources, is_tcp_only))
     }
 

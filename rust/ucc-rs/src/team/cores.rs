@@ -11,8 +11,8 @@ use crate::progress::Patience;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Cores {
     /// The kernel's boot id. Containers of one machine compete for its CPUs.
-    machine: String,
-    affinity: Vec<u16>,
+    pub(super) machine: String,
+    pub(super) affinity: Vec<u16>,
     /// The cgroup's quota in CPUs, where it is tighter than the affinity.
     quota: Option<usize>,
 }

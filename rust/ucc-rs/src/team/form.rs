@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::choice::Wish;
 use super::contacts::Contacts;
 use super::cores::Cores;
+use super::crowding::{self, Room};
 use super::health::Health;
 use super::rendezvous::{Rendezvous, Store};
 use super::roster::{Identity, Roster};
@@ -26,6 +27,7 @@ struct Card {
     address: Address,
     port: Port,
     cores: Cores,
+    room: Room,
     wish: Wish,
     /// What the user has set of the UCX settings that must be the same everywhere.
     ucx_settings: String,
@@ -93,6 +95,7 @@ pub(super) fn form(
     let roster = Roster { rank: spec.rank, name: spec.name.clone().into(), members };
     let (cards, seat) = (all_or_first_error(&roster, cards)?, seat?);
     let wish = Wish::common(&roster, &Vec::from_iter(cards.iter().map(|card| card.wish)))?;
+    crowding::warn_once(&roster, cards.iter().map(|card| (&card.cores, card.room)));
 
     let reaches = rendezvous.all_gather(&reach(&seat, &roster, &cards, wish));
     let reaches = reaches.map_err(|cause| rendezvous.give_up(cause))?;
@@ -160,6 +163,7 @@ fn card(spec: &TeamSpec, seat: &Seat) -> Result<Card, Error> {
         address: seat.context.hub.address,
         port: seat.port,
         cores: Cores::mine(),
+        room: Room::mine(),
         wish,
         ucx_settings: settings_to_share(),
     })

@@ -6,6 +6,7 @@ mod choice;
 mod collectives;
 mod contacts;
 mod cores;
+mod crowding;
 mod describe;
 mod form;
 #[cfg(all(test, not(loom)))]

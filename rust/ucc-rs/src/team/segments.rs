@@ -4,6 +4,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use rustix::io::Errno;
+use ucc_rs_topology::process::keep_memory_near;
 
 use super::health::Health;
 use super::rendezvous::Rendezvous;
@@ -24,6 +25,7 @@ pub(super) fn share(
         (contacts.hosts.neighbours(roster.rank), contacts.hosts.place_of(roster.rank));
     let mine = |error: Error| error.at(roster.label(roster.rank));
     let (own, fd) = Segment::create(layout.len()).map_err(mine)?;
+    keep_memory_near(own.buffer(0, own.len()).as_ptr(), own.len());
     own.populate(0, layout.fixed_bytes()).map_err(mine)?;
 
     let mut segments = Vec::from_iter(ranks.iter().map(|_| None));

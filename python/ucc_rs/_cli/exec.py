@@ -1,0 +1,74 @@
+"""Run a command as one rank of a job, under torchrun --no-python, srun or mpirun.
+
+The command replaces this process, so its exit status and signals pass through. It gets NAME_RANK
+and NAME_WORLD_SIZE for each dimension of the mesh, and under Slurm or MPI also RANK, WORLD_SIZE
+and LOCAL_RANK where they are unset.
+"""
+
+import argparse
+import os
+import signal
+import sys
+from contextlib import suppress
+
+from .. import _native
+from ..ranks._sources import variables_of
+from .errors import CommandError
+
+# What a shell exits with.
+_NOT_EXECUTABLE, _NOT_FOUND = 126, 127
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [-h] [--bind] [--mesh MESH] -- COMMAND [ARGUMENT ...]"
+    parser.add_argument(
+        "--bind", action="store_true", help="give this rank its own cores and memory, by its GPU"
+    )
+    parser.add_argument(
+        "--mesh",
+        default="dp=-1",
+        help="sizes as in pp=2,dp=-1,tp=2: the last varies fastest, and -1 takes what is left "
+        "(default: %(default)s)",
+    )
+    parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
+    if not words or not words[0]:
+        raise CommandError("name the command to run, as in `ucc-rs exec -- python train.py`")
+    try:
+        added = _native.launch()[2] | variables_of(arguments.mesh)
+        if arguments.bind:
+            _bind()
+    except ValueError as error:
+        raise CommandError(str(error)) from error
+
+    environment = _inherited_environment()
+    environment.update({name.encode(): value.encode() for name, value in added.items()})
+    # Python ignores these two, and a program inherits that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(words[0], words, environment)
+    except OSError as error:
+        sys.stderr.write(f"ucc-rs exec: error: cannot run {words[0]!r}: {error.strerror}\n")
+        sys.exit(_NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE)
+
+
+def _bind() -> None:
+    from ..topology._bind import move
+
+    if doubt := move()[1]:
+        sys.stderr.write(f"ucc-rs exec: warning: {doubt}\n")
+
+
+def _inherited_environment() -> dict[bytes, bytes]:
+    """Ours, without the LC_CTYPE that Python sets when it starts in the C locale."""
+    environment = dict(os.environb)
+    with suppress(OSError), open("/proc/self/environ", "rb") as original:  # noqa: PTH123 (slow import)
+        entries = dict(entry.partition(b"=")[::2] for entry in original.read().split(b"\0"))
+        environment.pop(b"LC_CTYPE", None)
+        if b"LC_CTYPE" in entries:
+            environment[b"LC_CTYPE"] = entries[b"LC_CTYPE"]
+    return environment

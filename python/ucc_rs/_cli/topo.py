@@ -1,0 +1,63 @@
+"""Draw this machine's packages, NUMA nodes, L3 regions, cores, GPUs and NICs, and say which GPU
+and NIC are nearest to the cores that a process runs on.
+"""
+
+import argparse
+import os
+import signal
+import sys
+
+from ..topology._machine import planned, view_of
+from .errors import CommandError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--pid", type=int, metavar="N", help="look at another process")
+    where.add_argument(
+        "--from",
+        dest="source",
+        metavar="PATH",
+        help="read a sysfs root, an hwloc XML file or the output of --json, not this machine",
+    )
+    parser.add_argument("--cpus", metavar="LIST", help="suppose a job on these CPUs, as in 41-47")
+    parser.add_argument(
+        "--plan", type=int, metavar="N", help="show what `exec --bind` gives to N local ranks"
+    )
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--brief", action="store_true", help="leave the tree out, as under srun")
+    form.add_argument("--json", action="store_true", help="print everything as JSON")
+    parser.add_argument("--svg", metavar="FILE", help="also draw the machine and the ranks on it")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    try:
+        view = planned(view_of(arguments.source, arguments.pid, arguments.cpus), arguments.plan)
+    except ValueError as error:
+        raise CommandError(str(error)) from error
+    if arguments.svg is not None:
+        _save(view.svg(), arguments.svg, arguments.source)
+
+    pid = arguments.pid or os.getpid()
+    blocks = ["" if arguments.brief else view.tree(), view.summary(pid), view.plan_table()]
+    text = view.to_json() if arguments.json else "\n\n".join(filter(None, blocks))
+    # End quietly when the reader, such as `head`, has had enough.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    # One write for each, so that ranks on one terminal do not mix their lines.
+    sys.stdout.buffer.write(f"{text}\n".encode())
+    sys.stdout.flush()
+    if not arguments.json:
+        for warning in view.warnings():
+            sys.stderr.write(f"ucc-rs topo: warning for PID {pid}: {warning}\n")
+
+
+def _save(picture: str, name: str, source: str | None) -> None:
+    from pathlib import Path
+
+    path = Path(name)
+    try:
+        if source is not None and path.exists() and path.samefile(source):
+            raise CommandError(f"--svg would overwrite {name!r}, which --from reads")
+        path.write_text(picture, encoding="utf-8")
+    except OSError as error:
+        raise CommandError(f"cannot write {name!r}: {error.strerror}") from error

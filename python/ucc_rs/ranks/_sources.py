@@ -1,0 +1,137 @@
+"""Reads parallel ranks from the frameworks, and turns them into variables."""
+
+import os
+import sys
+from typing import Any, NamedTuple
+
+from .. import _native
+
+_MEGATRON = "megatron.core.parallel_state"
+# What follows `get_` in the names of Megatron's functions.
+_MEGATRON_DIMENSIONS = {
+    "pp": "pipeline_model_parallel",
+    "dp": "data_parallel",
+    "cp": "context_parallel",
+    "tp": "tensor_model_parallel",
+    "ep": "expert_model_parallel",
+}
+# In the order of the mesh that accelerate builds.
+_ACCELERATE_DIMENSIONS = ("dp_replicate", "dp_shard", "cp", "sp", "tp")
+
+
+class Coordinate(NamedTuple):
+    """This rank's place along one dimension, and that dimension's size."""
+
+    rank: int
+    size: int
+
+
+def coordinates(source: object = None) -> dict[str, Coordinate]:
+    """This rank's place along each dimension, as in `{"dp": Coordinate(rank=1, size=2)}`.
+
+    Where there is `dp_replicate` or `dp_shard`, `dp` is the two together.
+
+    Raises:
+        ValueError: if the source does not fit this job, or does not hold this rank.
+        TypeError: if it is none of the kinds that the module lists.
+    """
+    found = _read(source)
+    if "dp" not in found and found.keys() & {"dp_replicate", "dp_shard"}:
+        outer, inner = (found.get(name, Coordinate(0, 1)) for name in ("dp_replicate", "dp_shard"))
+        found["dp"] = Coordinate(outer.rank * inner.size + inner.rank, outer.size * inner.size)
+    return found
+
+
+def export_env(source: object = None) -> dict[str, str]:
+    """Set `DP_RANK`, `DP_WORLD_SIZE` and the like in this process, and return them.
+
+    A profiler that started the process has already read its variables: use `ucc-rs exec` for that.
+    """
+    variables = variables_of(source)
+    os.environ.update(variables)
+    return variables
+
+
+def variables_of(source: object) -> dict[str, str]:
+    variables = {}
+    for name, (rank, size) in coordinates(source).items():
+        _native.check_dimension_name(name)
+        variables |= {f"{name.upper()}_RANK": str(rank), f"{name.upper()}_WORLD_SIZE": str(size)}
+    return variables
+
+
+def _read(source: Any) -> dict[str, Coordinate]:
+    # Telling the frameworks by their attributes imports none of them.
+    if source is None:
+        megatron = sys.modules.get(_MEGATRON)
+        if megatron is not None and megatron.model_parallel_is_initialized():
+            return _from_megatron(megatron)
+        return _from_environment() or _from_text("dp=-1")
+    if isinstance(source, str):
+        return _from_text(source)
+    if hasattr(source, "mesh_dim_names"):
+        return _from_device_mesh(source)
+    if hasattr(source, "model_parallel_is_initialized"):
+        return _from_megatron(source)
+    if hasattr(source, "dp_shard_size"):
+        return _from_accelerate(source)
+    raise TypeError(
+        f"parallel ranks come from a DeviceMesh, {_MEGATRON}, a ParallelismConfig or a mesh such "
+        f'as "dp=2,tp=2", not from a {type(source).__name__}'
+    )
+
+
+def _from_text(mesh: str) -> dict[str, Coordinate]:
+    dist = sys.modules.get("torch.distributed")
+    if dist is not None and dist.is_available() and dist.is_initialized():
+        rank, size = dist.get_rank(), dist.get_world_size()
+    else:
+        rank, size, _ = _native.launch()
+    places = _native.mesh_coordinates(mesh.encode(errors="replace").decode(), rank, size)
+    return {name: Coordinate(place, length) for name, place, length in places}
+
+
+def _from_environment() -> dict[str, Coordinate]:
+    found = {}
+    for variable, rank in os.environ.items():
+        name = variable.removesuffix("_RANK")
+        size = os.environ.get(f"{name}_WORLD_SIZE", "")
+        if name != variable and rank.isdecimal() and size.isdecimal() and _is_dimension(name):
+            found[name.lower()] = Coordinate(int(rank), int(size))
+    return found
+
+
+def _is_dimension(name: str) -> bool:
+    """torchrun's LOCAL_RANK and LOCAL_WORLD_SIZE, for one, look like a dimension and are none."""
+    try:
+        _native.check_dimension_name(name)
+    except ValueError:
+        return False
+    return True
+
+
+def _from_device_mesh(mesh: Any) -> dict[str, Coordinate]:
+    place = mesh.get_coordinate()
+    if not mesh.mesh_dim_names:
+        raise ValueError("the DeviceMesh's dimensions have no names. Pass it mesh_dim_names.")
+    if place is None:
+        raise ValueError("this rank is not in the DeviceMesh.")
+    names = enumerate(mesh.mesh_dim_names)
+    return {name: Coordinate(place[nth], mesh.size(nth)) for nth, name in names}
+
+
+def _from_megatron(state: Any) -> dict[str, Coordinate]:
+    if not state.model_parallel_is_initialized():
+        raise ValueError("Megatron has no parallel state. Call initialize_model_parallel first.")
+    return {
+        name: Coordinate(*(getattr(state, f"get_{stem}_{end}")() for end in ("rank", "world_size")))
+        for name, stem in _MEGATRON_DIMENSIONS.items()
+    }
+
+
+def _from_accelerate(config: Any) -> dict[str, Coordinate]:
+    sizes = {name: getattr(config, f"{name}_size", 1) for name in _ACCELERATE_DIMENSIONS}
+    # Given no sizes, accelerate replicates the model on every rank.
+    if set(sizes.values()) == {1}:
+        sizes["dp_replicate"] = -1
+    return _from_text(",".join(f"{name}={size}" for name, size in sizes.items()))

@@ -1,0 +1,129 @@
+//! The topology crate's part of `ucc_rs._native`. Records cross as JSON, errors as `ValueError`.
+
+use std::path::PathBuf;
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use ucc_rs_topology::{self as topology, CpuSet, Launch, Mesh, Seat, Variables, process};
+
+fn value_error(error: impl ToString) -> PyErr {
+    PyValueError::new_err(error.to_string())
+}
+
+/// A machine, and what one process may use of it.
+#[pyclass(frozen, module = "ucc_rs._native")]
+pub struct View(topology::View);
+
+#[pymethods]
+impl View {
+    #[new]
+    fn new(
+        python: Python<'_>,
+        source: Option<PathBuf>,
+        pid: Option<u32>,
+        cpus: Option<&str>,
+    ) -> PyResult<Self> {
+        // Under the GIL, no Python thread changes the environment meanwhile.
+        let variables = process::environment();
+        let read = || {
+            let view = match (source, pid) {
+                (Some(source), _) => topology::View::read(&source, &variables)?,
+                (None, Some(pid)) => process::view_of(pid)?,
+                (None, None) => process::view(&variables)?,
+            };
+            match cpus {
+                Some(cpus) => view.supposing(cpus.parse()?),
+                None => Ok(view),
+            }
+        };
+        python.detach(read).map(Self).map_err(value_error)
+    }
+
+    fn with_plan(&self, ranks: usize) -> PyResult<Self> {
+        let plan = self.0.plan_for(ranks).map_err(value_error)?;
+        Ok(Self(topology::View { plan, ..self.0.clone() }))
+    }
+
+    fn suggested_device(&self) -> PyResult<Option<usize>> {
+        self.0.suggested_device().map_err(value_error)
+    }
+
+    fn seat(
+        &self,
+        rank: u32,
+        host: String,
+        kernel: String,
+        device: Option<usize>,
+    ) -> PyResult<String> {
+        let mut seat = self.0.seat(device).map_err(value_error)?;
+        (seat.rank, seat.host, seat.kernel, seat.pid) = (rank, host, kernel, std::process::id());
+        serde_json::to_string(&seat).map_err(value_error)
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        self.0.warnings()
+    }
+
+    fn to_json(&self) -> String {
+        self.0.to_json()
+    }
+
+    fn tree(&self) -> String {
+        self.0.tree()
+    }
+
+    fn summary(&self, pid: u32) -> String {
+        self.0.summary(pid)
+    }
+
+    fn plan_table(&self) -> String {
+        self.0.plan_table()
+    }
+
+    fn svg(&self) -> String {
+        self.0.svg()
+    }
+}
+
+/// The local rank, its CPUs, its GPU, and why that GPU is a guess.
+type Binding = (usize, Vec<u32>, Option<usize>, Option<String>);
+
+/// Moves this process to its share of the machine.
+#[pyfunction]
+pub fn bind(inherited: Vec<u32>) -> PyResult<Binding> {
+    let (share, doubt) = process::bind(CpuSet::from_iter(inherited)).map_err(value_error)?;
+    Ok((share.rank, share.cpus.ids().collect(), share.gpu, doubt))
+}
+
+/// The table of these seats, and the findings as JSON.
+#[pyfunction]
+pub fn check_seats(seats: Vec<String>) -> PyResult<(String, String)> {
+    let seats = seats.iter().map(|seat| serde_json::from_str::<Seat>(seat).map_err(value_error));
+    let seats = seats.collect::<PyResult<Vec<_>>>()?;
+    let findings = topology::check(&seats);
+    Ok((topology::table(&seats, &findings), serde_json::to_string(&findings).map_err(value_error)?))
+}
+
+/// The rank, the world size, and those of torch's variables that only Slurm or MPI gives.
+#[pyfunction]
+pub fn launch() -> PyResult<(usize, usize, Variables)> {
+    let launch = Launch::read(&process::environment()).map_err(value_error)?;
+    Ok((launch.rank, launch.world_size, launch.torch_variables))
+}
+
+/// The name, rank and size of each dimension.
+#[pyfunction]
+pub fn mesh_coordinates(
+    mesh: &str,
+    rank: usize,
+    size: usize,
+) -> PyResult<Vec<(String, usize, usize)>> {
+    let coordinates = Mesh::parse(mesh, size).map_err(value_error)?.coordinates(rank);
+    Ok(coordinates.into_iter().map(|each| (each.name, each.rank, each.size)).collect())
+}
+
+/// Refuses a name that cannot become `NAME_RANK`.
+#[pyfunction]
+pub fn check_dimension_name(name: &str) -> PyResult<()> {
+    topology::check_dimension_name(name).map_err(value_error)
+}

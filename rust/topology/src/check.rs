@@ -1,0 +1,211 @@
+//! Compares the places of a job's ranks.
+
+use std::collections::{BTreeMap, HashMap};
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::{printable, refuse};
+use crate::{CpuSet, Error, PciAddress, View};
+
+const BIND: &str = "Start each rank through `ucc-rs exec --bind`, or call ucc_rs.topology.bind().";
+
+/// Where one rank is, as it tells the others.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Seat {
+    /// The global rank.
+    pub rank: u32,
+    /// The host's name.
+    pub host: String,
+    /// Equal for ranks under one kernel, which containers with names of their own may be.
+    pub kernel: String,
+    /// The process.
+    pub pid: u32,
+    /// Its affinity.
+    pub cpus: CpuSet,
+    /// The NUMA nodes of those CPUs.
+    pub numa_nodes: CpuSet,
+    /// The machine's index of the GPU that it uses.
+    pub gpu: Option<usize>,
+    /// The machine's index of the nearest GPU that it sees.
+    pub suggested_gpu: Option<usize>,
+    /// The name or address of the nearest NIC.
+    pub nearest_nic: Option<String>,
+    cores: CpuSet,
+    job_cores: CpuSet,
+    gpu_address: Option<PciAddress>,
+    /// Where it should be, if it is far from its GPU.
+    better_cpus: Option<CpuSet>,
+}
+
+/// What can be wrong with the ranks' places.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Problem {
+    /// Ranks take turns on the same cores.
+    Crowded,
+    /// Ranks use the same GPU.
+    SharedGpu,
+    /// A rank runs mostly outside its GPU's NUMA node.
+    FarFromGpu,
+}
+
+/// One problem of some ranks on one host.
+#[derive(Clone, Debug, Serialize)]
+pub struct Finding {
+    /// Its kind.
+    pub problem: Problem,
+    /// Global ranks.
+    pub ranks: CpuSet,
+    /// What is wrong, as a sentence.
+    pub message: String,
+    /// What to do, as a sentence.
+    pub cure: String,
+}
+
+impl View {
+    /// The seat of a rank that uses `device`, as its runtime numbers it. The caller names the rank.
+    pub fn seat(&self, device: Option<usize>) -> Result<Seat, Error> {
+        let (machine, cpus, visible) = (&self.machine, &self.affinity, self.visible());
+        let gpu = match (device, visible.doubt) {
+            (None, _) => None,
+            (Some(_), Some(doubt)) => return Err(Error::new(doubt)),
+            (Some(device), None) if device < visible.gpus.len() => Some(visible.gpus[device]),
+            (Some(device), None) => {
+                refuse!("it uses device {device}, but sysfs shows it {} GPUs", visible.gpus.len())
+            }
+        };
+        let regions = machine.regions();
+        let far_gpu = gpu.filter(|&gpu| machine.is_far(cpus, gpu, &regions[gpu]));
+        let nodes = machine.numa_nodes.iter().filter(|node| !node.cpus.is_disjoint(cpus));
+        let nic = self.nearest_nic();
+        Ok(Seat {
+            cpus: cpus.clone(),
+            numa_nodes: nodes.map(|node| node.id).collect(),
+            gpu,
+            suggested_gpu: self.suggested_gpu(),
+            nearest_nic: nic.map(|n| n.names().next().map_or(n.pci.to_string(), str::to_owned)),
+            cores: machine.cores_of(cpus),
+            job_cores: machine.cores_of(&machine.cpuset),
+            gpu_address: gpu.map(|gpu| machine.gpus[gpu].pci),
+            better_cpus: far_gpu.map(|gpu| regions[gpu].home.clone()),
+            ..Seat::default()
+        })
+    }
+}
+
+/// The groups of ranks that crowd each other on one machine, as indices into `cores`.
+///
+/// Ranks whose cores overlap form a group. It is crowded if it has fewer cores than ranks, or if
+/// `some_idle` says that the job has cores that no rank uses.
+pub fn crowds(cores: &[&CpuSet], some_idle: bool) -> Vec<Vec<usize>> {
+    let mut groups = Vec::<(CpuSet, Vec<usize>)>::new();
+    for (rank, &own) in cores.iter().enumerate() {
+        let (mut used, mut ranks) = (own.clone(), vec![rank]);
+        for (theirs, others) in groups.extract_if(.., |(theirs, _)| !theirs.is_disjoint(own)) {
+            used.extend(theirs.ids());
+            ranks.extend(others);
+        }
+        ranks.sort();
+        groups.push((used, ranks));
+    }
+    let is_crowd = |(used, ranks): &(CpuSet, Vec<usize>)| {
+        // A rank that may run anywhere joins those pinned to one core, and must not hide them.
+        let mut twins = HashMap::<Vec<u32>, usize>::new();
+        ranks.iter().for_each(|&rank| *twins.entry(cores[rank].ids().collect()).or_default() += 1);
+        let is_short = used.len() < ranks.len() || twins.iter().any(|(set, &n)| set.len() < n);
+        ranks.len() > 1 && (some_idle || is_short)
+    };
+    let mut crowds = Vec::from_iter(groups.into_iter().filter(is_crowd).map(|(_, ranks)| ranks));
+    crowds.sort();
+    crowds
+}
+
+/// Everything that is wrong with these seats, in order of rank.
+pub fn check(seats: &[Seat]) -> Vec<Finding> {
+    let mut hosts = BTreeMap::<&str, Vec<&Seat>>::new();
+    seats.iter().for_each(|seat| hosts.entry(&seat.kernel).or_default().push(seat));
+    let mut findings = Vec::new();
+    for seats in hosts.values() {
+        findings.extend(crowded(seats));
+        findings.extend(sharing_gpus(seats));
+        findings.extend(seats.iter().filter_map(|seat| far_from_gpu(seat)));
+    }
+    findings.sort_by_key(|finding| finding.ranks.first().copied());
+    findings
+}
+
+fn finding(problem: Problem, seats: &[&Seat], what: String, cure: String) -> Finding {
+    let ranks = CpuSet::from_iter(seats.iter().map(|seat| seat.rank));
+    let message = printable(&format!("On {}, {} {what}.", seats[0].host, ranks.named("rank")));
+    Finding { problem, ranks, message, cure }
+}
+
+fn crowded(seats: &[&Seat]) -> Vec<Finding> {
+    let cores = Vec::from_iter(seats.iter().map(|seat| &seat.cores));
+    let allowed = CpuSet::union_of(seats.iter().map(|seat| &seat.job_cores)).len();
+    let some_idle = CpuSet::union_of(cores.iter().copied()).len() < allowed;
+    let describe = |crowd: Vec<usize>| {
+        let crowd = Vec::from_iter(crowd.into_iter().map(|nth| seats[nth]));
+        let cpus = CpuSet::union_of(crowd.iter().map(|seat| &seat.cpus)).named("CPU");
+        let used = CpuSet::union_of(crowd.iter().map(|seat| &seat.cores)).len();
+        let what = format!("crowd onto {cpus}: {used} of the job's {allowed} cores");
+        let cure = match allowed < seats.len() {
+            true => format!("Ask for {} cores or more (srun -c), or run fewer ranks.", seats.len()),
+            false => BIND.to_owned(),
+        };
+        finding(Problem::Crowded, &crowd, what, cure)
+    };
+    crowds(&cores, some_idle).into_iter().map(describe).collect()
+}
+
+fn sharing_gpus(seats: &[&Seat]) -> Vec<Finding> {
+    let mut users = BTreeMap::<_, Vec<&Seat>>::new();
+    for &seat in seats {
+        if let Some(gpu) = seat.gpu_address.zip(seat.gpu) {
+            users.entry(gpu).or_default().push(seat);
+        }
+    }
+    let cure = "Give each its own, with torch.cuda.set_device(LOCAL_RANK).";
+    let shared = users.into_iter().filter(|(_, seats)| seats.len() > 1);
+    let describe = |((pci, gpu), seats): ((PciAddress, usize), Vec<&Seat>)| {
+        finding(Problem::SharedGpu, &seats, format!("share GPU {gpu} ({pci})"), cure.to_owned())
+    };
+    shared.map(describe).collect()
+}
+
+fn far_from_gpu(seat: &Seat) -> Option<Finding> {
+    let (gpu, better) = (seat.gpu?, seat.better_cpus.as_ref()?);
+    let (here, there) = (seat.cpus.named("CPU"), better.named("CPU"));
+    let what = format!("runs on {here}, far from its GPU {gpu}, which goes with {there}");
+    let cure = match better.is_disjoint(&seat.job_cores) {
+        true => "Ask for those CPUs too, or use ucc_rs.topology.suggested_device().",
+        false => BIND,
+    };
+    Some(finding(Problem::FarFromGpu, &[seat], what, cure.to_owned()))
+}
+
+/// One row for each rank, and then each finding with its cure.
+pub fn table(seats: &[Seat], findings: &[Finding]) -> String {
+    let or_dash = |text: Option<String>| text.filter(|text| !text.is_empty()).unwrap_or("-".into());
+    let titles = ["rank", "host", "pid", "CPUs", "NUMA", "GPU", "nearest GPU", "nearest NIC"];
+    let mut rows = vec![titles.map(str::to_owned)];
+    rows.extend(seats.iter().map(|seat| {
+        [
+            seat.rank.to_string(),
+            printable(&seat.host),
+            seat.pid.to_string(),
+            seat.cpus.to_string(),
+            or_dash(Some(seat.numa_nodes.to_string())),
+            or_dash(seat.gpu.map(|gpu| gpu.to_string())),
+            or_dash(seat.suggested_gpu.map(|gpu| gpu.to_string())),
+            or_dash(seat.nearest_nic.clone()),
+        ]
+    }));
+    let mut lines = crate::draw::columns(&rows);
+    lines.push(String::new());
+    lines.extend(findings.iter().map(|finding| format!("{} {}", finding.message, finding.cure)));
+    if findings.is_empty() {
+        lines.push("No ranks crowd the same cores, share a GPU or sit far from theirs.".into());
+    }
+    lines.join("\n")
+}

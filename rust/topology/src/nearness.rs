@@ -1,0 +1,135 @@
+//! Which cores go with which GPU, and which NIC is nearest.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use crate::device::{AMD, INTEL, NVIDIA};
+use crate::machine::Core;
+use crate::{CpuSet, Gpu, Machine, Nic};
+
+/// The CPUs that go with one GPU.
+#[derive(Clone, Default)]
+pub(crate) struct Region {
+    /// Its share of its own NUMA node.
+    pub(crate) home: CpuSet,
+    /// That, and its share of nearby nodes that have no GPU.
+    pub(crate) all: CpuSet,
+}
+
+/// The `nth` of `parts` runs into which `len` things divide as evenly as they can.
+pub(crate) fn part(len: usize, parts: usize, nth: usize) -> Range<usize> {
+    nth * len / parts..(nth + 1) * len / parts
+}
+
+impl Machine {
+    /// The GPUs that a job computes on. PyTorch is built for one vendor, and a second one's GPU
+    /// beside NVIDIA's or AMD's is most often the processor's own.
+    pub(crate) fn compute_gpus(&self) -> Vec<&Gpu> {
+        let of = |vendor| self.gpus.iter().filter(move |gpu| gpu.vendor.as_deref() == Some(vendor));
+        let mut choices = [NVIDIA, AMD, INTEL].into_iter().map(|name| Vec::from_iter(of(name)));
+        choices.find(|gpus| !gpus.is_empty()).unwrap_or_else(|| Vec::from_iter(&self.gpus))
+    }
+
+    /// The region of each GPU, by index. It does not depend on what a process may use.
+    pub(crate) fn regions(&self) -> Vec<Region> {
+        let mut cores = BTreeMap::<_, Vec<Core<'_>>>::new();
+        let all_cores = self.cores_in_order();
+        all_cores.iter().for_each(|&core| cores.entry(core.node).or_default().push(core));
+        let mut gpus = BTreeMap::<_, Vec<usize>>::new();
+        for gpu in self.compute_gpus() {
+            let node = gpu.numa.filter(|_| cores.contains_key(&gpu.numa));
+            gpus.entry(node).or_default().push(gpu.index);
+        }
+
+        let mut regions = vec![Region::default(); self.gpus.len()];
+        for (node, gpus) in &gpus {
+            // GPUs of no known node are as near to one core as to another.
+            let cores = if node.is_some() { &cores[node] } else { &all_cores };
+            for (&gpu, cpus) in gpus.iter().zip(deal(cores, gpus.len())) {
+                regions[gpu] = Region { home: cpus.clone(), all: cpus };
+            }
+        }
+        let mut adopted = BTreeMap::from_iter(gpus.keys().map(|&node| (node, 0)));
+        let orphans = cores.iter().filter(|(node, _)| !gpus.contains_key(node));
+        for (&orphan, orphan_cores) in orphans.filter(|_| !gpus.contains_key(&None)) {
+            // Of equally distant nodes, those in the same package take turns.
+            let nearest = adopted.iter_mut().min_by_key(|(node, count)| {
+                let is_abroad = cores[*node][0].package != orphan_cores[0].package;
+                (self.distance(orphan, **node), is_abroad, **count)
+            });
+            let Some((node, count)) = nearest else { break };
+            *count += 1;
+            for (&gpu, cpus) in gpus[node].iter().zip(deal(orphan_cores, gpus[node].len())) {
+                regions[gpu].all.extend(cpus.ids());
+            }
+        }
+        regions
+    }
+
+    /// The sum of the distances from each of `cpus` to a device on `node`.
+    pub(crate) fn remoteness(&self, cpus: &CpuSet, node: Option<u32>) -> u64 {
+        let from = |each: &crate::NumaNode| {
+            each.cpus.intersection(cpus).count() as u64
+                * u64::from(self.distance(Some(each.id), node))
+        };
+        self.numa_nodes.iter().map(from).sum()
+    }
+
+    /// The one of `candidates` whose region holds most of `cpus`, or else the least distant.
+    pub(crate) fn nearest_gpu(&self, cpus: &CpuSet, candidates: &[usize]) -> Option<usize> {
+        let regions = self.regions();
+        candidates.iter().copied().min_by_key(|&gpu| {
+            let held = regions[gpu].all.intersection(cpus).count();
+            (Reverse(held), self.remoteness(cpus, self.gpus[gpu].numa), gpu)
+        })
+    }
+
+    /// Of equally distant NICs, one with RDMA wins, and then the one next to `gpu` on the bus.
+    pub(crate) fn nearest_nic(&self, cpus: &CpuSet, gpu: Option<usize>) -> Option<&Nic> {
+        let mut remoteness = BTreeMap::new();
+        self.nics.iter().min_by_key(|nic| {
+            let far = remoteness.entry(nic.numa).or_insert_with(|| self.remoteness(cpus, nic.numa));
+            let gap = gpu.map(|gpu| self.gpus[gpu].pci.gap(nic.pci));
+            (*far, nic.rdma_devices.is_empty(), nic.interfaces.is_empty(), gap)
+        })
+    }
+
+    /// Those of `devices` that a process on `cpus` is better off without: each has a nearer twin of
+    /// the same model on the same network, so nothing becomes slower or unreachable.
+    ///
+    /// A device is named as UCX does (`eth0`, `mlx5_0:1`), and comes with a name for its network.
+    pub(crate) fn far_twins<'a>(
+        &self,
+        cpus: &CpuSet,
+        devices: &[(&'a str, String)],
+    ) -> Vec<&'a str> {
+        let located = Vec::from_iter(devices.iter().filter_map(|(name, network)| {
+            let (device, port) = name.split_once(':').unzip();
+            let device = device.unwrap_or(name);
+            let nic = self.nics.iter().find(|nic| nic.names().any(|each| each == device))?;
+            let kind = (nic.model.as_ref()?, port.is_some(), network);
+            Some((*name, kind, self.remoteness(cpus, Some(nic.numa?))))
+        }));
+        let far = located.iter().filter(|(_, kind, far)| {
+            // A tenth nearer or less is what a process that spans uneven nodes sees.
+            located.iter().any(|(_, twin, near)| twin == kind && near * 11 < far * 10)
+        });
+        far.map(|(name, ..)| *name).collect()
+    }
+}
+
+/// Shares the L3 regions of `cores` in order among `count` GPUs, or the cores themselves if there
+/// are too few regions. With too few cores as well, neighbouring GPUs get the same one.
+fn deal(cores: &[Core<'_>], count: usize) -> Vec<CpuSet> {
+    let mut units = Vec::from_iter(cores.chunk_by(|a, b| a.l3 == b.l3));
+    if units.len() < count {
+        units = cores.chunks(1).collect();
+    }
+    let share = |nth| {
+        let Range { start, end } = part(units.len(), count, nth);
+        let cores = units[start..end.max(start + 1)].iter().copied().flatten();
+        CpuSet::union_of(cores.map(|core| core.cpus))
+    };
+    (0..count).map(share).collect()
+}

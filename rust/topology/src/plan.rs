@@ -1,0 +1,168 @@
+//! Gives each local rank its cores.
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::refuse;
+use crate::machine::limited;
+use crate::nearness::{Region, part};
+use crate::{CpuSet, Error, Launch, Machine, View};
+
+/// More than any host runs.
+const MOST_RANKS: usize = 4096;
+
+/// One local rank's part of the machine.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Share {
+    /// The local rank.
+    pub rank: usize,
+    /// Whole cores, unless there are fewer cores than ranks.
+    pub cpus: CpuSet,
+    /// The machine's index of its GPU.
+    pub gpu: Option<usize>,
+}
+
+/// What is handed out: a core, or one CPU if cores are too few.
+struct Unit {
+    cpus: CpuSet,
+    node: Option<u32>,
+}
+
+impl View {
+    /// The plan for `ranks` ranks that inherit this affinity, as torchrun's do.
+    pub fn plan_for(&self, ranks: usize) -> Result<Vec<Share>, Error> {
+        let (machine, gpus, regions) = (&self.machine, self.visible().gpus, self.machine.regions());
+        // An affinity that someone chose is kept to, unless it is the very problem.
+        let inherited = limited(&machine.cpuset, &self.affinity);
+        let plan = machine.plan(&inherited, &gpus, ranks)?;
+        let is_far = |share: &Share| {
+            share.gpu.is_some_and(|gpu| machine.is_far(&share.cpus, gpu, &regions[gpu]))
+        };
+        match machine.cores_of(&inherited).len() >= ranks && !plan.iter().any(is_far) {
+            true => Ok(plan),
+            false => machine.plan(&machine.cpuset, &gpus, ranks),
+        }
+    }
+
+    /// This rank's share. Each rank works it out alone, from what all of them have in common.
+    pub fn share(&self, launch: &Launch) -> Result<Share, Error> {
+        let (machine, gpus, (rank, ranks)) = (&self.machine, self.visible().gpus, launch.local()?);
+        if let ([gpu], Some(job_gpus @ 2..)) = (&gpus[..], launch.gpus_on_host) {
+            // Slurm shows each task only its own GPU, so the others' are unknown.
+            let (home, sharers) = (&machine.regions()[*gpu].home, ranks.div_ceil(job_gpus));
+            let cpus = match machine.cpuset.and(home) {
+                none if none.is_empty() => self.affinity.clone(),
+                near => machine.plan(&near, &[], sharers)?.swap_remove(rank % sharers).cpus,
+            };
+            return Ok(Share { rank, cpus, gpu: Some(*gpu) });
+        }
+        let widest = machine.plan(&machine.cpuset, &gpus, ranks)?.swap_remove(rank);
+        // srun and mpirun bind each rank differently, so only the cpuset is common to them.
+        let is_common = launch.has_common_affinity || ranks == 1;
+        match is_common && widest.cpus != self.affinity {
+            true => Ok(self.plan_for(ranks)?.swap_remove(rank)),
+            false => Ok(widest),
+        }
+    }
+}
+
+impl Machine {
+    /// Whether most of `cpus` are outside both the GPU's NUMA node and its region.
+    pub(crate) fn is_far(&self, cpus: &CpuSet, gpu: usize, region: &Region) -> bool {
+        let Some(node) = self.gpus[gpu].numa.and_then(|id| self.node(id)) else { return false };
+        let near = cpus.iter().filter(|cpu| node.cpus.contains(cpu) || region.all.contains(cpu));
+        near.count() * 2 <= cpus.len()
+    }
+
+    /// Divides `pool` among `ranks` ranks. Rank i is taken to use `gpus[i % gpus.len()]`, because
+    /// that is what scripts do with their local rank.
+    pub(crate) fn plan(
+        &self,
+        pool: &CpuSet,
+        gpus: &[usize],
+        ranks: usize,
+    ) -> Result<Vec<Share>, Error> {
+        if !(1..=MOST_RANKS).contains(&ranks) {
+            refuse!("a plan is for 1 to {MOST_RANKS} ranks, not {ranks}");
+        }
+        let units = self.units(pool, ranks);
+        let gpu_of = |rank: usize| gpus.get(rank.checked_rem(gpus.len())?).copied();
+        let picks = match gpus {
+            [] => (0..ranks).map(|rank| part(units.len(), ranks, rank).collect()).collect(),
+            _ => self.pick_beside(&units, &Vec::from_iter((0..ranks).filter_map(gpu_of))),
+        };
+        let share = |(rank, picks): (usize, Vec<usize>)| {
+            let cpus = CpuSet::union_of(picks.iter().map(|&unit| &units[unit].cpus));
+            Share { rank, cpus, gpu: gpu_of(rank) }
+        };
+        Ok(picks.into_iter().enumerate().map(share).collect())
+    }
+
+    /// At least `ranks` units, with neighbours next to each other.
+    fn units(&self, pool: &CpuSet, ranks: usize) -> Vec<Unit> {
+        let cores = self.cores_in_order().into_iter();
+        let cores = cores.map(|core| Unit { cpus: core.cpus.and(pool), node: core.node });
+        let cores = Vec::from_iter(cores.filter(|core| !core.cpus.is_empty()));
+        if cores.len() >= ranks {
+            return cores;
+        }
+        // Every core is used before any second thread, and every thread before any is used twice.
+        let mut threads = Vec::from_iter(cores.iter().enumerate().flat_map(|(core, unit)| {
+            unit.cpus.ids().enumerate().map(move |(nth, cpu)| (nth, core, cpu))
+        }));
+        threads.sort();
+        let mut used = Vec::from_iter(threads.iter().cycle().take(ranks));
+        used.sort_by_key(|&&(nth, core, _)| (core, nth));
+        let unit = |&(_, core, cpu): &(usize, usize, u32)| Unit {
+            cpus: CpuSet::from_iter([cpu]),
+            node: cores[core].node,
+        };
+        used.into_iter().map(unit).collect()
+    }
+
+    /// The same number of units for each rank, as near as can be to its entry of `gpus`.
+    fn pick_beside(&self, units: &[Unit], gpus: &[usize]) -> Vec<Vec<usize>> {
+        let regions = self.regions();
+        let sharers = |gpu: usize, ranks: &[usize]| ranks.iter().filter(|&&g| g == gpu).count();
+        let homes = Vec::from_iter(regions.iter().map(|region| {
+            Vec::from_iter((0..units.len()).filter(|&n| units[n].cpus.is_subset(&region.home)))
+        }));
+        let mut used = gpus.to_vec();
+        used.sort();
+        used.dedup();
+
+        // Ranks wait for each other, so more cores for some would gain nothing. All get what the
+        // poorest finds at home, unless that wastes more than half of what they could have.
+        let whole = |&gpu: &usize| self.cores_of(&regions[gpu].home).len() / sharers(gpu, gpus);
+        let most = used.iter().map(whole).max().unwrap_or(1).clamp(1, units.len() / gpus.len());
+        let poorest = used.iter().map(|&gpu| homes[gpu].len() / sharers(gpu, gpus)).min();
+        let quota = poorest.filter(|poorest| poorest * 2 >= most).map_or(most, |n| n.min(most));
+
+        let mut is_free = vec![true; units.len()];
+        let mut picks = vec![Vec::new(); gpus.len()];
+        let mut take = |rank: usize, candidates: &[usize]| {
+            for &unit in candidates {
+                if picks[rank].len() < quota && std::mem::take(&mut is_free[unit]) {
+                    picks[rank].push(unit);
+                }
+            }
+        };
+        for (rank, &gpu) in gpus.iter().enumerate() {
+            let home = &homes[gpu];
+            take(rank, &home[part(home.len(), sharers(gpu, gpus), sharers(gpu, &gpus[..rank]))]);
+        }
+        // Nobody goes to another node before everyone has had the leftovers of their own.
+        for may_leave in [false, true] {
+            for &gpu in &used {
+                let node = self.gpus[gpu].numa;
+                let mut nearest = Vec::from_iter(0..units.len());
+                nearest.retain(|&unit| may_leave || units[unit].node == node);
+                nearest.sort_by_cached_key(|&unit| {
+                    let is_ours = units[unit].cpus.is_subset(&regions[gpu].all);
+                    (self.distance(node, units[unit].node), !is_ours)
+                });
+                (0..gpus.len()).filter(|&r| gpus[r] == gpu).for_each(|rank| take(rank, &nearest));
+            }
+        }
+        picks
+    }
+}

@@ -1,0 +1,89 @@
+//! The running process: where it is, and moving it. Nothing else in the crate changes anything.
+
+mod kernel;
+pub(crate) mod network;
+
+pub(crate) use kernel::may_use;
+pub use network::far_network_devices;
+
+use crate::error::refuse;
+use crate::machine::limited;
+use crate::read::{self, Root, sysfs};
+use crate::{CpuSet, Error, Launch, Share, Variables, View};
+
+/// This process's variables, but for those that are not text.
+pub fn environment() -> Variables {
+    let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
+        Some((name.into_string().ok()?, value.into_string().ok()?))
+    };
+    std::env::vars_os().filter_map(text).collect()
+}
+
+/// This machine, as this process sees it with these variables.
+pub fn view(variables: &Variables) -> Result<View, Error> {
+    sysfs::view(&Root::here(), "self", variables)
+}
+
+/// This machine, as another process sees it. Another user's is taken to see every GPU.
+pub fn view_of(pid: u32) -> Result<View, Error> {
+    let (root, process) = (Root::here(), pid.to_string());
+    if root.text(&format!("proc/{pid}/status")).is_none() {
+        refuse!("there is no process with PID {pid} on this host");
+    }
+    sysfs::view(&root, &process, &root.environment(&process).unwrap_or_default())
+}
+
+/// The CPUs that this process's job may use, if its cgroup can be read.
+pub fn cpuset() -> Option<CpuSet> {
+    read::cpuset(&Root::here(), "self", "cpus")
+}
+
+/// Moves every thread to this rank's share of the machine, and prefers the memory beside it.
+///
+/// `inherited` is the affinity from before any call, so that a share is not divided again. The
+/// share comes with the reason why its GPU is only a guess, if there is one.
+pub fn bind(inherited: CpuSet) -> Result<(Share, Option<String>), Error> {
+    let variables = environment();
+    let (launch, mut view) = (Launch::read(&variables)?, view(&variables)?);
+    // A container may hide its cgroup, but the kernel still applies it.
+    view.machine.cpuset = limited(&view.machine.cpuset, &kernel::widest_affinity());
+    view.affinity = limited(&view.machine.cpus, &inherited);
+    let share = view.share(&launch)?;
+
+    // A thread that starts meanwhile may inherit the old affinity, so look until none is new.
+    let mut moved = CpuSet::default();
+    loop {
+        // Thread 0 is the caller, which is known even where /proc is not mounted.
+        let mut threads = Root::here().numbered("proc/self/task", "");
+        threads.extend([0]);
+        let threads = threads.without(&moved);
+        if threads.is_empty() {
+            break;
+        }
+        for thread in threads.ids() {
+            match kernel::set_affinity(thread, &share.cpus) {
+                Err(error) if error.raw_os_error() != Some(libc::ESRCH) => {
+                    refuse!("cannot move to {}: {error}", share.cpus.named("CPU"))
+                }
+                _ => moved.extend([thread]),
+            }
+        }
+    }
+    // Threads with no policy take memory from the node that they run on, which is the same one.
+    if let Some(node) = view.machine.memory_beside(&share.cpus) {
+        kernel::prefer_node(node);
+    }
+    Ok((share, view.visible().doubt))
+}
+
+/// Has the pages of a mapping come from the calling thread's NUMA node, whoever first touches them.
+///
+/// It does nothing if the thread may run on several nodes, or has a memory policy of its own.
+/// `start` must be the start of a page.
+pub fn keep_memory_near(start: *const u8, len: usize) {
+    let (cpus, nodes) = (kernel::affinity(), sysfs::numa_nodes(&Root::here()).unwrap_or_default());
+    let home = nodes.iter().find(|node| !cpus.is_empty() && cpus.is_subset(&node.cpus));
+    if let Some(node) = home.filter(|_| !kernel::has_memory_policy()) {
+        kernel::prefer_node_for(start, len, node.id);
+    }
+}

@@ -1,0 +1,255 @@
+//! Reads the XML of hwloc 2 and 3, as `lstopo machine.xml` writes it.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use quick_xml::events::{BytesStart, Event};
+use quick_xml::{Reader, XmlVersion};
+
+use crate::device::PciType;
+use crate::error::{quoted, refuse, shortened};
+use crate::{CpuSet, Error, Machine, NumaNode, Package, PciAddress};
+
+/// Real machines reach about 20.
+const MOST_DEPTH: usize = 128;
+
+/// Finding a device's node takes a pass over the CPUs.
+const MOST_DEVICES: usize = 16384;
+
+/// What an element's children belong to.
+#[derive(Clone, Copy, Default)]
+enum Owner {
+    #[default]
+    Nothing,
+    Gpu(usize),
+    Nic(usize),
+    NodeDistances,
+    /// The text is a part of the distance matrix's node ids, or of its values.
+    Ids,
+    Values,
+}
+
+#[derive(Clone, Default)]
+struct Scope {
+    /// Those of the nearest element that has any. A PCI device has none of its own.
+    cpus: Rc<CpuSet>,
+    owner: Owner,
+}
+
+#[derive(Default)]
+struct Found {
+    machine: Machine,
+    localities: HashMap<PciAddress, Rc<CpuSet>>,
+    distance_ids: Vec<u32>,
+    distance_values: Vec<u32>,
+}
+
+struct Attributes(HashMap<String, String>);
+
+pub(crate) fn parse(text: &str) -> Result<Machine, Error> {
+    let mut reader = Reader::from_str(text);
+    let mut found = Found::default();
+    found.walk(&mut reader).map_err(|error| {
+        let before = text.bytes().take(reader.buffer_position() as usize);
+        error.within(format!("line {}", before.filter(|&byte| byte == b'\n').count() + 1))
+    })?;
+    found.finish()
+}
+
+fn malformed(error: impl ToString) -> Error {
+    Error::new(format!("the XML is malformed: {}", shortened(&error.to_string(), 200)))
+}
+
+impl Found {
+    fn walk(&mut self, reader: &mut Reader<&[u8]>) -> Result<(), Error> {
+        let (mut open, mut has_root) = (Vec::<Scope>::new(), false);
+        reader.config_mut().expand_empty_elements = true;
+        loop {
+            match reader.read_event() {
+                Ok(Event::Start(_)) if open.len() == MOST_DEPTH => {
+                    refuse!("the XML is nested too deep: more than {MOST_DEPTH} levels")
+                }
+                Ok(Event::Start(element)) => {
+                    let (name, attributes) = (element.name().0, Attributes::of(&element)?);
+                    open.push(match open.last() {
+                        Some(parent) => self.enter(name, &attributes, parent)?,
+                        None if has_root => refuse!("a second document follows the first"),
+                        None => check_format(name, &attributes).map(|()| Scope::default())?,
+                    });
+                    has_root = true;
+                }
+                Ok(Event::End(_)) => drop(open.pop()),
+                Ok(Event::Text(text)) => self.add_distances(open.last(), &text)?,
+                Ok(Event::Eof) if has_root && open.is_empty() => return Ok(()),
+                // Each syntax error is about something that was not closed before the end.
+                Ok(Event::Eof) | Err(quick_xml::Error::Syntax(_)) => {
+                    refuse!("the XML is truncated: it ends before </topology>. Copy it again")
+                }
+                Ok(_) => {}
+                Err(error) => return Err(malformed(error)),
+            }
+        }
+    }
+
+    fn enter(&mut self, name: &str, element: &Attributes, parent: &Scope) -> Result<Scope, Error> {
+        let owner = match (name, parent.owner) {
+            ("object", _) => return self.add_object(element, parent),
+            ("info", Owner::Gpu(nth)) => {
+                let (uuid, value) = (&mut self.machine.gpus[nth].uuid, element.text("value"));
+                match element.text("name") {
+                    "NVIDIAUUID" => *uuid = Some(value.to_owned()),
+                    "AMDUUID" => *uuid = Some(format!("GPU-{value:0>16}")),
+                    _ => {}
+                }
+                Owner::Nothing
+            }
+            ("distances2", _)
+                if element.text("type") == "NUMANode"
+                    && element.text("indexing") == "os"
+                    && matches!(element.text("name"), "" | "NUMALatency")
+                    && self.distance_ids.is_empty() =>
+            {
+                Owner::NodeDistances
+            }
+            ("indexes", Owner::NodeDistances) => Owner::Ids,
+            ("u64values", Owner::NodeDistances) => Owner::Values,
+            _ => Owner::Nothing,
+        };
+        Ok(Scope { cpus: parent.cpus.clone(), owner })
+    }
+
+    fn add_object(&mut self, object: &Attributes, parent: &Scope) -> Result<Scope, Error> {
+        let cpus = match object.0.get("cpuset") {
+            Some(mask) => Rc::new(CpuSet::from_mask(mask)?),
+            None => parent.cpus.clone(),
+        };
+        let (machine, mut owner) = (&mut self.machine, Owner::Nothing);
+        // Read again and not copied, so that no object holds more CPUs than its own text names.
+        let mask = |name| CpuSet::from_mask(object.text(name));
+        match object.text("type") {
+            "Machine" => {
+                machine.cpuset = mask("allowed_cpuset")?;
+                machine.memory_nodes = mask("allowed_nodeset")?;
+            }
+            "Package" => {
+                let id = object.id().unwrap_or(machine.packages.len() as u32);
+                machine.packages.push(Package { id, cpus: mask("cpuset")? });
+            }
+            "NUMANode" => {
+                let (id, cpus) = (object.id()?, mask("cpuset")?);
+                machine.numa_nodes.push(NumaNode { id, cpus, distances: Default::default() });
+            }
+            "L3Cache" => machine.l3_regions.push(mask("cpuset")?),
+            "Core" => machine.cores.push(mask("cpuset")?),
+            "PU" => machine.cpus.extend([object.id()?]),
+            "PCIDev" => owner = self.add_device(object, &cpus)?,
+            "OSDev" => {
+                owner = parent.owner;
+                if let Owner::Nic(nth) = owner {
+                    let (nic, name) = (&mut machine.nics[nth], object.text("name").to_owned());
+                    // Format 2 has a code for each kind, and format 3 a bit.
+                    match object.text("osdev_type") {
+                        "3" | "32" | "48" => nic.rdma_devices.push(name),
+                        _ => nic.interfaces.push(name),
+                    }
+                }
+            }
+            _ => {}
+        }
+        Ok(Scope { cpus, owner })
+    }
+
+    fn add_device(&mut self, object: &Attributes, cpus: &Rc<CpuSet>) -> Result<Owner, Error> {
+        let pci = PciAddress::try_from(object.text("pci_busid").to_owned())?;
+        // `0302 [10de:1db1] ...` is the class, the vendor and the device.
+        let text = object.text("pci_type");
+        let words = text.split([' ', '[', ':', ']']).filter(|word| !word.is_empty());
+        let mut ids = words.map(|word| u16::from_str_radix(word, 16).ok());
+        let [Some(class), vendor, device] = [(); 3].map(|()| ids.next().flatten()) else {
+            refuse!("the device {pci} has the bad pci_type {}", quoted(text));
+        };
+        let (kind, Machine { gpus, nics, .. }) =
+            (PciType { class, vendor, device }, &mut self.machine);
+        let owner = if let Some(gpu) = kind.as_gpu(pci) {
+            gpus.push(gpu);
+            Owner::Gpu(gpus.len() - 1)
+        } else if let Some(nic) = kind.as_nic(pci) {
+            nics.push(nic);
+            Owner::Nic(nics.len() - 1)
+        } else {
+            return Ok(Owner::Nothing);
+        };
+        if gpus.len() + nics.len() > MOST_DEVICES {
+            refuse!("it has more than {MOST_DEVICES} GPUs and NICs");
+        }
+        self.localities.insert(pci, cpus.clone());
+        Ok(owner)
+    }
+
+    fn add_distances(&mut self, scope: Option<&Scope>, text: &str) -> Result<(), Error> {
+        let list = match scope.map(|scope| scope.owner) {
+            Some(Owner::Ids) => &mut self.distance_ids,
+            Some(Owner::Values) => &mut self.distance_values,
+            _ => return Ok(()),
+        };
+        for word in text.split_whitespace() {
+            let bad = |_| Error::new(format!("the distances hold {}, not a number", quoted(word)));
+            list.push(word.parse().map_err(bad)?);
+        }
+        Ok(())
+    }
+
+    fn finish(self) -> Result<Machine, Error> {
+        let (mut machine, ids) = (self.machine.tidy()?, self.distance_ids);
+        if ids.len().checked_pow(2) != Some(self.distance_values.len()) {
+            refuse!("{} nodes cannot have {} distances", ids.len(), self.distance_values.len());
+        }
+        for (id, row) in ids.iter().zip(self.distance_values.chunks(ids.len().max(1))) {
+            if let Some(node) = machine.numa_nodes.iter_mut().find(|node| node.id == *id) {
+                node.distances = ids.iter().copied().zip(row.iter().copied()).collect();
+            }
+        }
+        let nodes = HashMap::<_, _>::from_iter(
+            self.localities.into_iter().map(|(pci, cpus)| (pci, machine.node_beside(&cpus))),
+        );
+        machine.gpus.iter_mut().for_each(|gpu| gpu.numa = nodes[&gpu.pci]);
+        machine.nics.iter_mut().for_each(|nic| nic.numa = nodes[&nic.pci]);
+        Ok(machine)
+    }
+}
+
+fn check_format(name: &str, root: &Attributes) -> Result<(), Error> {
+    if name != "topology" {
+        refuse!("this is not hwloc XML: it starts with {}, not <topology>", quoted(name));
+    }
+    // Format 1 states no version.
+    let version = root.0.get("version").map_or("1", |version| version.trim());
+    if !matches!(version.split('.').next(), Some("2" | "3")) {
+        refuse!(
+            "hwloc XML format {} is not supported. Convert it to format 2 or 3 with \
+             `lstopo -i old.xml new.xml`",
+            quoted(version)
+        );
+    }
+    Ok(())
+}
+
+impl Attributes {
+    fn of(element: &BytesStart<'_>) -> Result<Self, Error> {
+        let pairs = element.attributes().map(|attribute| {
+            let attribute = attribute.map_err(malformed)?;
+            let value = attribute.normalized_value(XmlVersion::Explicit1_0).map_err(malformed)?;
+            Ok((attribute.key.0.to_owned(), value.into_owned()))
+        });
+        pairs.collect::<Result<_, _>>().map(Self)
+    }
+
+    fn text(&self, name: &str) -> &str {
+        self.0.get(name).map_or("", |value| value.trim())
+    }
+
+    fn id(&self) -> Result<u32, Error> {
+        let (kind, id) = (self.text("type"), self.text("os_index"));
+        id.parse().map_err(|_| Error::new(format!("a {kind} has the bad os_index {}", quoted(id))))
+    }
+}

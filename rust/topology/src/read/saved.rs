@@ -1,0 +1,145 @@
+//! Our own JSON, which `ucc-rs topo --json` writes and `--from` reads.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::error::{quoted, refuse, shortened};
+use crate::machine::limited;
+use crate::{CpuSet, Error, Gpu, Machine, Nic, NumaNode, Package, Share, Variables, View};
+
+/// Goes up when a field changes its meaning or is removed. Readers ignore fields that they do not
+/// know, so adding one does not change it.
+const VERSION: u64 = 1;
+
+#[derive(Serialize, Deserialize)]
+struct Saved {
+    version: u64,
+    cpus: CpuSet,
+    #[serde(default)]
+    packages: Vec<Package>,
+    cores: Vec<CpuSet>,
+    l3_regions: Vec<CpuSet>,
+    numa_nodes: Vec<NumaNode>,
+    gpus: Vec<Gpu>,
+    nics: Vec<Nic>,
+    #[serde(default)]
+    cpuset: CpuSet,
+    #[serde(default)]
+    memory_nodes: CpuSet,
+    affinity: CpuSet,
+    #[serde(default)]
+    variables: Variables,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    plan: Vec<Share>,
+    // The rest follows from the above, so it is worked out again.
+    #[serde(skip_deserializing)]
+    suggested_gpu: Option<usize>,
+    #[serde(skip_deserializing)]
+    suggested_device: Option<usize>,
+    #[serde(skip_deserializing)]
+    nearest_nic: Option<usize>,
+    #[serde(skip_deserializing)]
+    warnings: Vec<String>,
+}
+
+impl View {
+    /// Everything that this view holds, on one line.
+    pub fn to_json(&self) -> String {
+        let Self { machine, affinity, variables, plan } = self.clone();
+        let saved = Saved {
+            version: VERSION,
+            cpus: machine.cpus,
+            packages: machine.packages,
+            cores: machine.cores,
+            l3_regions: machine.l3_regions,
+            numa_nodes: machine.numa_nodes,
+            gpus: machine.gpus,
+            nics: machine.nics,
+            cpuset: machine.cpuset,
+            memory_nodes: machine.memory_nodes,
+            affinity,
+            variables,
+            plan,
+            suggested_gpu: self.suggested_gpu(),
+            suggested_device: self.suggested_device().ok().flatten(),
+            nearest_nic: self.nearest_nic().map(|nic| nic.index),
+            warnings: self.warnings(),
+        };
+        serde_json::to_string(&saved).expect("every key is a string or a number")
+    }
+}
+
+pub(crate) fn parse(text: &str) -> Result<View, Error> {
+    // The version comes first, because a newer file may differ in any other way.
+    match serde_json::from_str::<Value>(text).map_err(explain)?.get("version") {
+        Some(version) if version.as_u64() == Some(VERSION) => {}
+        Some(version) if version.as_u64() > Some(VERSION) => refuse!(
+            "it has version {version}, and this ucc_rs reads version {VERSION}. Upgrade ucc_rs"
+        ),
+        Some(version) => refuse!("it has the bad version {}", quoted(&version.to_string())),
+        None => refuse!("it has no \"version\", so it is not the output of `ucc-rs topo --json`"),
+    }
+    let saved: Saved = serde_json::from_str(text).map_err(explain)?;
+    saved.check()?;
+    let machine = Machine {
+        cpus: saved.cpus,
+        packages: saved.packages,
+        cores: saved.cores,
+        l3_regions: saved.l3_regions,
+        numa_nodes: saved.numa_nodes,
+        gpus: saved.gpus,
+        nics: saved.nics,
+        cpuset: saved.cpuset,
+        memory_nodes: saved.memory_nodes,
+    };
+    let view = View::of_job(machine.tidy()?, &saved.variables);
+    Ok(View { affinity: limited(&view.machine.cpus, &saved.affinity), plan: saved.plan, ..view })
+}
+
+impl Saved {
+    /// We wrote the file, so a contradiction in it is damage, and is not tidied away.
+    fn check(&self) -> Result<(), Error> {
+        let packages = self.packages.iter().map(|package| &package.cpus);
+        let lists = [
+            ("packages", Vec::from_iter(packages)),
+            ("cores", Vec::from_iter(&self.cores)),
+            ("l3_regions", Vec::from_iter(&self.l3_regions)),
+            ("numa_nodes", self.numa_nodes.iter().map(|node| &node.cpus).collect()),
+            ("cpuset", vec![&self.cpuset]),
+            ("affinity", vec![&self.affinity]),
+        ];
+        for (name, sets) in lists {
+            let mut unclaimed = (*self.cpus).clone();
+            if let Some(cpu) = sets.iter().flat_map(|set| set.ids()).find(|c| !unclaimed.remove(c))
+            {
+                refuse!("\"{name}\" has CPU {cpu} twice, or \"cpus\" lacks it");
+            }
+        }
+        let nodes = CpuSet::from_iter(self.numa_nodes.iter().map(|node| node.id));
+        let gpus = self.gpus.iter().map(|gpu| (gpu.pci, gpu.numa));
+        for (pci, numa) in gpus.chain(self.nics.iter().map(|nic| (nic.pci, nic.numa))) {
+            if let Some(id) = numa.filter(|id| !nodes.contains(id)) {
+                refuse!("the device {pci} is on node {id}, which \"numa_nodes\" lacks");
+            }
+        }
+        for Share { rank, cpus, gpu } in &self.plan {
+            if !cpus.is_subset(&self.cpus) || gpu.is_some_and(|gpu| gpu >= self.gpus.len()) {
+                refuse!("\"plan\" gives rank {rank} a CPU or a GPU that the machine lacks");
+            }
+        }
+        Ok(())
+    }
+}
+
+fn explain(error: serde_json::Error) -> Error {
+    let detail = shortened(&error.to_string(), 200);
+    Error::new(if error.is_eof() {
+        format!("the JSON is truncated at line {}. Copy it again", error.line())
+    } else if detail.starts_with("recursion limit") {
+        "the JSON is nested too deep: more than 128 levels".to_owned()
+    } else if error.is_data() {
+        format!("this is not what `ucc-rs topo --json` writes: {detail}")
+    } else {
+        format!("the JSON is malformed: {detail}")
+    })
+}

@@ -1,0 +1,85 @@
+//! A machine as one process sees it.
+
+use crate::error::refuse;
+use crate::visibility::{VARIABLES, Visible, visible};
+use crate::{CpuSet, Error, Machine, Nic, Share, Variables};
+
+/// A machine, and what one process may use of it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct View {
+    /// The whole machine.
+    pub machine: Machine,
+    /// The CPUs that the process runs on. It is never empty.
+    pub affinity: CpuSet,
+    /// Those of its variables that hide or renumber GPUs.
+    pub variables: Variables,
+    /// The ranks to show on the machine, if any.
+    pub plan: Vec<Share>,
+}
+
+impl View {
+    /// The view of a process that may run anywhere in the job's cpuset.
+    pub(crate) fn of_job(machine: Machine, variables: &Variables) -> Self {
+        let mut variables = variables.clone();
+        variables.retain(|name, _| VARIABLES.contains(&name.as_str()));
+        Self { affinity: machine.cpuset.clone(), machine, variables, plan: Vec::new() }
+    }
+
+    /// The view that the process would have in a job that is confined to `cpus`.
+    pub fn supposing(mut self, cpus: CpuSet) -> Result<Self, Error> {
+        let online = &self.machine.cpus;
+        if cpus.is_empty() {
+            refuse!("the CPU list is empty. Name some of {online}");
+        }
+        if let Some(cpu) = cpus.difference(online).next() {
+            refuse!("the CPU list has CPU {cpu}, but the machine's online CPUs are {online}");
+        }
+        self.machine.cpuset = cpus.clone();
+        Ok(Self { affinity: cpus, plan: Vec::new(), ..self })
+    }
+
+    pub(crate) fn visible(&self) -> Visible {
+        visible(&self.machine, &self.variables)
+    }
+
+    /// The machine's index of the nearest GPU that the process sees.
+    pub fn suggested_gpu(&self) -> Option<usize> {
+        self.machine.nearest_gpu(&self.affinity, &self.visible().gpus)
+    }
+
+    /// The index by which the process's runtime knows that GPU. It is an error if only the driver
+    /// can tell.
+    pub fn suggested_device(&self) -> Result<Option<usize>, Error> {
+        let Visible { gpus, doubt } = self.visible();
+        if let Some(doubt) = doubt {
+            return Err(Error::new(doubt));
+        }
+        Ok(self.suggested_gpu().and_then(|gpu| gpus.iter().position(|&each| each == gpu)))
+    }
+
+    /// The NIC nearest to the process's cores, and then to its GPU.
+    pub fn nearest_nic(&self) -> Option<&Nic> {
+        self.machine.nearest_nic(&self.affinity, self.suggested_gpu())
+    }
+
+    /// What is wrong with this process's place, each with its cure.
+    pub fn warnings(&self) -> Vec<String> {
+        let (regions, Visible { gpus, doubt }) = (self.machine.regions(), self.visible());
+        let mut warnings = Vec::from_iter(doubt);
+        let Some(gpu) = self.suggested_gpu() else { return warnings };
+        let touches = |gpu: &usize| !regions[*gpu].all.is_disjoint(&self.affinity);
+        let touched = CpuSet::from_iter(gpus.into_iter().filter(touches).map(|gpu| gpu as u32));
+        if touched.len() > 1 && !self.affinity.is_subset(&regions[gpu].all) {
+            warnings.push(format!(
+                "these cores span the regions of several GPUs ({touched}). Start each rank through \
+                 `ucc-rs exec --bind`"
+            ));
+        } else if touched.is_empty() {
+            warnings.push(format!(
+                "these cores are beside no GPU that the process sees. GPU {gpu} goes with CPUs {}",
+                regions[gpu].home
+            ));
+        }
+        warnings
+    }
+}
