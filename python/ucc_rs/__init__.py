@@ -6,10 +6,10 @@ import PyTorch: if PyTorch is not loaded yet, the registration happens when it i
 
 import typing as _typing
 
-from . import _import_hook, _registration
+from . import _import_hook, _registration, megatron
 from ._describe import describe
 
-__all__ = ["Options", "describe"]
+__all__ = ["Options", "describe", "megatron"]
 
 if _typing.TYPE_CHECKING:
     from ._shim import Options

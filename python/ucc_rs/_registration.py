@@ -1,5 +1,6 @@
 """Makes the backend's name known to ``torch.distributed``."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -12,22 +13,27 @@ NAME = "ucc_rs"
 
 def register() -> None:
     """Register the backend. Both ``import ucc_rs`` and PyTorch's entry point call this."""
+    import torch.distributed as dist
+
+    if dist.is_available() and NAME not in dist.Backend.backend_list:
+        register_as(NAME, _create)
+
+
+def register_as(name: str, create: Callable[..., "Backend"]) -> None:
     import torch
     import torch.distributed as dist
 
-    if not dist.is_available() or NAME in dist.Backend.backend_list:
-        return
     devices = ["cpu", "cuda"]
     accelerator = torch.accelerator.current_accelerator()
     if accelerator is not None and accelerator.type not in devices:
         devices.append(accelerator.type)
-    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=devices)
+    dist.Backend.register_backend(name, create, extended_api=True, devices=devices)
 
     # PyTorch hands a new backend every device that has no default. Only a job that names us
     # should get us.
     defaults = dist.Backend.default_device_backend_map
     for device in devices:
-        if defaults.get(device) == NAME:
+        if defaults.get(device) == name:
             del defaults[device]
 
 

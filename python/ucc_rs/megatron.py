@@ -1,0 +1,122 @@
+"""Runs Megatron's ``pipeline_model_parallel_comm_backend="ucc"`` on ucc_rs.
+
+Megatron accepts no backend's name there but "nccl" and "ucc", so this module takes the second.
+"""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from . import _registration
+
+if TYPE_CHECKING:
+    from torch._C._distributed_c10d import _DistributedBackendOptions
+    from torch.distributed import ProcessGroup
+
+    from ._shim import Backend
+
+__all__ = ["enable"]
+
+_ALIAS = "ucc"
+
+# Megatron writes these just before it makes its pipeline groups. They tune PyTorch's own UCC
+# backend for InfiniBand, and UCX and libucc would take them for the user's.
+_MEGATRONS_SETTINGS = {
+    # UCX cannot start with this on a host that has no InfiniBand.
+    "UCX_TLS": "ib,cuda_copy",
+    # Even our smallest frames would wait for a handshake.
+    "UCX_RNDV_THRESH": "0",
+    # It overwrites the user's choice of interface.
+    "UCX_NET_DEVICES": "all",
+    # It would turn on libucc's transports for accelerators, which we keep off.
+    "UCC_CL_BASIC_TLS": "^sharp,nccl",
+}
+
+
+def enable() -> None:
+    """Make the backend name "ucc" mean ucc_rs in this process, also if PyTorch has its own UCC.
+
+    Call it on every rank, after setting any ``UCX_*`` variables and before Megatron's
+    ``initialize_model_parallel``. It involves no other rank, and may be called again.
+
+    From then on, making a "ucc" group undoes Megatron's changes to the settings of UCX and libucc,
+    and raises if the group does not run on ucc_rs.
+
+    Raises:
+        RuntimeError: if a "ucc" group already runs on another backend, or PyTorch was built
+            without ``torch.distributed``.
+    """
+    import torch.distributed as dist
+
+    if not dist.is_available():
+        raise RuntimeError(
+            "ucc_rs.megatron.enable: this PyTorch has no torch.distributed. Install one that does."
+        )
+    c10d: Any = dist.distributed_c10d
+    for group in c10d._world.pg_backend_config:
+        if other := _foreign_backend(group):
+            raise RuntimeError(
+                f'ucc_rs.megatron.enable: a "ucc" group already runs on {other}. '
+                "Call enable() before initialize_model_parallel."
+            )
+
+    users_settings = {name: os.environ.get(name) for name in _MEGATRONS_SETTINGS}
+    _registration.register_as(_ALIAS, functools.partial(_create, users_settings))
+    # PyTorch 2.11 asks this before it looks for a plugin. The public dist.is_ucc_available is
+    # another reference, and still tells how PyTorch was built.
+    c10d.is_ucc_available = lambda: False
+    if not hasattr(c10d._new_process_group_helper, "_checked_by_ucc_rs"):
+        c10d._new_process_group_helper = _checked(c10d._new_process_group_helper)
+
+
+def _create(
+    users_settings: dict[str, str | None], group: "_DistributedBackendOptions", options: object
+) -> "Backend":
+    # libucc takes its UCX settings from the environment alone. They stay undone, because a later
+    # group or a child process may be the first to start UCX.
+    for name, users in users_settings.items():
+        if os.environ.get(name) == _MEGATRONS_SETTINGS[name]:
+            if users is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = users
+    return _registration._create(group, options)
+
+
+def _checked(make_group: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap the function that makes every group.
+
+    Nothing of ours runs if PyTorch passes over the plugin, so only its result can tell.
+    """
+
+    @functools.wraps(make_group)
+    def make_and_check(*args: Any, **kwargs: Any) -> Any:
+        made = make_group(*args, **kwargs)
+        if other := _foreign_backend(made[0]):
+            raise RuntimeError(
+                f'ucc_rs.megatron: the new "ucc" group runs on {other}, not on ucc_rs. Turn '
+                'TorchComms off, and call enable() after anything else that registers "ucc".'
+            )
+        return made
+
+    vars(make_and_check)["_checked_by_ucc_rs"] = True
+    return make_and_check
+
+
+def _foreign_backend(group: "ProcessGroup") -> str | None:
+    """The name of what serves as "ucc" in this group, unless that is ucc_rs or nothing."""
+    import torch
+    from torch.distributed.distributed_c10d import _world
+
+    # Such as "cpu:ucc,cuda:ucc". A rank outside the group has no entry.
+    for entry in _world.pg_backend_config.get(group, "").split(","):
+        device, _, name = entry.partition(":")
+        if name == _ALIAS:
+            # A plugin may return a whole ProcessGroup, which has no backend inside.
+            backend: Any = (
+                group._get_backend(torch.device(device)) if group._device_types else group
+            )
+            if backend.name() != _registration.NAME:
+                return str(backend.name())
+    return None
