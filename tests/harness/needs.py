@@ -55,6 +55,14 @@ def need_megatron():
         fail_or_skip("the tests with Megatron, which was not found (see docs/megatron.md)")
 
 
+def need_topology_samples():
+    """The folder of real machines' descriptions, with their facts in SOURCES.md."""
+    folder = os.environ.get("TOPOLOGY_SAMPLES")
+    if not folder or not Path(folder, "SOURCES.md").is_file():
+        fail_or_skip("the tests on real machines' descriptions, which TOPOLOGY_SAMPLES names")
+    return Path(folder)
+
+
 def need_no_system(name):
     """For tests that take a library away by unsetting UCC_RS_LIBRARY_PATH."""
     if ctypes.util.find_library(name) or (name == "ucp" and importlib.util.find_spec("libucx")):

@@ -18,6 +18,9 @@ const LAUNCHERS: [[&str; 4]; 5] = [
     ["SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", "SLURM_TASKS_PER_NODE"],
 ];
 
+/// torchrun sets this for its ranks, and does not have it itself.
+pub(crate) const TORCHRUN: &str = "TORCHELASTIC_RUN_ID";
+
 /// A process's place in its job. With no launcher it is rank 0 of 1.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Launch {
@@ -78,7 +81,7 @@ impl Launch {
         let has_outer = LAUNCHERS[1..].iter().any(|names| text(names[0]).is_some());
         let known = LAUNCHERS[0].into_iter().zip([Some(rank), Some(world_size), local_rank]);
         let unset = known.filter(|(name, _)| has_outer && text(name).is_none());
-        let has_common_affinity = text("TORCHELASTIC_RUN_ID").is_some() || !has_outer;
+        let has_common_affinity = text(TORCHRUN).is_some() || !has_outer;
         Ok(Self {
             rank,
             world_size,

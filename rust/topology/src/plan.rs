@@ -55,13 +55,12 @@ impl View {
             };
             return Ok(Share { rank, cpus, gpu: Some(*gpu) });
         }
-        let widest = machine.plan(&machine.cpuset, &gpus, ranks)?.swap_remove(rank);
         // srun and mpirun bind each rank differently, so only the cpuset is common to them.
-        let is_common = launch.has_common_affinity || ranks == 1;
-        match is_common && widest.cpus != self.affinity {
-            true => Ok(self.plan_for(ranks)?.swap_remove(rank)),
-            false => Ok(widest),
-        }
+        let mut plan = match launch.has_common_affinity || ranks == 1 {
+            true => self.plan_for(ranks)?,
+            false => machine.plan(&machine.cpuset, &gpus, ranks)?,
+        };
+        Ok(plan.swap_remove(rank))
     }
 }
 

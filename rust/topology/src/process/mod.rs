@@ -7,6 +7,7 @@ pub(crate) use kernel::may_use;
 pub use network::far_network_devices;
 
 use crate::error::refuse;
+use crate::launch::TORCHRUN;
 use crate::machine::limited;
 use crate::read::{self, Root, sysfs};
 use crate::{CpuSet, Error, Launch, Share, Variables, View};
@@ -33,9 +34,22 @@ pub fn view_of(pid: u32) -> Result<View, Error> {
     sysfs::view(&root, &process, &root.environment(&process).unwrap_or_default())
 }
 
-/// The CPUs that this process's job may use, if its cgroup can be read.
-pub fn cpuset() -> Option<CpuSet> {
-    read::cpuset(&Root::here(), "self", "cpus")
+/// The CPUs that this process's job may use, or none if that cannot be found out.
+pub fn cpuset() -> CpuSet {
+    read::cpuset(&Root::here(), "self", "cpus").unwrap_or_else(kernel::widest_affinity)
+}
+
+/// The affinity of the torchrun that started this process, through any number of wrappers.
+///
+/// A rank's own will not do: a wrapper, or torchrun's `--numa-binding`, may have narrowed it.
+fn torchruns_affinity(variables: &Variables) -> Option<CpuSet> {
+    let (root, run) = (Root::here(), variables.get(TORCHRUN)?);
+    let status = |process: &str, key| root.field(&format!("proc/{process}/status"), key);
+    let mut ancestor = status("self", "PPid")?;
+    while root.environment(&ancestor)?.get(TORCHRUN) == Some(run) {
+        ancestor = status(&ancestor, "PPid")?;
+    }
+    status(&ancestor, "Cpus_allowed_list")?.parse().ok()
 }
 
 /// Moves every thread to this rank's share of the machine, and prefers the memory beside it.
@@ -47,6 +61,7 @@ pub fn bind(inherited: CpuSet) -> Result<(Share, Option<String>), Error> {
     let (launch, mut view) = (Launch::read(&variables)?, view(&variables)?);
     // A container may hide its cgroup, but the kernel still applies it.
     view.machine.cpuset = limited(&view.machine.cpuset, &kernel::widest_affinity());
+    let inherited = torchruns_affinity(&variables).unwrap_or(inherited);
     view.affinity = limited(&view.machine.cpus, &inherited);
     let share = view.share(&launch)?;
 

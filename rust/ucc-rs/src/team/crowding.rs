@@ -23,7 +23,7 @@ impl Room {
     pub(super) fn mine() -> Self {
         let launch = Launch::read(&process::environment()).ok();
         Self {
-            cpus: process::cpuset().map_or(0, |cpus| cpus.len()),
+            cpus: process::cpuset().len(),
             ranks: launch.and_then(|launch| launch.local_size).unwrap_or(0),
         }
     }
