@@ -73,7 +73,9 @@ def test_accelerates_config_gives_the_coordinates_of_the_mesh_that_it_builds(eig
     def _(rank, size):
         from accelerate import ParallelismConfig
 
-        config = ParallelismConfig(**{f"{name}_size": size for name, size in sizes.items()})
+        # The default handler needs transformers, and plays no part in the mesh.
+        options = {f"{name}_size": size for name, size in sizes.items()}
+        config = ParallelismConfig(tp_handler=object(), **options)
         found, mesh = ranks.coordinates(config), config.build_device_mesh("cpu")
         expected = {name: place_in(mesh[name].get_group()) for name in [*sizes, "dp"]}
         assert {name: place for name, place in found.items() if place.size > 1} == expected

@@ -2,7 +2,6 @@
 
 #include <cstddef>
 #include <cstdio>
-#include <cstring>
 
 namespace {
 
@@ -35,17 +34,8 @@ const char* __itt_api_version() {
   return "collector";
 }
 
-// A domain starts with the flag that enables it.
-int* __itt_domain_create(const char*) {
-  static int domain[16] = {1};
-  return domain;
-}
-
-char* __itt_string_handle_create(const char* text) {
-  return strdup(text);
-}
-
-void __itt_task_begin(int*, IttId, IttId, const char* name) {
-  std::printf("ITT %s\n", name);
+// A handle starts with its text. ITT makes those that it needs before it has loaded a tool.
+void __itt_task_begin(const void*, IttId, IttId, const char* const* handle) {
+  std::printf("ITT %s\n", *handle);
 }
 }
