@@ -9,7 +9,10 @@ use crate::error::quoted;
 
 pub(crate) const NVIDIA: &str = "NVIDIA";
 pub(crate) const AMD: &str = "AMD";
-pub(crate) const INTEL: &str = "Intel";
+const INTEL: &str = "Intel";
+
+/// The makers of compute GPUs, by PCI id. On a machine with several, the first one's are used.
+pub(crate) const VENDORS: [(u16, &str); 3] = [(0x10de, NVIDIA), (0x1002, AMD), (0x8086, INTEL)];
 
 /// Makers of the display chips in management controllers and virtual machines: Cirrus, Matrox,
 /// QEMU, Microsoft, VMware, XGI, Huawei, ASPEED, virtio, QXL, Amazon and VirtualBox.
@@ -77,6 +80,7 @@ pub struct Gpu {
     /// Its address.
     pub pci: PciAddress,
     /// The NUMA node of its nearest CPUs, if known.
+    #[serde(deserialize_with = "Option::deserialize")]
     pub numa: Option<u32>,
     /// `NVIDIA`, `AMD` or `Intel`.
     pub vendor: Option<String>,
@@ -97,6 +101,7 @@ pub struct Nic {
     /// Its address.
     pub pci: PciAddress,
     /// The NUMA node of its nearest CPUs, if known.
+    #[serde(deserialize_with = "Option::deserialize")]
     pub numa: Option<u32>,
     /// Its vendor and device ids, as in `15b3:1019`.
     pub model: Option<String>,
@@ -124,20 +129,13 @@ pub(crate) struct PciType {
 
 impl PciType {
     pub(crate) fn as_gpu(self, pci: PciAddress) -> Option<Gpu> {
-        let vendor = match self.vendor {
-            Some(0x10de) => Some(NVIDIA),
-            Some(0x1002) if self.device.is_some_and(|id| ATI_CONSOLES.contains(&id)) => {
-                return None;
-            }
-            Some(0x1002) => Some(AMD),
-            Some(0x8086) => Some(INTEL),
-            Some(id) if CONSOLE_VENDORS.contains(&id) => return None,
-            _ => None,
-        };
+        let vendor = VENDORS.iter().find(|(id, _)| Some(*id) == self.vendor).map(|(_, name)| *name);
+        let is_console = self.vendor.is_some_and(|id| CONSOLE_VENDORS.contains(&id))
+            || (vendor == Some(AMD) && self.device.is_some_and(|id| ATI_CONSOLES.contains(&id)));
         // From the MI300 on, AMD's GPUs call themselves processing accelerators.
         let is_gpu = self.class >> 8 == 0x03 || (self.class == 0x1200 && vendor == Some(AMD));
         let vendor = vendor.map(str::to_owned);
-        is_gpu.then(|| Gpu { pci, vendor, model: self.model(), ..Gpu::default() })
+        (is_gpu && !is_console).then(|| Gpu { pci, vendor, model: self.model(), ..Gpu::default() })
     }
 
     pub(crate) fn as_nic(self, pci: PciAddress) -> Option<Nic> {

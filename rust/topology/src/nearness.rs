@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::device::{AMD, INTEL, NVIDIA};
+use crate::device::VENDORS;
 use crate::machine::Core;
 use crate::{CpuSet, Gpu, Machine, Nic};
 
@@ -27,7 +27,7 @@ impl Machine {
     /// beside NVIDIA's or AMD's is most often the processor's own.
     pub(crate) fn compute_gpus(&self) -> Vec<&Gpu> {
         let of = |vendor| self.gpus.iter().filter(move |gpu| gpu.vendor.as_deref() == Some(vendor));
-        let mut choices = [NVIDIA, AMD, INTEL].into_iter().map(|name| Vec::from_iter(of(name)));
+        let mut choices = VENDORS.into_iter().map(|(_, name)| Vec::from_iter(of(name)));
         choices.find(|gpus| !gpus.is_empty()).unwrap_or_else(|| Vec::from_iter(&self.gpus))
     }
 

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::device::VENDORS;
 use crate::error::{quoted, refuse, shortened};
 use crate::machine::limited;
 use crate::{CpuSet, Error, Gpu, Machine, Nic, NumaNode, Package, Share, Variables, View};
@@ -120,6 +121,17 @@ impl Saved {
         for (pci, numa) in gpus.chain(self.nics.iter().map(|nic| (nic.pci, nic.numa))) {
             if let Some(id) = numa.filter(|id| !nodes.contains(id)) {
                 refuse!("the device {pci} is on node {id}, which \"numa_nodes\" lacks");
+            }
+        }
+        // The vendor decides which GPUs a runtime counts.
+        for Gpu { pci, vendor, model, .. } in &self.gpus {
+            let id = model.as_ref().and_then(|model| u16::from_str_radix(model.get(..4)?, 16).ok());
+            let known =
+                |&(each, name): &(u16, &str)| Some(each) == id || Some(name) == vendor.as_deref();
+            let expected = VENDORS.into_iter().find(known).map(|(_, name)| name);
+            if vendor.as_deref() != expected {
+                let expected = expected.unwrap_or("NVIDIA, AMD, Intel or null");
+                refuse!("the \"vendor\" of the GPU {pci} must be {expected}");
             }
         }
         for Share { rank, cpus, gpu } in &self.plan {

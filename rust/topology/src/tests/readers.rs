@@ -114,6 +114,9 @@ fn a_refusal_names_the_cause() {
         (json.replace("\"version\":1", "\"version\":2"), "Upgrade"),
         (json.replace("\"cores\":[[0]", "\"cores\":[[1]"), "CPU 1 twice"),
         (json.replace("\"numa\":1", "\"numa\":5"), "on node 5"),
+        (json.replacen("\"numa\":0,", "", 1), "missing field `numa`"),
+        (json.replacen("\"NVIDIA\"", "\"nvidia\"", 1), "must be NVIDIA"),
+        (json.replacen("\"NVIDIA\"", "null", 1), "must be NVIDIA"),
     ] {
         assert!(refusal(&text).contains(cause), "{} lacks {cause}", refusal(&text));
     }
