@@ -11,7 +11,7 @@ pytest.register_assert_rewrite("harness")
 from harness import device  # noqa: E402
 from harness.command import Command  # noqa: E402
 from harness.job import Job  # noqa: E402
-from harness.needs import LEFT_OUT  # noqa: E402
+from harness.needs import LEFT_OUT, need_megatron  # noqa: E402
 from harness.placement import CLUSTERS, one_host  # noqa: E402
 
 # Every test that takes `world` runs on each of these, unless its marks narrow them.
@@ -34,6 +34,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "every_cluster: each cluster under both engines")
     config.addinivalue_line("markers", "every_device: also with tensors on GPUs, on each route")
     config.addinivalue_line("markers", "gpus(*routes): only with tensors on GPUs, on these routes")
+    config.addinivalue_line("markers", "megatron: needs megatron-core")
     os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
 
 
@@ -71,6 +72,11 @@ def pytest_collection_modifyitems(config, items):
 
     if config.getoption("cuda"):
         items[:] = filter(is_on_cuda, items)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("megatron"):
+        need_megatron()
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -6,13 +6,14 @@ import PyTorch: if PyTorch is not loaded yet, the registration happens when it i
 
 import typing as _typing
 
-from . import _import_hook, _registration
+from . import _import_hook, _registration, megatron
 from ._describe import describe
 from ._empty import empty
 
-__all__ = ["Options", "describe", "empty"]
+__all__ = ["Options", "describe", "empty", "megatron", "ranks", "topology"]
 
 if _typing.TYPE_CHECKING:
+    from . import ranks, topology
     from ._shim import Options
 else:
 
@@ -22,6 +23,10 @@ else:
             from ._loader import load_shim
 
             return load_shim().Options
+        if name in ("ranks", "topology"):
+            from importlib import import_module
+
+            return import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -9,3 +9,4 @@ mod python;
 mod shared;
 mod stream;
 mod team;
+mod topology;
