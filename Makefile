@@ -4,6 +4,8 @@ PYTHON ?= python3
 VENV ?= .venv
 # Narrows the PyTorch of that environment, as in TORCH='torch==2.11.*'.
 TORCH ?= torch
+# An environment with the oldest PyTorch that we support, on another Python.
+OLDEST := .venv-torch211
 # Passed on to the tests or the benchmark, as in ARGS='-k all_reduce'.
 ARGS ?=
 # How many inputs `make fuzz` gives each decoder.
@@ -21,6 +23,11 @@ UCX_WHEEL := .deps/ucx-wheel
 # NVIDIA's cuda.h, for checking our bindings and for the stand-in driver.
 CUDA_HEADER := .deps/cuda
 RIVALS := .deps/openmpi/.installed .deps/impi/.installed
+TORCHRUN := $(VENV)/bin/torchrun --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1
+TCH := --manifest-path rust/ucc-rs-tch/Cargo.toml --target-dir target/tch
+# tch names one version of PyTorch, and works with the next.
+WITH_TORCH = PATH="$(abspath $(VENV))/bin:$$PATH" LIBTORCH_USE_PYTORCH=1 LIBTORCH_BYPASS_VERSION_CHECK=1 \
+	LD_LIBRARY_PATH="$$(echo "$(abspath $(VENV))"/lib/python3.*[0-9][0-9]/site-packages/torch/lib)"
 CPP_FILES = $(shell find benchmarks cpp rust tests -name '*.c' -o -name '*.cpp' -o -name '*.cc' -o -name '*.h' -o -name '*.hpp')
 # Folders are listed too: their times show that a file was removed.
 SOURCES := Cargo.toml Cargo.lock pyproject.toml \
@@ -38,7 +45,7 @@ endif
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help demo test test-rust test-python lint bench bench-gloo bench-hosts soak fuzz memcheck develop libucc no-libucc
+.PHONY: $(shell sed -n 's/^\([a-z-]*\):.*\#\# .*/\1/p' Makefile) no-libucc
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-12s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -55,14 +62,29 @@ test-rust: $(LIBRARIES) $(CUDA_HEADER)/.installed ## Run the Rust tests, and the
 test-python: develop $(LIBRARIES) $(UCX_WHEEL)/.installed $(CUDA_HEADER)/.installed ## Run the Python tests
 	$(VENV)/bin/python -m pytest $(ARGS)
 
-.PHONY: test-gpu
+test-oldest: oldest ## Run the Python tests on PyTorch 2.11, with Megatron's
+	$(MAKE) test-python VENV=$(OLDEST) TORCH='torch==2.11.*' ARGS="--few-placements $(ARGS)"
+
+test-tch: $(VENV)/.dependencies ## Build and test the collectives on tch tensors, and run their example
+	$(WITH_TORCH) cargo test $(TCH)
+	$(WITH_TORCH) cargo build $(TCH) --example data_parallel
+	folder=$$(mktemp -d) && trap 'rm -r "$$folder"' EXIT && $(WITH_TORCH) $(TORCHRUN) \
+		--no-python --nproc-per-node 2 target/tch/debug/examples/data_parallel "$$folder"
+	DOCS_RS=1 cargo clippy $(TCH)-lint --features tch/doc-only --all-targets -- -D warnings
+	RUSTDOCFLAGS='-D warnings' DOCS_RS=1 cargo doc $(TCH)-lint --features tch/doc-only --no-deps
+
+test-install: wheel ## Install the wheel, the sdist and the repository into new environments
+	$(TOOLS)/python -m pytest release $(ARGS)
+
 test-gpu: ## Run the GPU tests on real CUDA, with the ucc_rs and pytest that PYTHON has installed
 	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU")'
 	$(PYTHON) -m pytest --cuda $(ARGS)
 
 lint: develop .venv/.lint-tools ## Check formats, types and compiler warnings
 	cargo fmt --all --check
+	cargo fmt --manifest-path rust/ucc-rs-tch/Cargo.toml --check
 	cargo clippy --workspace --all-targets -- -D warnings
+	RUSTDOCFLAGS='-D warnings' cargo doc --workspace --no-deps
 	$(TOOLS)/ruff check
 	$(TOOLS)/ruff format --check
 	$(TOOLS)/mypy
@@ -79,7 +101,6 @@ bench-gloo: develop ## Time every collective on ucc_rs and on Gloo
 	$(VENV)/bin/ucc-rs bench --backend ucc_rs,gloo --f 8 \
 		--collective $(BENCH_COLLECTIVES) $(ARGS)
 
-.PHONY: bench-python
 bench-python: develop ## Time a small call beside an idle backend, and training steps beside Gloo
 	$(VENV)/bin/python benchmarks/overhead.py $(ARGS)
 	$(VENV)/bin/python benchmarks/training.py $(ARGS)
@@ -101,9 +122,20 @@ memcheck: $(LIBRARIES) ## Run the Rust tests under valgrind
 
 libucc: $(LIBUCC)/.installed ## Install conda-forge's libucc and UCX into .deps/ucc, with micromamba
 
-.PHONY: megatron
-megatron: $(VENV)/.dependencies ## Install megatron-core for its tests into VENV, which needs Python 3.12
-	$(INSTALL) --python $(VENV) --compile-bytecode --group megatron '$(TORCH)'
+oldest: $(OLDEST)/.megatron ## Make .venv-torch211, with Python 3.12, PyTorch 2.11 and megatron-core
+	$(MAKE) develop VENV=$(OLDEST) TORCH='torch==2.11.*'
+
+$(OLDEST)/.megatron: .venv/.build-tools
+	test -d $(OLDEST) || micromamba create --yes --quiet --prefix $(abspath $(OLDEST)) \
+		--override-channels --channel conda-forge python=3.12
+	$(INSTALL) --python $(OLDEST) --compile-bytecode --group megatron 'torch==2.11.*'
+	@touch $@
+
+wheel: develop oldest ## Build the sdist, and the wheel with its shims, into dist
+	rm -rf dist
+	$(TOOLS)/maturin sdist --out dist
+	$(TOOLS)/maturin build --release --strip --interpreter $(TOOLS)/python --out dist
+	$(TOOLS)/python release/add_shims.py dist/*.whl .venv $(OLDEST)
 
 no-libucc:
 	@echo "==> Left out: installing libucc and UCX, because micromamba is missing. To test with"
@@ -138,7 +170,7 @@ $(CUDA_HEADER)/.installed: | .venv/.build-tools
 
 develop: $(VENV)/.shim ## Build what has changed and install it into VENV (.venv)
 
-$(sort .venv $(VENV)):
+$(filter-out $(OLDEST),$(sort .venv $(VENV))):
 	@echo "==> Creating the environment $@"
 	$(PYTHON) -m venv $@
 

@@ -2,7 +2,7 @@
 
 use std::slice;
 
-use ucc_rs::SharedMemory;
+use ucc_rs::engine::SharedMemory;
 
 /// The alignment that PyTorch gives its tensors.
 const ALIGNMENT: usize = 64;

@@ -1,6 +1,7 @@
 """Compile the C++ shim for the installed PyTorch, check that it loads, and print its path.
 
-A shim that is already in the cache (UCC_RS_CACHE_DIR, by default ~/.cache/ucc_rs) is reused.
+Nothing is compiled if the wheel has that shim, or the cache does (UCC_RS_CACHE_DIR, by default
+~/.cache/ucc_rs).
 """
 
 import argparse

@@ -1,6 +1,7 @@
 """Loads the C++ shim, compiling it first if this PyTorch has none yet.
 
-PyTorch's C++ ABI changes with each release, so the shim ships as source.
+PyTorch's C++ ABI changes with each release, so the shim ships as source. A wheel also carries
+it compiled, for a few versions.
 """
 
 import atexit
@@ -8,11 +9,14 @@ import importlib.util
 import sys
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 
-from .cache import ensure_built
+from .cache import ensure_built, shim_path
 from .errors import ShimError
+from .identity import shim_name
 
+SHIPPED = Path(__file__).parent.parent / "_shims"
 _MODULE = "ucc_rs._shim"
 _loading = threading.Lock()
 
@@ -44,18 +48,40 @@ def load_shim() -> ModuleType:
         return sys.modules[_MODULE]
 
 
+def is_built() -> bool:
+    """Whether `load_shim` has a shim to try, in the package or in the cache."""
+    return (SHIPPED / shim_name()).exists() or shim_path().exists()
+
+
 def _load() -> ModuleType:
-    # The shim has no run path. It binds by soname to libtorch and the Rust library, both of
-    # which the cache module has imported.
-    path = ensure_built()
-    spec = importlib.util.spec_from_file_location(_MODULE, path)
-    assert spec is not None and spec.loader is not None, "a .so file always has a loader"
+    shim = _open_shipped() or _open_cached()
+    atexit.register(_AfterExitHandlers(shim.finalize).arm)
+    return shim
+
+
+def _open_shipped() -> ModuleType | None:
     try:
-        shim = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(shim)
+        return _open(SHIPPED / shim_name())
+    except ImportError:
+        # There is none for this PyTorch, or it needs a newer libstdc++ than this host has.
+        return None
+
+
+def _open_cached() -> ModuleType:
+    path = ensure_built()
+    try:
+        return _open(path)
     except ImportError as error:
         raise ShimError(
             f"cannot load the ucc_rs shim: {error}. Delete {path} and run `ucc-rs build`."
         ) from error
-    atexit.register(_AfterExitHandlers(shim.finalize).arm)
+
+
+def _open(path: Path) -> ModuleType:
+    # The shim has no run path. It binds by soname to libtorch and the Rust library, both of
+    # which the cache module has imported.
+    spec = importlib.util.spec_from_file_location(_MODULE, path)
+    assert spec is not None and spec.loader is not None, "a .so file always has a loader"
+    shim = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(shim)
     return shim

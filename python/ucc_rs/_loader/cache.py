@@ -5,13 +5,10 @@ runs a scratch folder `KEY.tmp-*`. Files get their final name by a rename, so re
 """
 
 import fcntl
-import hashlib
 import os
-import re
 import shutil
 import stat
 import sys
-import sysconfig
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,11 +17,10 @@ from pathlib import Path
 import torch
 
 from .. import _native
-from .compiler import compile_shim, read_sources
+from .compiler import compile_shim
 from .errors import ShimError
+from .identity import shim_name
 
-# The version of the layout above, and of the way in which a shim is compiled.
-_FORMAT = 1
 _CHOOSE_ANOTHER = "set UCC_RS_CACHE_DIR to a folder of your own"
 
 
@@ -51,7 +47,8 @@ def ensure_built(workspace: Path | None = None) -> Path:
 
 def shim_path() -> Path:
     """Where the shim for this PyTorch is kept, whether or not it has been built."""
-    return _open_folder() / f"{_key()}.so"
+    # One home folder often serves both a host and its containers.
+    return _open_folder() / shim_name(libc=os.confstr("CS_GNU_LIBC_VERSION"))
 
 
 def _open_folder() -> Path:
@@ -84,23 +81,6 @@ def _require_private(path: Path) -> None:
             f"ucc_rs will not load code from {path}, which other users can write to: "
             f"run `chmod go-w` on it, or {_CHOOSE_ANOTHER}."
         )
-
-
-def _key() -> str:
-    """A name that changes with anything that could make a compiled shim unfit."""
-    abi = sysconfig.get_config_var("SOABI")
-    target = (
-        torch.__version__,
-        torch.version.git_version,
-        torch.compiled_with_cxx11_abi(),
-        abi,
-        os.uname().machine,
-        # One home folder often serves both a host and its containers.
-        os.confstr("CS_GNU_LIBC_VERSION"),
-    )
-    digest = hashlib.sha256(repr((target, sorted(read_sources().items()))).encode())
-    readable = re.sub(r"[^\w-]", "_", f"torch{torch.__version__}-{abi}")
-    return f"v{_FORMAT}-{readable}-{digest.hexdigest()[:16]}"
 
 
 @contextmanager

@@ -27,10 +27,16 @@ def read_sources() -> dict[str, bytes]:
     return {str(path.relative_to(_SOURCES)): path.read_bytes() for path in files}
 
 
-def compile_shim(workspace: Path, *, log: Path, warnings_as_errors: bool = False) -> Path:
+def compile_shim(
+    workspace: Path,
+    *,
+    log: Path,
+    warnings_as_errors: bool = False,
+    python_include: Path | None = None,
+) -> Path:
     """Build in `workspace`, reusing what an earlier build left there, and return the library."""
     source, build = workspace.absolute() / "source", workspace.absolute() / "build"
-    torch_root, python_include = _torch_root(), _python_include()
+    torch_root, python_include = _torch_root(), python_include or _python_include()
     environment = {**os.environ, "CXX": _compiler()}
     cmake = _tool("cmake", "CMAKE_BIN_DIR")
     configure = [

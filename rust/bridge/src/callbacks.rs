@@ -3,7 +3,8 @@
 use std::mem::{self, MaybeUninit};
 use std::sync::Arc;
 
-use ucc_rs::{Outcome, Owner, Plan, Step, Store, Stream};
+use ucc_rs::Store;
+use ucc_rs::engine::{Outcome, Owner, Plan, Step, Stream};
 
 use crate::convert;
 use crate::ffi::{self, Failure, Status};

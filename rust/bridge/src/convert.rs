@@ -2,7 +2,8 @@
 
 use std::slice;
 
-use ucc_rs::{Buffer, Buffers, Collective, DType, Error, ErrorKind, Outcome, ReduceOp, Step};
+use ucc_rs::engine::{Buffer, Buffers, Collective, DType, Outcome, Step};
+use ucc_rs::{Error, ErrorKind, ReduceOp};
 
 use crate::ffi::{self, Failure, Kind, Span, Status};
 

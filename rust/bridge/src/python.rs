@@ -9,7 +9,7 @@ mod _native {
 
     use pyo3::exceptions::PyValueError;
     use pyo3::prelude::*;
-    use ucc_rs::Settings;
+    use ucc_rs::engine::Settings;
 
     #[pymodule_export]
     use crate::topology::{
@@ -31,20 +31,21 @@ mod _native {
     /// Adds a folder in which to look for UCX if the system has none.
     #[pyfunction]
     fn add_fallback_library_folder(folder: PathBuf) {
-        ucc_rs::add_fallback_library_folder(folder);
+        ucc_rs::engine::add_fallback_library_folder(folder);
     }
 
     /// Loads UCX and libucc as a group would, and returns what was found, as JSON.
     #[pyfunction]
     fn network_report(python: Python<'_>) -> PyResult<String> {
         let failed = |error: &dyn ToString| PyValueError::new_err(error.to_string());
-        let report = python.detach(ucc_rs::network_report).map_err(|error| failed(&error))?;
+        let report =
+            python.detach(ucc_rs::engine::network_report).map_err(|error| failed(&error))?;
         serde_json::to_string(&report).map_err(|error| failed(&error))
     }
 
     /// The vector instructions that reductions use on this processor.
     #[pyfunction]
     fn vector_instructions() -> &'static str {
-        ucc_rs::vector_instructions()
+        ucc_rs::engine::vector_instructions()
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ptr::{self, NonNull};
 
-use ucc_rs::SharedMemory;
+use ucc_rs::engine::SharedMemory;
 
 use crate::team::contain;
 

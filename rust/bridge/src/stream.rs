@@ -1,7 +1,8 @@
 //! The shim's streams, wrapped in the engine's trait.
 
-use ucc_rs::{Allocation, Buffer, DType, Place, ReduceOp, Stream};
-pub use ucc_rs::{is_capturing, is_cuda_memory};
+use ucc_rs::ReduceOp;
+use ucc_rs::engine::{Allocation, Buffer, DType, Place, Stream};
+pub use ucc_rs::engine::{is_capturing, is_cuda_memory};
 
 use crate::callbacks::attempt;
 use crate::convert::{shim_dtype, shim_op};

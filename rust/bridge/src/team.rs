@@ -3,19 +3,20 @@
 use std::panic::{self, AssertUnwindSafe};
 use std::time::Duration;
 
-use ucc_rs::{Engine, Error, Mode, Settings, TeamSpec};
+use ucc_rs::Error;
+use ucc_rs::engine::{Engine, Mode, Settings, TeamSpec};
 
 use crate::callbacks::{Call, Rendezvous, Table};
 use crate::ffi::{Failure, Span, Spec};
 use crate::{convert, logger};
 
 pub struct Team {
-    team: ucc_rs::Team,
+    team: ucc_rs::engine::Team,
     table: &'static Table,
 }
 
 /// Holds the panic's message if posting panicked.
-pub struct Request(Result<ucc_rs::Request, String>);
+pub struct Request(Result<ucc_rs::engine::Request, String>);
 
 /// Turns a panic into an error. Left to cxx, it would abort the process.
 pub fn contain<T>(body: impl FnOnce() -> T) -> Result<T, String> {
@@ -62,7 +63,7 @@ pub unsafe fn form_team(
             engine: engine.transpose()?,
             deterministic: spec.overrides_deterministic.then_some(spec.deterministic),
         };
-        ucc_rs::Team::form(spec, &store)
+        ucc_rs::engine::Team::form(spec, &store)
     };
     let team = contain(form)?.map_err(|error| {
         *failure = convert::failure(&error);
@@ -150,7 +151,7 @@ impl Team {
 }
 
 impl Request {
-    fn of(post: impl FnOnce() -> ucc_rs::Request) -> Box<Self> {
+    fn of(post: impl FnOnce() -> ucc_rs::engine::Request) -> Box<Self> {
         Box::new(Self(contain(post)))
     }
 
@@ -166,7 +167,7 @@ impl Request {
 
     /// Empty unless the call has failed.
     pub fn error(&self) -> String {
-        match self.0.as_ref().map(ucc_rs::Request::outcome) {
+        match self.0.as_ref().map(ucc_rs::engine::Request::outcome) {
             Ok(Some(Err(error))) => error.to_string(),
             Ok(_) => String::new(),
             Err(message) => message.clone(),

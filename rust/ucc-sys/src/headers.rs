@@ -116,7 +116,8 @@ fn every_cuda_binding_matches_the_header() {
         assert!(std::env::var_os("CI").is_none_or(|ci| ci != "true"), "CI must test {notice}");
         return writeln!(std::io::stderr(), "left out {notice}").unwrap();
     };
-    let check = |claims: &[String]| compile(&[PathBuf::from(&prefix)], &["cuda.h"], claims);
+    let headers = ["stddef.h", "cuda.h"];
+    let check = |claims: &[String]| compile(&[PathBuf::from(&prefix)], &headers, claims);
     let claims = [
         cuda::alias_claims(),
         cuda::constant_claims(),

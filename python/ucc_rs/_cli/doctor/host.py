@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import torch
 
 from ... import _native
-from ..._loader import cache, load_shim
+from ..._loader import is_built, load_shim
 from ..._loader.errors import ShimError
 from ..._ucx_wheel import offer_ucx_wheel
 from .devices import examine_devices
@@ -47,7 +47,7 @@ def examine_host(*, build_shim: bool) -> tuple[str, list[str]]:
 
 
 def _shim_state(build: bool) -> str:
-    if build or cache.shim_path().exists():
+    if build or is_built():
         return f"loads, {load_shim().__file__}"
     return "not built yet. The first group builds it, and so does `ucc-rs build`."
 

@@ -96,7 +96,7 @@ pub(crate) async fn until<E>(mut is_done: impl FnMut() -> Result<bool, E>) -> Re
     }
     if has_waited {
         // Tells the lane that the task got somewhere, so that it stays eager.
-        poll_fn(|context| Poll::Ready(context.waker().wake_by_ref())).await;
+        poll_fn(|context| Poll::Ready(context.waker().clone())).await.wake();
     }
     Ok(())
 }

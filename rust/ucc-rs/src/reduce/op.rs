@@ -27,6 +27,7 @@ pub enum ReduceOp {
     /// Bitwise exclusive OR.
     BitXor,
     /// The sum of inputs that each rank has already scaled by its own factor.
+    #[doc(hidden)]
     PremulSum,
 }
 
@@ -45,6 +46,7 @@ impl ReduceOp {
     ];
 
     /// PyTorch's name for the operation, such as `BAND`.
+    #[doc(hidden)]
     pub const fn name(self) -> &'static str {
         match self {
             Self::Sum => "SUM",
@@ -60,11 +62,13 @@ impl ReduceOp {
     }
 
     /// The inverse of `op as u8`.
+    #[doc(hidden)]
     pub fn from_code(code: u8) -> Option<Self> {
         Self::ALL.get(usize::from(code)).copied()
     }
 
     /// Whether elements of `dtype` can be reduced with this operation.
+    #[doc(hidden)]
     pub fn supports(self, dtype: DType) -> bool {
         use DType::*;
 

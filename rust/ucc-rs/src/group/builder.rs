@@ -1,0 +1,54 @@
+//! The settings with which a process joins a group.
+
+use std::time::Duration;
+
+use ucc_rs_topology::{Launch, process};
+
+use super::Group;
+use crate::{Error, ErrorKind, Store, Team, TeamSpec};
+
+/// Says how to join a [`Group`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Builder {
+    name: String,
+    place: Option<(usize, usize)>,
+    timeout: Duration,
+}
+
+impl Builder {
+    pub(super) fn new() -> Self {
+        Self { name: "world".to_owned(), place: None, timeout: Duration::from_secs(30 * 60) }
+    }
+
+    /// This process's rank among `size`. By default both come from torchrun, srun or mpirun, and
+    /// with none of them the process is alone.
+    pub fn rank(self, rank: usize, size: usize) -> Self {
+        Self { place: Some((rank, size)), ..self }
+    }
+
+    /// What errors call the group, in place of "world".
+    pub fn name(self, name: impl Into<String>) -> Self {
+        Self { name: name.into(), ..self }
+    }
+
+    /// How long joining, and each call, may wait for another rank. The default is 30 minutes.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Returns when every rank has called it with the same store.
+    pub fn join(self, store: &dyn Store) -> Result<Group, Error> {
+        let Self { name, place, timeout } = self;
+        let (rank, size) = place.map_or_else(launched, Ok)?;
+        let (global_ranks, engine, deterministic) = (Vec::new(), None, None);
+        let spec = TeamSpec { name, rank, size, global_ranks, timeout, engine, deterministic };
+        Ok(Group { team: Team::form(spec, store)?, rank, size })
+    }
+}
+
+fn launched() -> Result<(usize, usize), Error> {
+    let launch = Launch::read(&process::environment());
+    let launch = launch.map_err(|error| Error::new(ErrorKind::Invalid, error.to_string()))?;
+    Ok((launch.rank, launch.world_size))
+}
