@@ -155,23 +155,23 @@ def test_between_hosts_direct_needs_consent_and_fit_memory(fresh, variables, rea
         assert reason in report()["peers"][0]["reason"]
 
 
-def test_a_job_on_the_cpu_never_loads_the_driver():
+def test_a_job_on_the_cpu_never_loads_the_driver(tmp_path):
     need_fake_gpu()
+    # The driver appears after PyTorch's import, which would load it.
     script = """
-import os, sys, torch, torch.distributed as dist, ucc_rs
-has_driver = lambda: "libcuda.so" in open("/proc/self/maps").read()
-before = has_driver()
+import ctypes, os, sys, torch, torch.distributed as dist, ucc_rs
+os.symlink(sys.argv[1], os.environ["LD_LIBRARY_PATH"] + "/libcuda.so.1")
+has_driver = lambda: sys.argv[1] in open("/proc/self/maps").read()
 dist.init_process_group("ucc_rs", store=dist.HashStore(), rank=0, world_size=1)
 dist.all_reduce(torch.ones(3))
-dist.group.WORLD._get_backend(torch.device("cpu")).barrier().wait()
-assert ucc_rs.describe()["devices"] is None
-assert has_driver() == before
-import ctypes
+dist.barrier()
+assert ucc_rs.describe()["devices"] is None and not has_driver()
 ctypes.CDLL("libcuda.so.1")
-assert has_driver() and not before
+assert has_driver() or torch.cuda.is_available()
 """
-    environment = {**os.environ, "LD_LIBRARY_PATH": str(fake_gpu.build())}
-    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+    (tmp_path / "libfake_runtime.so").symlink_to(fake_gpu.build() / "libfake_runtime.so")
+    command = [sys.executable, "-c", script, fake_gpu.build().resolve() / "libcuda.so.1"]
+    subprocess.run(command, env={**os.environ, "LD_LIBRARY_PATH": str(tmp_path)}, check=True)
 
 
 @pytest.mark.parametrize(
