@@ -9,7 +9,7 @@ import pytest
 pytest.register_assert_rewrite("harness")
 
 from harness import device  # noqa: E402
-from harness.command import Command  # noqa: E402
+from harness.command_server import Command  # noqa: E402
 from harness.job import Job  # noqa: E402
 from harness.needs import LEFT_OUT, need_megatron  # noqa: E402
 from harness.placement import CLUSTERS, one_host  # noqa: E402

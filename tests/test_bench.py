@@ -17,12 +17,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from harness.commands import UCC_RS
 from ucc_rs._cli.bench.machine import memory_for
 from ucc_rs._cli.bench.pattern import make_patterns
 from ucc_rs._cli.bench.sizes import format_size, parse_size
 from ucc_rs._cli.bench.sweep import COLLECTIVES, DTYPES
 
-COMMAND = str(Path(sys.executable).with_name("ucc-rs"))
 QUICK = "--n 2 --w 0"
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -393,7 +393,7 @@ def test_it_ends_when_a_rank_dies(command):
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_no_rank_outlives_a_stopped_bench(stop, tmp_path):
     with subprocess.Popen(
-        [COMMAND, "bench", "--n", "1000000000"],
+        [UCC_RS, "bench", "--n", "1000000000"],
         env={**os.environ, "TMPDIR": str(tmp_path)},
         stdout=subprocess.PIPE,
         text=True,

@@ -95,7 +95,8 @@ def test_np_is_refused_under_a_launcher(command):
     [("a,b,c,d", "a"), ("n[007-009,12]", "n007"), ("r[2-3]n[1,5]", "r2n1"), ("x-1,n[1-3]", "x-1")],
 )
 def test_sruns_ranks_meet_on_the_first_host_of_the_step(read, hosts, first):
-    found = read(srun(27, "8(x3),4", 28, NODEID=3, LOCALID=3, STEP_NODELIST=hosts))
+    step = {"NODEID": 3, "LOCALID": 3, "STEP_NODELIST": hosts, "STEP_NUM_NODES": 4}
+    found = read(srun(27, "8(x3),4", 28, **step))
     assert (found.master_address, found.hosts, found.local_size) == (first, 4, 4)
 
 

@@ -1,21 +1,15 @@
 """The ucc-rs command and the examples, run as a user runs them."""
 
 import re
-import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
 import pytest
 
-COMMAND = str(Path(sys.executable).with_name("ucc-rs"))
+from harness.commands import UCC_RS, run
+
 EXAMPLES = Path(__file__).parent.parent / "examples"
-
-
-def run(*command, status=0):
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert result.returncode == status, result.stdout + result.stderr
-    return result
 
 
 def run_patched(patch, arguments, status):
@@ -36,11 +30,11 @@ def test_the_command_starts_without_pytorch(words):
 
 
 def test_with_no_subcommand_it_lists_them():
-    assert {"bench", "build", "demo", "doctor"} <= set(run(COMMAND, status=2).stdout.split())
+    assert {"bench", "build", "demo", "doctor"} <= set(run(UCC_RS, status=2).stdout.split())
 
 
 def test_the_demo_trains_in_every_layout_on_both_backends():
-    output = run(COMMAND, "demo").stdout
+    output = run(UCC_RS, "demo").stdout
     first, last = map(float, re.search(r"falls from (\S+) to (\S+)\.\n", output).groups())
     rows = re.findall(r"^(\w+(?:, shared)?) +(ucc_rs|gloo) +(\S+)", output, re.MULTILINE)
     assert last < first / 2

@@ -34,6 +34,7 @@ def bind(inherited: list[int]) -> tuple[int, list[int], int | None, str | None]:
 def check_seats(seats: list[str]) -> tuple[str, str]:
     """The table of what `View.seat` returned on each rank, and the findings as JSON."""
 
+def local_launch() -> tuple[int | None, int | None]: ...
 def launch() -> tuple[int, int, dict[str, str]]:
     """The rank, the world size, and those of torch's variables that only Slurm or MPI gives."""
 

@@ -3,8 +3,9 @@
 import os
 import re
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from .. import _native
 from .errors import CommandError
 
 _LOOPBACK = "127.0.0.1"
@@ -12,11 +13,8 @@ _LOOPBACK = "127.0.0.1"
 _PORTS = range(20_000, 29_000)
 # The ranks of one job agree on these, and two jobs on one host seldom do.
 _JOB_NAMES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE")
-# The rank, the size, the local rank and the local size: in Open MPI, then MPICH and Intel MPI.
-_MPI_NAMES = (
-    tuple(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
-    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
-)
+# Open MPI sets the first, and MPICH and Intel MPI the second.
+_MPI_NAMES = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
 
 
 @dataclass(frozen=True)
@@ -51,9 +49,8 @@ def read_launcher() -> Launcher | None:
     """
     if "RANK" in os.environ:
         return _read_torchrun()
-    for names in _MPI_NAMES:
-        if names[2] in os.environ:
-            return _read_mpirun(*names)
+    if any(name in os.environ for name in _MPI_NAMES):
+        return _read_mpirun()
     # A batch script has SLURM_PROCID too, but is no step. A step of one task is mostly a shell.
     if _number("SLURM_STEP_NUM_TASKS", 1) > 1:
         return _read_srun()
@@ -69,84 +66,56 @@ def count_ranks(launcher: Launcher | None, asked: int | None) -> tuple[int, int]
     return launcher.size, launcher.local_size
 
 
+def _alone_on_host(name: str) -> Launcher:
+    """What all launchers tell, with each rank counted as a host."""
+    try:
+        (rank, size, _), (local_rank, local_size) = _native.launch(), _native.local_launch()
+    except ValueError as error:
+        raise CommandError(str(error)) from error
+    address = os.environ.get("MASTER_ADDR") or _LOOPBACK
+    return Launcher(
+        name, rank, size, local_rank or 0, local_size or 1, rank, size, True, address, _port()
+    )
+
+
+def _on_host(launcher: Launcher, host: int, hosts: int) -> Launcher:
+    return replace(launcher, host=host, hosts=hosts, is_first_on_host=launcher.local_rank == 0)
+
+
 def _read_torchrun() -> Launcher:
     for name in ("WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
         if not os.environ.get(name):
             raise CommandError(f"RANK is set but {name} is not. Use torchrun, or unset RANK.")
-    rank, size = _rank_and_size("RANK", "WORLD_SIZE")
-    local_rank = _number("LOCAL_RANK", 0)
-    numbers_hosts = "GROUP_WORLD_SIZE" in os.environ
-    return Launcher(
-        name="the launcher that set RANK",
-        rank=rank,
-        size=size,
-        local_rank=local_rank,
-        local_size=_number("LOCAL_WORLD_SIZE", 1),
-        host=_number("GROUP_RANK") if numbers_hosts else rank,
-        hosts=_number("GROUP_WORLD_SIZE", size),
-        is_first_on_host=not numbers_hosts or local_rank == 0,
-        master_address=_text("MASTER_ADDR"),
-        master_port=_port(),
-    )
+    launcher = _alone_on_host("the launcher that set RANK")
+    if "GROUP_WORLD_SIZE" not in os.environ:
+        return launcher
+    return _on_host(launcher, _number("GROUP_RANK"), _number("GROUP_WORLD_SIZE"))
 
 
-def _read_mpirun(rank_name: str, size_name: str, local_name: str, local_size_name: str) -> Launcher:
-    rank, size = _rank_and_size(rank_name, size_name)
-    local_size = _number(local_size_name)
-    is_one_host = local_size == size
-    if not is_one_host and not os.environ.get("MASTER_ADDR"):
+def _read_mpirun() -> Launcher:
+    launcher = _alone_on_host("mpirun")
+    if launcher.local_size == launcher.size:
+        return _on_host(launcher, 0, 1)
+    if not os.environ.get("MASTER_ADDR"):
         raise CommandError(
             "mpirun does not say where rank 0 is. Name its host with `-x MASTER_ADDR=HOST` "
             "(Open MPI) or `-genv MASTER_ADDR HOST` (MPICH, Intel MPI)."
         )
-    return Launcher(
-        name="mpirun",
-        rank=rank,
-        size=size,
-        local_rank=_number(local_name),
-        local_size=local_size,
-        host=0 if is_one_host else rank,
-        hosts=1 if is_one_host else size,
-        is_first_on_host=not is_one_host or rank == 0,
-        master_address=os.environ.get("MASTER_ADDR") or _LOOPBACK,
-        master_port=_port(),
-    )
+    return launcher
 
 
 def _read_srun() -> Launcher:
-    rank, size = _rank_and_size("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
-    host, local_rank = _number("SLURM_NODEID"), _number("SLURM_LOCALID")
-    # As in "8(x3),4": three hosts with eight tasks, and one with four.
-    layout = _text("SLURM_STEP_TASKS_PER_NODE")
-    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", layout)
-    tasks = [int(count) for count, times in runs for _ in range(int(times or 1))]
-    if host >= len(tasks):
-        raise CommandError(f"SLURM_STEP_TASKS_PER_NODE ({layout}) has no entry for node {host}")
-    return Launcher(
-        name="srun",
-        rank=rank,
-        size=size,
-        local_rank=local_rank,
-        local_size=tasks[host],
-        host=host,
-        hosts=len(tasks),
-        is_first_on_host=local_rank == 0,
-        master_address=os.environ.get("MASTER_ADDR")
-        or (_LOOPBACK if len(tasks) == 1 else _first_host(_text("SLURM_STEP_NODELIST"))),
-        master_port=_port(),
-    )
+    launcher = _alone_on_host("srun")
+    if launcher.local_size == launcher.size:
+        return _on_host(launcher, 0, 1)
+    address = os.environ.get("MASTER_ADDR") or _first_host(_text("SLURM_STEP_NODELIST"))
+    launcher = replace(launcher, master_address=address)
+    return _on_host(launcher, _number("SLURM_NODEID"), _number("SLURM_STEP_NUM_NODES"))
 
 
 def _first_host(hosts: str) -> str:
     """Of a list such as "rack[2-3]n[07-09,12],login"."""
     return re.sub(r"\[(\d+)[^]]*]", r"\1", hosts).partition(",")[0]
-
-
-def _rank_and_size(rank_name: str, size_name: str) -> tuple[int, int]:
-    rank, size = _number(rank_name), _number(size_name)
-    if rank >= size:
-        raise CommandError(f"{rank_name} ({rank}) must be less than {size_name} ({size})")
-    return rank, size
 
 
 def _port() -> int:

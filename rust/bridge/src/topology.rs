@@ -111,6 +111,13 @@ pub fn launch() -> PyResult<(usize, usize, Variables)> {
     Ok((launch.rank, launch.world_size, launch.torch_variables))
 }
 
+/// The rank on this host and the number of ranks there, where the launcher says.
+#[pyfunction]
+pub fn local_launch() -> PyResult<(Option<usize>, Option<usize>)> {
+    let launch = Launch::read(&process::environment()).map_err(value_error)?;
+    Ok((launch.local_rank, launch.local_size))
+}
+
 /// The name, rank and size of each dimension.
 #[pyfunction]
 pub fn mesh_coordinates(

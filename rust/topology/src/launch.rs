@@ -28,11 +28,12 @@ pub struct Launch {
     pub rank: usize,
     /// How many ranks the job has.
     pub world_size: usize,
-    /// How many of them are on this host, if the launcher says.
+    /// Its rank on this host, if the launcher says.
+    pub local_rank: Option<usize>,
+    /// How many ranks are on this host, if the launcher says.
     pub local_size: Option<usize>,
     /// Those of `RANK`, `WORLD_SIZE` and `LOCAL_RANK` that are unset, and that Slurm or MPI gives.
     pub torch_variables: Variables,
-    local_rank: Option<usize>,
     /// Whether the host's ranks inherit one affinity from one parent, as torchrun's do.
     pub(crate) has_common_affinity: bool,
     /// How many GPUs Slurm gave the step here, if it started the ranks itself.

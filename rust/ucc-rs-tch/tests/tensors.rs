@@ -1,20 +1,16 @@
 //! What this crate adds to a group: shapes, kinds and strides.
 
-use std::thread;
+#[path = "../../ucc-rs/tests/ranks/mod.rs"]
+mod ranks;
 
 use tch::{Device, Kind, Tensor};
 use ucc_rs_tch::TensorGroup;
-use ucc_rs_tch::ucc_rs::{FileStore, Group, ReduceOp};
+use ucc_rs_tch::ucc_rs::ReduceOp;
 
-/// Runs `body` on two threads, each of which is a rank.
-fn on_two_ranks(body: impl Fn(&TensorGroup, i64) + Sync) {
-    let folder = tempfile::tempdir().unwrap();
-    let (store, body) = (&FileStore::open(folder.path()).unwrap(), &body);
-    let join = move |rank| Group::builder().rank(rank, 2).join(store).unwrap();
-    thread::scope(|scope| {
-        for rank in 0..2 {
-            scope.spawn(move || body(&join(rank).into(), rank as i64));
-        }
+fn on_two_ranks(body: impl FnOnce(&TensorGroup, i64)) {
+    ranks::on_ranks(2, |group| {
+        let rank = group.rank() as i64;
+        body(&group.into(), rank);
     });
 }
 

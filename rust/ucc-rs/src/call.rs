@@ -63,11 +63,6 @@ pub struct Step {
 /// The methods run under an engine lock, on whichever thread drives progress. They must not block
 /// or use the team.
 pub trait Owner: Send {
-    /// Whether the memory may be touched yet. Asked until it is true.
-    fn is_ready(&mut self) -> bool {
-        true
-    }
-
     /// The stream to work on, if the call's memory is on a device. The call then ends once all of
     /// its work is queued there.
     fn stream(&self) -> Option<Arc<dyn Stream>> {

@@ -1,33 +1,13 @@
 //! The public interface, on real processes.
 #![cfg(not(loom))]
 
-use std::process::Command;
+mod ranks;
+
+use std::thread;
 use std::time::Duration;
-use std::{env, thread};
 
+use ranks::on_ranks;
 use ucc_rs::{ErrorKind, FileStore, Group, ReduceOp, Store, bf16};
-
-const FOLDER: &str = "TEST_STORE";
-
-/// Runs this test again in `size` processes, each of which calls `body`.
-fn on_ranks(size: usize, body: impl FnOnce(&Group)) {
-    if let Some(folder) = env::var_os(FOLDER) {
-        let builder = Group::builder().timeout(Duration::from_secs(60));
-        return body(&builder.join(&FileStore::open(folder).unwrap()).unwrap());
-    }
-    let folder = tempfile::tempdir().unwrap();
-    let start = |rank: usize| {
-        let mut command = Command::new(env::current_exe().unwrap());
-        command.args(["--exact", thread::current().name().unwrap()]).env(FOLDER, folder.path());
-        command.env("RANK", rank.to_string()).env("WORLD_SIZE", size.to_string());
-        command.stdout(std::process::Stdio::piped()).spawn().unwrap()
-    };
-    for rank in Vec::from_iter((0..size).map(start)) {
-        let output = rank.wait_with_output().unwrap();
-        let text = String::from_utf8_lossy(&output.stdout);
-        assert!(output.status.success() && text.contains("running 1 test"), "{text}");
-    }
-}
 
 #[test]
 fn every_collective_gives_its_result() {
@@ -133,6 +113,17 @@ fn joining_alone_times_out_and_names_the_missing_rank() {
     let builder = Group::builder().rank(0, 2).name("pair").timeout(Duration::from_millis(200));
     let error = builder.join(&FileStore::open(folder.path()).unwrap()).unwrap_err();
     assert!(error.to_string().contains("\"pair\"") && error.to_string().contains("rank 1"));
+}
+
+#[test]
+fn two_ranks_in_one_process_are_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = FileStore::open(folder.path()).unwrap();
+    let join = |rank| Group::builder().rank(rank, 2).join(&store).unwrap_err().to_string();
+    thread::scope(|scope| {
+        let other = scope.spawn(|| join(1));
+        assert!([join(0), other.join().unwrap()].iter().all(|text| text.contains("one process")));
+    });
 }
 
 #[test]

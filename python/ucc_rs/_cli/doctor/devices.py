@@ -42,7 +42,11 @@ def device_route(backend: Any, index: int | None) -> str:
         work.wait()
     require_intact(bool(received.cpu().eq(2 - rank).all()))
     report = json.loads(backend.describe())["devices"]
-    return "; ".join(f"{peer['route']}, as {peer['reason']}" for peer in report["peers"]) if report else ""
+    return (
+        "; ".join(f"{peer['route']}, as {peer['reason']}" for peer in report["peers"])
+        if report
+        else ""
+    )
 
 
 def _try_as(rank: int, folder: Path) -> None:

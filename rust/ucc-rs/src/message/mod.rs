@@ -39,8 +39,8 @@ pub(crate) struct Messages {
     channels: Option<Channels>,
     /// Goes with the channels.
     ferry: Option<Ferry>,
-    /// Calls whose memory is not ready, and those posted after them.
-    unready: VecDeque<Transfer>,
+    /// Calls that were posted since the last poll.
+    fresh: VecDeque<Transfer>,
     matching: Matching,
     timeouts_checked: Instant,
     pub(crate) posted: u64,
@@ -55,7 +55,7 @@ impl Messages {
             ferry: Some(Ferry::new(health.clone(), host.clone())),
             channels: Some(Channels::new(health.roster.rank, hosts, host, links)),
             health,
-            unready: VecDeque::new(),
+            fresh: VecDeque::new(),
             matching: Matching::default(),
             timeouts_checked: Instant::now(),
             posted: 0,
@@ -84,7 +84,7 @@ impl Messages {
                 self.shm_meter.count(transfer.data.len());
             }
         }
-        self.unready.push_back(transfer);
+        self.fresh.push_back(transfer);
     }
 
     /// See [`Matching::stop_receiving`]. Messages that have already come are matched first.
@@ -99,19 +99,18 @@ impl Messages {
     }
 
     fn transfers(&self) -> impl Iterator<Item = &Transfer> {
-        self.unready.iter().chain(self.matching.transfers())
+        self.fresh.iter().chain(self.matching.transfers())
     }
 
     fn advance(&mut self) -> Result<Progress, Error> {
         // With no call to serve, the network is left to the background thread.
         let was_idle = self.is_idle();
-        let Self { health, channels, ferry, unready, matching, .. } = self;
+        let Self { health, channels, ferry, fresh, matching, .. } = self;
         let (channels, ferry) = match (health.failure(), channels, ferry) {
             (None, Some(channels), Some(ferry)) => (channels, ferry),
             (cause, ..) => return Err(cause.cloned().expect("only a failure takes the channels")),
         };
-        while unready.front_mut().is_some_and(|transfer| transfer.owner.is_ready()) {
-            let Some(transfer) = unready.pop_front() else { break };
+        while let Some(transfer) = fresh.pop_front() {
             match transfer.call {
                 Call::Send { peer, .. } => matching.pair(peer).unannounced.push_back(transfer),
                 _ => matching.post_receive(transfer, health),
@@ -174,11 +173,7 @@ impl Messages {
             return Err(self.health.explain(fault));
         }
         self.check_timeouts()?;
-        Ok(if self.unready.is_empty() && !awaits_device {
-            Progress::Blocked
-        } else {
-            Progress::Polling
-        })
+        Ok(if awaits_device { Progress::Polling } else { Progress::Blocked })
     }
 
     fn is_stranded(&self, transfer: &Transfer) -> bool {
@@ -214,14 +209,14 @@ impl Driver for Messages {
 
     fn is_idle(&self) -> bool {
         let Matching { receives, pairs, .. } = &self.matching;
-        self.unready.is_empty() && receives.is_empty() && pairs.values().all(Pair::is_idle)
+        self.fresh.is_empty() && receives.is_empty() && pairs.values().all(Pair::is_idle)
     }
 
     /// An eager sender does not wait for its receive. A blocking `recv` is posted just like an
     /// `irecv`, and setting the bell for that moment would often wake the background thread.
     fn can_lie(&self) -> bool {
         let Matching { receives, pairs, .. } = &self.matching;
-        self.unready.is_empty()
+        self.fresh.is_empty()
             && self.matching.landings.is_empty()
             && receives.len() <= 16
             && receives.iter().all(|receive| receive.data.len() <= pair::EAGER_LIMIT)
@@ -236,7 +231,7 @@ impl Driver for Messages {
         let cause = self.health.fail(cause);
         (self.channels, self.ferry) = (None, None);
         let matched = std::mem::take(&mut self.matching).into_transfers();
-        self.unready.drain(..).chain(matched).for_each(|t| t.fail(&self.health, cause));
+        self.fresh.drain(..).chain(matched).for_each(|t| t.fail(&self.health, cause));
     }
 
     fn pending(&self) -> Vec<Pending> {

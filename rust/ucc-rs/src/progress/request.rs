@@ -35,19 +35,13 @@ impl Completion {
 pub struct Request {
     lane: Arc<Lane>,
     completion: Arc<Completion>,
-    sequence: u64,
     /// Whether a wait has slept until its limit. Later waits then sleep without spinning first.
     is_slow: AtomicBool,
 }
 
 impl Request {
-    pub(crate) fn new(lane: Arc<Lane>, completion: Arc<Completion>, sequence: u64) -> Self {
-        Self { lane, completion, sequence, is_slow: AtomicBool::new(false) }
-    }
-
-    /// The call's number, from 1, among its team's collectives or among its messages.
-    pub fn sequence(&self) -> u64 {
-        self.sequence
+    pub(crate) fn new(lane: Arc<Lane>, completion: Arc<Completion>) -> Self {
+        Self { lane, completion, is_slow: AtomicBool::new(false) }
     }
 
     /// How the call ended, if it has.

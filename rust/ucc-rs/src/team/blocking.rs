@@ -87,7 +87,7 @@ impl Team {
         let (completion, timeout) = (Arc::<Completion>::default(), *self.timeout.lock());
         driver.adopt(name, Box::new(Waited(None)), timeout, completion.clone(), rest);
         drop(driver);
-        let outcome = finish(Request::new(lane.clone(), completion, sequence));
+        let outcome = finish(Request::new(lane.clone(), completion));
         drop(lane.lock());
         outcome.map(drop)
     }

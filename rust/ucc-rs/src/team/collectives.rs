@@ -102,17 +102,16 @@ impl Collectives {
         }
     }
 
-    /// Queues a call, or with no plan a refusal, and returns its sequence number.
+    /// Queues a call, or with no plan a refusal.
     pub(super) fn push(
         &mut self,
         name: &'static str,
         plan: Option<Box<dyn Plan>>,
         timeout: Duration,
         completion: Arc<Completion>,
-    ) -> u64 {
+    ) {
         let sequence = self.number(name);
         self.queue.push_back(Posted { name, sequence, timeout, plan, completion });
-        sequence
     }
 
     fn number(&mut self, name: &'static str) -> u64 {
@@ -177,13 +176,10 @@ impl Collectives {
         self.host.as_ref().map_or(0, |host| host.layout.fixed_bytes())
     }
 
-    /// Starts the first call's next step, unless its memory is not ready.
+    /// Starts the first call's next step.
     fn start(&mut self) -> Option<Running> {
         let roster = &self.health.roster;
         let head = self.queue.front_mut()?;
-        if head.plan.as_mut().is_some_and(|plan| !plan.is_ready()) {
-            return None;
-        }
         let mut step = head
             .plan
             .as_mut()

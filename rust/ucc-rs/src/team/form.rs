@@ -1,6 +1,7 @@
 //! Forms a team. The ranks meet twice in the store: to learn who is there, and who shares a host.
 //! A team of several hosts meets a third time, once each host has shared its memory.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -94,6 +95,7 @@ pub(super) fn form(
         rendezvous.all_gather(&(identity(spec), card))?.into_iter().unzip();
     let roster = Roster { rank: spec.rank, name: spec.name.clone().into(), members };
     let (cards, seat) = (all_or_first_error(&roster, cards)?, seat?);
+    require_a_process_each(&roster, &cards)?;
     let wish = Wish::common(&roster, &Vec::from_iter(cards.iter().map(|card| card.wish)))?;
     crowding::warn_once(&roster, cards.iter().map(|card| (&card.cores, card.room)));
 
@@ -175,6 +177,18 @@ fn all_or_first_error<T>(roster: &Roster, results: Vec<Result<T, Error>>) -> Res
     let named =
         |(rank, result): (usize, Result<T, Error>)| result.map_err(|e| e.at(roster.label(rank)));
     results.into_iter().enumerate().map(named).collect()
+}
+
+fn require_a_process_each(roster: &Roster, cards: &[Card]) -> Result<(), Error> {
+    let mut seen = HashMap::new();
+    for (rank, card) in cards.iter().enumerate() {
+        if let Some(twin) = seen.insert(card.address.id, rank) {
+            let both = roster.label_all(&[twin, rank]);
+            let message = format!("{both} are one process. Give each rank a process of its own.");
+            return Err(Error::new(ErrorKind::Invalid, message));
+        }
+    }
+    Ok(())
 }
 
 /// Tries every other rank's socket, and starts UCX only if the team cannot do without.

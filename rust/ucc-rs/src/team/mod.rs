@@ -143,7 +143,7 @@ impl Team {
         health.contacts.watch_ring().for_each(|rank| links.watch(rank));
         let (completion, timeout) = (Arc::<Completion>::default(), *self.timeout.lock());
         collectives.post(Mode::Blocking, |driver| driver.push_first(timeout, completion.clone()));
-        let request = Request::new(collectives.clone(), completion, 0);
+        let request = Request::new(collectives.clone(), completion);
         while !request.wait(Duration::from_millis(100)) {
             if store.interrupted() {
                 self.abort();
@@ -170,12 +170,11 @@ impl Team {
         let completion = Arc::<Completion>::default();
         if let Err(error) = self.admit(name) {
             completion.end(plan, Err(error));
-            return Request::new(lane.clone(), completion, 0);
+            return Request::new(lane.clone(), completion);
         }
         let timeout = timeout.unwrap_or_else(|| *self.timeout.lock());
-        let sequence =
-            lane.post(mode, |driver| driver.push(name, Some(plan), timeout, completion.clone()));
-        Request::new(lane.clone(), completion, sequence)
+        lane.post(mode, |driver| driver.push(name, Some(plan), timeout, completion.clone()));
+        Request::new(lane.clone(), completion)
     }
 
     /// Takes the place of a collective whose arguments this rank has rejected.
@@ -226,15 +225,14 @@ impl Team {
         let completion = Arc::<Completion>::default();
         if let Err(error) = self.admit(name) {
             completion.end(owner, Err(error));
-            return Request::new(lane.clone(), completion, 0);
+            return Request::new(lane.clone(), completion);
         }
         let timeout = *self.timeout.lock();
-        let sequence = lane.post(mode, |driver| {
-            let sequence = driver.posted + 1;
-            driver.push(Transfer::new(call(sequence), data, timeout, owner, completion.clone()));
-            sequence
+        lane.post(mode, |driver| {
+            let call = call(driver.posted + 1);
+            driver.push(Transfer::new(call, data, timeout, owner, completion.clone()));
         });
-        Request::new(lane.clone(), completion, sequence)
+        Request::new(lane.clone(), completion)
     }
 
     /// Whether a new call may go to its lane at all.
@@ -248,11 +246,6 @@ impl Team {
         } else {
             Ok(())
         }
-    }
-
-    /// How many collectives have been posted.
-    pub fn sequence(&self) -> u64 {
-        if self.generation.is_current() { self.core.collectives.lock().posted } else { 0 }
     }
 
     /// Changes the timeout of later calls.
