@@ -35,7 +35,7 @@ def message_from_a_late_sender(rank, size):
 
 
 def sum_whose_input_is_dropped(rank, size):
-    """Rank 1 frees its input and fills the memory again, while our stream still waits for rank 0."""
+    """Rank 1 frees its input and fills that memory, while our stream still waits for rank 0."""
     if rank == 0:
         source = device.late(filled(1, 2 * COUNT), STALL)
     else:

@@ -53,7 +53,7 @@ def _follow_later_traces() -> None:
     """PyTorch keeps metadata for one trace only, and has no hook for the start of the next."""
     from torch.autograd.profiler import profile
 
-    start = profile._start_trace
+    start: Any = profile._start_trace
 
     @functools.wraps(start)
     def start_and_annotate(*arguments: Any, **keywords: Any) -> Any:

@@ -53,7 +53,7 @@ def export_env(source: object = None) -> dict[str, str]:
 
 
 def variables_of(source: object) -> dict[str, str]:
-    variables = {}
+    variables: dict[str, str] = {}
     for name, (rank, size) in coordinates(source).items():
         _native.check_dimension_name(name)
         variables |= {f"{name.upper()}_RANK": str(rank), f"{name.upper()}_WORLD_SIZE": str(size)}

@@ -41,12 +41,8 @@ def device_route(backend: Any, index: int | None) -> str:
     for work in [backend.send([sent], 1 - rank, 0), backend.recv([received], 1 - rank, 0)]:
         work.wait()
     require_intact(bool(received.cpu().eq(2 - rank).all()))
-    report = json.loads(backend.describe())["devices"]
-    return (
-        "; ".join(f"{peer['route']}, as {peer['reason']}" for peer in report["peers"])
-        if report
-        else ""
-    )
+    report = json.loads(backend.describe())["devices"] or {"peers": []}
+    return "".join(f"{peer['route']}, as {peer['reason']}" for peer in report["peers"])
 
 
 def _try_as(rank: int, folder: Path) -> None:
