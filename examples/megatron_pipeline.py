@@ -46,7 +46,8 @@ def main() -> None:
 
     if parallel_state.is_pipeline_last_stage():
         pipeline = parallel_state.get_pipeline_model_parallel_group()
-        for route, traffic in ucc_rs.describe(pipeline)["routes"].items():
+        description = ucc_rs.describe(pipeline)
+        for route, traffic in (description["devices"] or description)["routes"].items():
             print(f"route {route}: {traffic['calls']} calls, {traffic['bytes']} bytes")
     dist.barrier()
     dist.destroy_process_group()

@@ -138,3 +138,22 @@ def test_torchs_variables_are_filled_in_where_unset(names):
 )
 def test_a_refusal_is_one_line_that_names_the_cause(words, cause, status):
     assert cause in refusal("exec", *words.split(), status=status, RANK=0, WORLD_SIZE=6)
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner", "expected"),
+    [
+        ("pp=2,dp=2,tp=2", [], {"PP": "1", "DP": "0", "TP": "1"}),
+        ("dp_shard=4,tp=2", [], {"DP_SHARD": "2", "DP": "2", "TP": "1"}),
+        ("pp=2,dp=2,tp=2", ["--mesh", "cp=8"], {"CP": "5"}),
+    ],
+)
+def test_one_exec_inside_another_leaves_one_mesh(outer, inner, expected):
+    words = [UCC_RS, "exec", "--mesh", outer, "--", UCC_RS, "exec", *inner, "--", "env"]
+    lines = run(*words, RANK=5, WORLD_SIZE=8).stdout.splitlines()
+    assert dict(line.split("_RANK=") for line in lines if "_RANK=" in line) == expected
+
+
+def test_a_batch_script_is_alone():
+    batch = {"ENVIRONMENT": "BATCH", "SLURM_PROCID": 0, "SLURM_NTASKS": 16, "SLURM_LOCALID": 0}
+    assert run(UCC_RS, "exec", "--", "printenv", "DP_WORLD_SIZE", **batch).stdout == "1\n"

@@ -13,6 +13,7 @@ from harness import device, fake_gpu
 from harness.calls import Case, check, check_usable
 from harness.errors import blames, raises_naming
 from harness.rank import meet, reach, wait_for
+from ucc_rs._loader import load_shim
 
 FOR_EVER = 600_000
 
@@ -54,13 +55,16 @@ def test_a_stream_that_waits_for_a_dead_peer_is_released(fresh, placement, opera
         tensor = ones()
         device.stall(FOR_EVER * rank)
         if operation == "all_reduce":
-            dist.all_reduce(tensor)
+            work = dist.all_reduce(tensor, async_op=True)
         else:
-            (dist.send if rank == 1 else dist.recv)(tensor, 1 - rank)
+            work = (dist.isend if rank == 1 else dist.irecv)(tensor, 1 - rank)
+        work.wait()
         meet("queued")
         if rank == 1:
             die()
         assert_the_device_works()
+        with blames(1, "void"):
+            work.wait()
         with blames(1):
             dist.all_reduce(tensor)
 
@@ -76,12 +80,15 @@ def test_a_stream_that_waits_for_a_stalled_peer_is_released(fresh, placement, en
         check_usable(group)
         tensor = ones()
         device.stall(FOR_EVER * rank)
-        dist.all_reduce(tensor, group=group)
+        work = dist.all_reduce(tensor, group=group, async_op=True)
+        work.wait()
         if rank == 1:
             return wait_for("released")
         if ending == "abort":
             group._get_backend(device.mine()).abort()
         assert_the_device_works()
+        with raises_naming(dist.DistBackendError, "void"):
+            work.wait()
         with blames(1) if ending == "timeout" else raises_naming(dist.DistBackendError, "aborted"):
             dist.all_reduce(tensor, group=group)
         reach("released")
@@ -97,12 +104,16 @@ def test_a_mismatch_is_an_error_on_every_rank(fresh, placement):
 
 
 @pytest.mark.gpus("2gpus-cuda_ipc", "2gpus-staged")
-def test_a_message_survives_its_senders_leaving(fresh, placement):
+@pytest.mark.parametrize("way", ["destroy", "exit"])
+def test_a_message_survives_its_senders_leaving(fresh, placement, way):
     @fresh(placement).run
     def _(rank, size):
-        tensor = device.late(torch.full((5000,), float(rank)), 300 * rank)
+        check(Case("send_recv"))
+        # Longer than pending calls get at exit.
+        tensor = device.late(torch.full((5000,), float(rank)), 3000 * rank)
         (dist.send if rank == 1 else dist.recv)(tensor, 1 - rank)
-        dist.destroy_process_group()
+        if rank == 1:
+            dist.destroy_process_group() if way == "destroy" else load_shim().finalize()
         assert tensor.cpu().eq(1).all()
 
 

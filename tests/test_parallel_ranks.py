@@ -182,3 +182,11 @@ def test_a_tool_that_listens_to_nvtx_or_itt_gets_the_ranks_that_exec_gave(tmp_pa
     built_with = {"NVTX": torch.version.cuda, "ITT": torch.profiler.itt.is_available()}
     expected = [f"{api} parallel_ranks: pp=1/2 dp=1/4" for api, has in built_with.items() if has]
     assert result.stdout.splitlines() == expected
+
+
+def test_a_second_export_replaces_the_first(fresh):
+    @fresh(2).run
+    def _(rank, size):
+        ranks.export_env("pp=2")
+        ranks.export_env("tp=2")
+        assert ranks.coordinates() == {"tp": (rank, 2)}

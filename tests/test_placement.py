@@ -149,7 +149,7 @@ def test_the_engine_takes_the_nearest_nic_unless_the_user_chose(two_sockets, cho
 
 def test_a_ranks_shared_memory_prefers_its_own_node(fresh):
     cpus = two_cpus()
-    nodes = [next(id_ for id_, held in topology.read().numa_nodes if cpu in held) for cpu in cpus]
+    nodes = [next(n.id for n in topology.read().numa_nodes if cpu in n.cpus) for cpu in cpus]
 
     @fresh(2, join=False).run
     def _(rank, size):

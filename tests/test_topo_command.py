@@ -84,3 +84,8 @@ def test_the_picture_does_not_overwrite_its_source(tmp_path):
     path.write_text(saved)
     assert "would overwrite" in refusal("topo", "--from", path, "--svg", path)
     assert path.read_text() == saved
+
+
+def test_a_full_disk_gets_one_line():
+    [line] = run("sh", "-c", '"$0" topo >/dev/full', UCC_RS, status=1).stderr.splitlines()
+    assert "No space left" in line

@@ -120,7 +120,7 @@ def test_a_batch_jobs_cpuset_bounds_its_plan(machines):
 @pytest.mark.parametrize("name", ["eas-tioga", "coral-lassen", "nvidiaDGX2", "24em64t-2n6c2t-pci"])
 def test_a_rank_for_each_gpu_stays_on_its_gpus_node(machines, name):
     seen = topology.read(machines[name])
-    nodes = dict(seen.numa_nodes)
+    nodes = {node.id: node.cpus for node in seen.numa_nodes}
     for share, gpu in zip(seen.plan(len(seen.gpus)), seen.gpus, strict=True):
         assert share.cpus and set(share.cpus) <= set(nodes[gpu.numa])
 
@@ -171,3 +171,10 @@ def test_names_in_a_file_stay_text_in_the_picture(machines, tmp_path):
     edited.write_text(machines["eas-tioga"].read_text().replace('"hsi3"', '"&lt;b&gt;&amp;"'))
     picture = ElementTree.fromstring(topology.read(edited).to_svg())
     assert "NIC 4: 0000:dd:00.0 (<b>&)" in picture.itertext()
+
+
+def test_a_plan_that_the_cpuset_spoils_says_so(machines):
+    plan = ["--from", machines["eas-tioga"], "--plan", 8]
+    crowded, far = topo_json(*plan, "--cpus", "1-7")["warnings"]
+    assert "7 cores for 8 ranks" in crowded and "ranks 0-3,6-7" in far
+    assert not any("plan" in warning for warning in topo_json(*plan)["warnings"])

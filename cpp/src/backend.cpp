@@ -67,8 +67,12 @@ c10::intrusive_ptr<Work> Backend::make_work(const Operation& operation, std::uni
   }
   auto call = std::make_shared<Call>(operation.name, std::move(plan),
                                      c10d::isP2POp(operation.type) ? nullptr : sequencer_);
-  return c10::make_intrusive<Work>(std::move(call), rank_, operation.type,
-                                   profiled ? operation.title : nullptr);
+  auto work = c10::make_intrusive<Work>(std::move(call), rank_, operation.type,
+                                        profiled ? operation.title : nullptr);
+  if (work->call()->plan().order() != nullptr) {
+    work->depend_on(sequencer_);
+  }
+  return work;
 }
 
 void Backend::reject(const Operation& operation, const Refusal& refusal) const {

@@ -94,6 +94,7 @@ Backend::Backend(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
 Backend::~Backend() {
   try {
     sequencer_->drain(kExitGrace);
+    team().await_device();
     close();
   } catch (const std::exception& error) {
     std::fprintf(stderr, "ucc_rs: closing a group failed: %s\n", error.what());
@@ -129,7 +130,8 @@ void Backend::abort() {
 }
 
 void Backend::finalize() {
-  const milliseconds grace = has_uncaught_exception() ? kFailedExitGrace : kExitGrace;
+  const bool has_failed = has_uncaught_exception();
+  const milliseconds grace = has_failed ? kFailedExitGrace : kExitGrace;
   const WithoutGil released;
   OpenTeams& open = open_teams();
   std::unique_lock lock(open.mutex);
@@ -142,6 +144,9 @@ void Backend::finalize() {
     sequencer->drain(std::max(left, milliseconds(0)));
   }
   for (const auto& sequencer : teams) {
+    if (!has_failed) {
+      sequencer->team().await_device();
+    }
     sequencer->team().close();
   }
   pool::stop(kCallbackGrace);

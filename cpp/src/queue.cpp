@@ -30,6 +30,21 @@ Queue::Queue(c10::Device device)
     : stream_(c10::impl::VirtualGuardImpl(device.type())
                   .getStreamFromGlobalPool(device, /*isHighPriority=*/true)) {}
 
+Queue::~Queue() {
+  for (c10::Event& mark : marks_) {
+    discard(std::move(mark));
+  }
+}
+
+void Queue::discard(c10::Event event) const noexcept {
+  try {
+    const auto guard = enter_device();
+    const c10::Event destroyed = std::move(event);
+  } catch (const std::exception&) {
+    // The runtime is shutting down, and takes its events with it.
+  }
+}
+
 at::Tensor Queue::allocate(size_t bytes, bool is_pinned) const {
   const PlainAten plain;
   const c10::StreamGuard guard(stream_);
@@ -67,6 +82,7 @@ void Queue::reduce(bridge::Span output, c10::ArrayRef<bridge::Span> inputs, brid
 
 uint64_t Queue::mark() {
   const std::lock_guard lock(mutex_);
+  const auto guard = enter_device();
   retire_marks();
   c10::Event event(device().type());
   event.record(stream_);
@@ -77,6 +93,7 @@ uint64_t Queue::mark() {
 bool Queue::has_passed(uint64_t mark) {
   const std::lock_guard lock(mutex_);
   if (mark > passed_) {
+    const auto guard = enter_device();
     retire_marks();
   }
   return mark <= passed_;

@@ -3,6 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 #include <bridge.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/util/intrusive_ptr.h>
@@ -21,9 +22,15 @@ namespace ucc_rs {
 class Queue final : public c10::intrusive_ptr_target {
  public:
   explicit Queue(c10::Device device);
+  ~Queue() override;
 
   c10::Stream stream() const { return stream_; }
   c10::Device device() const { return stream_.device(); }
+
+  // Encloses every use of an event. Without it, PyTorch 2.11 would go back to the thread's own GPU
+  // afterwards, and so make a context on GPU 0 for our threads.
+  c10::DeviceGuard enter_device() const { return c10::DeviceGuard(device()); }
+  void discard(c10::Event event) const noexcept;
 
   // Bytes that may be dropped while this stream still has work for them.
   at::Tensor allocate(size_t bytes, bool is_pinned) const;

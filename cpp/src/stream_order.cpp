@@ -24,6 +24,7 @@ bool is_capturing(const c10::impl::VirtualGuardImpl& runtime, c10::Stream stream
 
 StreamOrder::StreamOrder(QueuePtr queue, at::TensorList inputs, at::TensorList outputs)
     : queue_(std::move(queue)), ready_(queue_->device().type()), done_(queue_->device().type()) {
+  const auto guard = queue_->enter_device();
   const c10::impl::VirtualGuardImpl runtime(queue_->device().type());
   const c10::Stream current = runtime.getStream(queue_->device());
   UCC_RS_REQUIRE(!is_capturing(runtime, current, inputs.empty() ? outputs : inputs),
@@ -39,19 +40,32 @@ StreamOrder::StreamOrder(QueuePtr queue, at::TensorList inputs, at::TensorList o
   ready_.record(current);
 }
 
+StreamOrder::~StreamOrder() {
+  queue_->discard(std::move(ready_));
+  queue_->discard(std::move(done_));
+}
+
 void StreamOrder::begin() {
   if (!std::exchange(has_begun_, true)) {
+    const auto guard = queue_->enter_device();
     ready_.block(queue_->stream());
   }
 }
 
 void StreamOrder::end() {
   if (has_begun_) {
+    const auto guard = queue_->enter_device();
     done_.record(queue_->stream());
   }
 }
 
+bool StreamOrder::is_done() const {
+  const auto guard = queue_->enter_device();
+  return done_.query();
+}
+
 void StreamOrder::hold_current_stream() const {
+  const auto guard = queue_->enter_device();
   done_.block(c10::impl::VirtualGuardImpl(queue_->device().type()).getStream(queue_->device()));
 }
 

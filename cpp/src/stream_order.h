@@ -20,6 +20,7 @@ class StreamOrder {
   // Notes where the current stream is, and keeps the allocator from reusing the tensors' memory
   // before our stream is done with it. Refuses a stream that is being captured.
   StreamOrder(QueuePtr queue, at::TensorList inputs, at::TensorList outputs);
+  ~StreamOrder();
 
   const QueuePtr& queue() const { return queue_; }
   const Storages& storages() const { return storages_; }
@@ -29,7 +30,7 @@ class StreamOrder {
   void end();
 
   // These two follow end().
-  bool is_done() const { return done_.query(); }
+  bool is_done() const;
   void hold_current_stream() const;
 
  private:

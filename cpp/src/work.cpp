@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "sequencer.h"
+
 namespace ucc_rs {
 namespace {
 
@@ -29,10 +31,15 @@ bool Work::isCompleted() {
 }
 
 bool Work::isSuccess() const {
-  return !call_->failed();
+  return exception() == nullptr;
 }
 
 std::exception_ptr Work::exception() const {
+  if (group_ && !call_->failed()) {
+    if (const std::string cause(group_->team().void_cause()); !cause.empty()) {
+      return std::make_exception_ptr(C10_BUILD_ERROR(DistBackendError, cause));
+    }
+  }
   return call_->error();
 }
 
@@ -45,8 +52,8 @@ int Work::sourceRank() const {
 std::vector<at::Tensor> Work::result() {
   TORCH_CHECK(call_->ended(), "This ", call_->name(),
               " has not completed. Call wait() before result().");
-  if (call_->failed()) {
-    std::rethrow_exception(call_->error());
+  if (const auto error = exception()) {
+    std::rethrow_exception(error);
   }
   return to_vector(call_->plan().results());
 }
@@ -56,8 +63,8 @@ bool Work::wait(std::chrono::milliseconds timeout) {
   TORCH_CHECK_WITH(DistBackendError, ended, "wait() on ", call_->name(), " timed out after ",
                    timeout.count(),
                    " ms. The call is still running and the group is usable: wait for it again.");
-  if (call_->failed()) {
-    std::rethrow_exception(call_->error());
+  if (const auto error = exception()) {
+    std::rethrow_exception(error);
   }
   return true;
 }

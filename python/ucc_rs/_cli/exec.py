@@ -12,7 +12,7 @@ import sys
 from contextlib import suppress
 
 from .. import _native
-from ..ranks._sources import variables_of
+from ..ranks._sources import has_mesh_for, variables_of, variables_of_dimensions_set
 from .errors import CommandError
 
 # What a shell exits with.
@@ -26,9 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--mesh",
-        default="dp=-1",
         help="sizes as in pp=2,dp=-1,tp=2: the last varies fastest, and -1 takes what is left "
-        "(default: %(default)s)",
+        "(default: that of an outer exec, or else dp=-1)",
     )
     parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
@@ -38,13 +37,19 @@ def run(arguments: argparse.Namespace) -> None:
     if not words or not words[0]:
         raise CommandError("name the command to run, as in `ucc-rs exec -- python train.py`")
     try:
-        added = _native.launch()[2] | variables_of(arguments.mesh)
+        _, world_size, added = _native.launch()
+        stale = []
+        if arguments.mesh is not None or not has_mesh_for(world_size):
+            stale = variables_of_dimensions_set()
+            added |= variables_of("dp=-1" if arguments.mesh is None else arguments.mesh)
         if arguments.bind:
             _bind()
     except ValueError as error:
         raise CommandError(str(error)) from error
 
     environment = _inherited_environment()
+    for name in stale:
+        environment.pop(name.encode(), None)
     environment.update({name.encode(): value.encode() for name, value in added.items()})
     # Python ignores these two, and a program inherits that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):

@@ -44,8 +44,11 @@ def run(arguments: argparse.Namespace) -> None:
     # End quietly when the reader, such as `head`, has had enough.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     # One write for each, so that ranks on one terminal do not mix their lines.
-    sys.stdout.buffer.write(f"{text}\n".encode())
-    sys.stdout.flush()
+    try:
+        with open(sys.stdout.fileno(), "wb", closefd=False) as output:
+            output.write(f"{text}\n".encode())
+    except OSError as error:
+        raise CommandError(f"cannot write the output: {error.strerror}") from error
     if not arguments.json:
         for warning in view.warnings():
             sys.stderr.write(f"ucc-rs topo: warning for PID {pid}: {warning}\n")

@@ -1,5 +1,6 @@
 """Reads parallel ranks from the frameworks, and turns them into variables."""
 
+import math
 import os
 import sys
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ _MEGATRON_DIMENSIONS = {
     "tp": "tensor_model_parallel",
     "ep": "expert_model_parallel",
 }
+_PARTS_OF_DP = ("dp_replicate", "dp_shard")
 # In the order of the mesh that accelerate builds.
 _ACCELERATE_DIMENSIONS = ("dp_replicate", "dp_shard", "cp", "sp", "tp")
 
@@ -36,18 +38,20 @@ def coordinates(source: object = None) -> dict[str, Coordinate]:
         TypeError: if it is none of the kinds that the module lists.
     """
     found = _read(source)
-    if "dp" not in found and found.keys() & {"dp_replicate", "dp_shard"}:
-        outer, inner = (found.get(name, Coordinate(0, 1)) for name in ("dp_replicate", "dp_shard"))
+    if "dp" not in found and found.keys() & _PARTS_OF_DP:
+        outer, inner = (found.get(name, Coordinate(0, 1)) for name in _PARTS_OF_DP)
         found["dp"] = Coordinate(outer.rank * inner.size + inner.rank, outer.size * inner.size)
     return found
 
 
 def export_env(source: object = None) -> dict[str, str]:
-    """Set `DP_RANK`, `DP_WORLD_SIZE` and the like in this process, and return them.
+    """Set `DP_RANK`, `DP_WORLD_SIZE` and the like in place of any earlier ones, and return them.
 
     A profiler that started the process has already read its variables: use `ucc-rs exec` for that.
     """
     variables = variables_of(source)
+    for name in variables_of_dimensions_set():
+        os.environ.pop(name, None)
     os.environ.update(variables)
     return variables
 
@@ -58,6 +62,20 @@ def variables_of(source: object) -> dict[str, str]:
         _native.check_dimension_name(name)
         variables |= {f"{name.upper()}_RANK": str(rank), f"{name.upper()}_WORLD_SIZE": str(size)}
     return variables
+
+
+def variables_of_dimensions_set() -> list[str]:
+    """Those that name a dimension now, which would go stale beside another mesh's."""
+    names = _from_environment()
+    return [f"{name.upper()}_{end}" for name in names for end in ("RANK", "WORLD_SIZE")]
+
+
+def has_mesh_for(world_size: int) -> bool:
+    """Whether the variables describe a job of this size."""
+    sizes = {name: size for name, (_, size) in _from_environment().items()}
+    if sizes.keys() & _PARTS_OF_DP:
+        sizes.pop("dp", None)
+    return bool(sizes) and math.prod(sizes.values()) == world_size
 
 
 def _read(source: Any) -> dict[str, Coordinate]:

@@ -5,13 +5,14 @@ It works with any backend, and only `check` imports PyTorch. Only `bind` changes
 
 from ._bind import bind
 from ._check import Finding, Placement, Report, check
-from ._machine import Gpu, Nic, NumaNode, Share, Topology, read, suggested_device
+from ._machine import Gpu, Nic, NumaNode, Package, Share, Topology, read, suggested_device
 
 __all__ = [
     "Finding",
     "Gpu",
     "Nic",
     "NumaNode",
+    "Package",
     "Placement",
     "Report",
     "Share",

@@ -11,9 +11,15 @@ from .._native import View
 _TOO_LARGE = 2**31
 
 
+class Package(NamedTuple):
+    id: int
+    cpus: list[int]
+
+
 class NumaNode(NamedTuple):
     id: int
     cpus: list[int]
+    distances: dict[int, int]
 
 
 class _Device:
@@ -21,6 +27,7 @@ class _Device:
         self.index: int = facts["index"]
         self.pci: str = facts["pci"]
         self.numa: int | None = facts["numa"]
+        self.model: str | None = facts["model"]
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and vars(other) == vars(self)
@@ -68,7 +75,13 @@ class Topology:
         self.cpus: list[int] = facts["cpus"]
         self.cores: list[list[int]] = facts["cores"]
         self.l3_regions: list[list[int]] = facts["l3_regions"]
-        self.numa_nodes = [NumaNode(node["id"], node["cpus"]) for node in facts["numa_nodes"]]
+        self.packages = [Package(**package) for package in facts["packages"]]
+        self.numa_nodes = [
+            NumaNode(node["id"], node["cpus"], {int(to): far for to, far in node["distances"].items()})
+            for node in facts["numa_nodes"]
+        ]
+        self.memory_nodes: list[int] = facts["memory_nodes"]
+        self.variables: dict[str, str] = facts["variables"]
         self.gpus = [Gpu(gpu) for gpu in facts["gpus"]]
         self.nics = [Nic(nic) for nic in facts["nics"]]
         self.cpuset: list[int] = facts["cpuset"]

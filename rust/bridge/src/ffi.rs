@@ -152,6 +152,8 @@ mod bridge {
         fn failure(&self) -> Result<Failure>;
         fn abort(&self) -> Result<()>;
         fn drain(&self, limit_ms: i64) -> Result<bool>;
+        fn await_device(&self) -> Result<()>;
+        fn void_cause(&self) -> String;
         fn close(&self) -> Result<()>;
     }
 

@@ -145,6 +145,15 @@ impl Team {
         contain(|| self.team.drain(millis(limit_ms)))
     }
 
+    pub fn await_device(&self) -> Result<(), String> {
+        contain(|| self.team.await_device())
+    }
+
+    /// Empty unless work on a device was cut short.
+    pub fn void_cause(&self) -> String {
+        self.team.void_cause().map(Error::to_string).unwrap_or_default()
+    }
+
     pub fn close(&self) -> Result<(), String> {
         contain(|| self.team.close())
     }

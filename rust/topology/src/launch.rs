@@ -43,8 +43,13 @@ pub struct Launch {
 impl Launch {
     /// Reads the launcher's variables. An empty one counts as unset.
     pub fn read(variables: &Variables) -> Result<Self, Error> {
-        let text =
-            |name: &str| variables.get(name).map(|text| text.trim()).filter(|t| !t.is_empty());
+        // A batch script has a rank and a task count, and is no task itself.
+        let is_batch_script = variables.get("ENVIRONMENT").is_some_and(|kind| kind == "BATCH")
+            && !variables.contains_key("SLURM_STEP_NUM_TASKS");
+        let text = |name: &str| {
+            let text = variables.get(name).filter(|_| !(is_batch_script && name.starts_with("SLURM_")));
+            text.map(|text| text.trim()).filter(|text| !text.is_empty())
+        };
         let number = |name: &str| {
             let bad = |text| Error::new(format!("{name} must be a whole number, not {text}"));
             text(name).map(|text| text.parse().map_err(|_| bad(quoted(text)))).transpose()

@@ -72,6 +72,28 @@ impl Machine {
         near.count() * 2 <= cpus.len()
     }
 
+    /// Where the cpuset has forced a poor plan, and the cure.
+    pub(crate) fn flaws(&self, plan: &[Share]) -> Vec<String> {
+        let (regions, mut flaws) = (self.regions(), Vec::new());
+        let cores = self.cores_of(&CpuSet::union_of(plan.iter().map(|share| &share.cpus))).len();
+        if cores < plan.len() {
+            let ranks = plan.len();
+            flaws.push(format!("the plan has {cores} cores for {ranks} ranks. Ask for more (srun -c)"));
+        }
+        let is_far = |share: &&Share| {
+            share.gpu.is_some_and(|gpu| self.is_far(&share.cpus, gpu, &regions[gpu]))
+        };
+        let far = CpuSet::from_iter(plan.iter().filter(is_far).map(|share| share.rank as u32));
+        if !far.is_empty() {
+            flaws.push(format!(
+                "the plan has no cores beside the GPU of local {}. Ask for those cores too, or \
+                 for other GPUs",
+                far.named("rank")
+            ));
+        }
+        flaws
+    }
+
     /// Divides `pool` among `ranks` ranks. Rank i is taken to use `gpus[i % gpus.len()]`, because
     /// that is what scripts do with their local rank.
     pub(crate) fn plan(

@@ -65,7 +65,7 @@ impl View {
     /// What is wrong with this process's place, each with its cure.
     pub fn warnings(&self) -> Vec<String> {
         let (regions, Visible { gpus, doubt }) = (self.machine.regions(), self.visible());
-        let mut warnings = Vec::from_iter(doubt);
+        let mut warnings = Vec::from_iter(doubt.into_iter().chain(self.machine.flaws(&self.plan)));
         let Some(gpu) = self.suggested_gpu() else { return warnings };
         let touches = |gpu: &usize| !regions[*gpu].all.is_disjoint(&self.affinity);
         let touched = CpuSet::from_iter(gpus.into_iter().filter(touches).map(|gpu| gpu as u32));

@@ -11,6 +11,8 @@ from .trace import Lookup, Product
 
 def make_kernel(kernel: Product | Lookup, device: torch.device) -> Callable[[], None]:
     once = _product(kernel, device) if isinstance(kernel, Product) else _lookup(kernel, device)
+    # A first run loads libraries, which no backend should be charged for.
+    once()
 
     def repeat() -> None:
         for _ in range(kernel.count):

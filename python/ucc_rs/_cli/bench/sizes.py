@@ -4,12 +4,12 @@ import argparse
 import re
 from fractions import Fraction
 
-_UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
+_UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
 
 
 def parse_size(text: str) -> int:
     """As in PARAM and nccl-tests, every unit is a power of 1024."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmg])i?)?b?", text.strip().lower())
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])i?)?b?", text.strip().lower())
     size = int(Fraction(match[1]) * _UNITS[match[2] or ""]) if match else 0
     if size < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 8, 64k, 1M or 1MiB")

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use super::Place;
 use super::ipc::Ledger;
-use crate::DeviceRoute;
+use crate::{DeviceRoute, Error};
 
 /// A route that device memory takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -58,6 +58,8 @@ pub(crate) struct Devices {
     pub(crate) setting: DeviceRoute,
     /// How long a stream may wait for a peer's.
     pub(crate) timeout: Mutex<Duration>,
+    /// Set before any stream is let go without its data.
+    pub(crate) void_cause: OnceLock<Error>,
     /// `None` until the first call on a device.
     report: Mutex<Option<DeviceReport>>,
     /// By [`Place`].
@@ -110,6 +112,13 @@ impl Devices {
         let [device_memory, pinned_memory] = self.allocated.each_ref().map(|n| n.load(Relaxed));
         let report = self.report.lock().clone()?;
         Some(DeviceReport { device_memory, pinned_memory, ..report })
+    }
+
+    /// Calls whose work was queued have ended, so their callers may never ask again.
+    pub(super) fn void_results(&self, cause: &Error) {
+        if self.void_cause.set(cause.at("GPU work is cut short, and its results are void")).is_ok() {
+            self.void_cause.get().inspect(|cause| log::error!("{cause}"));
+        }
     }
 
     pub(super) fn watch(&self, ledger: &Arc<Ledger>) {

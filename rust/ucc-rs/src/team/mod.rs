@@ -282,9 +282,7 @@ impl Team {
         if !self.is_draining.swap(true, Relaxed) {
             self.core.messages.post(Mode::Background, Messages::stop_receiving);
         }
-        let health = &self.core.health;
-        let is_flushed = || health.failure().is_some() || health.devices.is_flushed();
-        while !(self.core.lanes().iter().all(|lane| lane.lock().is_idle()) && is_flushed()) {
+        while !(self.core.lanes().iter().all(|lane| lane.lock().is_idle()) && self.is_flushed()) {
             let waited = start.elapsed();
             if waited >= limit {
                 return false;
@@ -292,6 +290,23 @@ impl Team {
             std::thread::sleep((waited / 4).max(Duration::from_micros(100)).min(limit - waited));
         }
         true
+    }
+
+    /// Waits, up to the timeout, for the device to do what peers need of calls that have ended.
+    pub fn await_device(&self) {
+        let (start, limit) = (Instant::now(), *self.timeout.lock());
+        while self.generation.is_current() && !self.is_flushed() && start.elapsed() < limit {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+
+    fn is_flushed(&self) -> bool {
+        self.core.health.failure().is_some() || self.core.health.devices.is_flushed()
+    }
+
+    /// Why calls on a device may have no result although they ended well, if that is so.
+    pub fn void_cause(&self) -> Option<&Error> {
+        self.core.health.devices.void_cause.get()
     }
 
     /// Leaves the team and frees its resources. Calls that are still pending fail.

@@ -135,13 +135,18 @@ fn keep(health: &Weak<Health>, holdings: &Holdings) {
     let mut watches = Vec::from_iter(holdings.ledger.peers().map(Watch::new));
     while !holdings.is_drained() {
         // Closing counts as a failure too, and a rank closes only when nothing waits.
-        match health.upgrade().filter(|health| health.failure().is_none()) {
-            Some(health) => {
-                if let Some(cause) = watches.iter_mut().find_map(|w| w.fault(&health, holdings)) {
-                    // Calls whose work was queued have ended, and cannot raise this any more.
-                    log::error!("GPU work is cut short, and its results are void: {cause}");
+        match health.upgrade().as_deref().map(|health| (health, health.failure())) {
+            Some((health, None)) => {
+                if let Some(cause) = watches.iter_mut().find_map(|w| w.fault(health, holdings)) {
+                    health.devices.void_results(&cause);
                     health.fail(cause);
                     continue;
+                }
+            }
+            Some((health, Some(cause))) => {
+                if holdings.ledger.peers().any(|peer| holdings.ledger.debts(peer).next().is_some()) {
+                    health.devices.void_results(cause);
+                    holdings.release_streams();
                 }
             }
             None => holdings.release_streams(),
