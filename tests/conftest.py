@@ -24,7 +24,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--backend", default="ucc_rs", help="run on another backend, to check a test itself"
     )
-    parser.addoption("--few-placements", action="store_true", help="ignore the mark every_cluster")
+    parser.addoption("--few-placements", action="store_true", help="at most three for each test")
     parser.addoption("--cuda", action="store_true", help="only the tests on GPUs, on real ones")
 
 
@@ -51,8 +51,7 @@ def pytest_generate_tests(metafunc):
     if "world" not in metafunc.fixturenames:
         return
     placements = PLACEMENTS
-    wants_all = metafunc.definition.get_closest_marker("every_cluster")
-    if not wants_all or metafunc.config.getoption("few_placements"):
+    if not metafunc.definition.get_closest_marker("every_cluster"):
         placements = [each for each in placements if each.is_one_host or each.name in FEW_CLUSTERS]
     if on_gpus:
         placements = _device_placements(metafunc.config, on_gpus.args)
@@ -60,8 +59,13 @@ def pytest_generate_tests(metafunc):
         placements = [placement for placement in placements if placement.size in sizes.args]
     if metafunc.definition.get_closest_marker("one_host"):
         placements = [placement for placement in placements if placement.is_one_host]
+    on_devices = []
     if metafunc.definition.get_closest_marker("every_device"):
-        placements = placements + _device_placements(metafunc.config)
+        on_devices = _device_placements(metafunc.config)
+    if metafunc.config.getoption("few_placements"):
+        several = [each for each in placements if each.size > 1] or placements
+        placements, on_devices = several[:1] + several[1:][-1:], on_devices[:1]
+    placements = placements + on_devices
     metafunc.parametrize("world", placements, indirect=True, ids=lambda placement: placement.name)
 
 

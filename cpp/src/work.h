@@ -20,7 +20,8 @@ class Work final : public c10d::Work {
 
   const std::shared_ptr<Call>& call() const { return call_; }
   void set_number(uint64_t number) { number_ = number; }
-  // A call on an accelerator ends before its work has run, and a fault in `group` can still void it.
+  // A call on an accelerator ends before its work has run, and a fault in `group` can still void
+  // it.
   void depend_on(std::shared_ptr<Sequencer> group) { group_ = std::move(group); }
 
   bool isCompleted() override;

@@ -77,7 +77,9 @@ class Topology:
         self.l3_regions: list[list[int]] = facts["l3_regions"]
         self.packages = [Package(**package) for package in facts["packages"]]
         self.numa_nodes = [
-            NumaNode(node["id"], node["cpus"], {int(to): far for to, far in node["distances"].items()})
+            NumaNode(
+                node["id"], node["cpus"], {int(to): far for to, far in node["distances"].items()}
+            )
             for node in facts["numa_nodes"]
         ]
         self.memory_nodes: list[int] = facts["memory_nodes"]

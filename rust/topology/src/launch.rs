@@ -47,7 +47,8 @@ impl Launch {
         let is_batch_script = variables.get("ENVIRONMENT").is_some_and(|kind| kind == "BATCH")
             && !variables.contains_key("SLURM_STEP_NUM_TASKS");
         let text = |name: &str| {
-            let text = variables.get(name).filter(|_| !(is_batch_script && name.starts_with("SLURM_")));
+            let text =
+                variables.get(name).filter(|_| !(is_batch_script && name.starts_with("SLURM_")));
             text.map(|text| text.trim()).filter(|text| !text.is_empty())
         };
         let number = |name: &str| {

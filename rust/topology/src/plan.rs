@@ -78,7 +78,9 @@ impl Machine {
         let cores = self.cores_of(&CpuSet::union_of(plan.iter().map(|share| &share.cpus))).len();
         if cores < plan.len() {
             let ranks = plan.len();
-            flaws.push(format!("the plan has {cores} cores for {ranks} ranks. Ask for more (srun -c)"));
+            flaws.push(format!(
+                "the plan has {cores} cores for {ranks} ranks. Ask for more (srun -c)"
+            ));
         }
         let is_far = |share: &&Share| {
             share.gpu.is_some_and(|gpu| self.is_far(&share.cpus, gpu, &regions[gpu]))

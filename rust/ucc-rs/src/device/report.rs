@@ -116,7 +116,8 @@ impl Devices {
 
     /// Calls whose work was queued have ended, so their callers may never ask again.
     pub(super) fn void_results(&self, cause: &Error) {
-        if self.void_cause.set(cause.at("GPU work is cut short, and its results are void")).is_ok() {
+        if self.void_cause.set(cause.at("GPU work is cut short, and its results are void")).is_ok()
+        {
             self.void_cause.get().inspect(|cause| log::error!("{cause}"));
         }
     }

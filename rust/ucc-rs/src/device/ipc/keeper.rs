@@ -144,7 +144,8 @@ fn keep(health: &Weak<Health>, holdings: &Holdings) {
                 }
             }
             Some((health, Some(cause))) => {
-                if holdings.ledger.peers().any(|peer| holdings.ledger.debts(peer).next().is_some()) {
+                if holdings.ledger.peers().any(|peer| holdings.ledger.debts(peer).next().is_some())
+                {
                     health.devices.void_results(cause);
                     holdings.release_streams();
                 }
