@@ -1,7 +1,9 @@
 """`ucc-rs bench` and `ucc-rs param` under srun and mpirun, as far as their variables go."""
 
+import os
 import socket
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -59,10 +61,9 @@ def two_ranks(launcher):
 
 
 @pytest.fixture
-def read(monkeypatch):
+def read():
     def read(variables):
-        with monkeypatch.context() as patches:
-            patches.setattr("os.environ", variables)
+        with mock.patch.dict(os.environ, variables, clear=True):
             return read_launcher()
 
     return read

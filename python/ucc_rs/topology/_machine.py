@@ -22,6 +22,10 @@ class NumaNode(NamedTuple):
     distances: dict[int, int]
 
 
+def _numa_node(id: int, cpus: list[int], distances: dict[str, int]) -> NumaNode:
+    return NumaNode(id, cpus, {int(node): distance for node, distance in distances.items()})
+
+
 class _Device:
     def __init__(self, facts: dict[str, Any]) -> None:
         self.index: int = facts["index"]
@@ -76,12 +80,7 @@ class Topology:
         self.cores: list[list[int]] = facts["cores"]
         self.l3_regions: list[list[int]] = facts["l3_regions"]
         self.packages = [Package(**package) for package in facts["packages"]]
-        self.numa_nodes = [
-            NumaNode(
-                node["id"], node["cpus"], {int(to): far for to, far in node["distances"].items()}
-            )
-            for node in facts["numa_nodes"]
-        ]
+        self.numa_nodes = [_numa_node(**node) for node in facts["numa_nodes"]]
         self.memory_nodes: list[int] = facts["memory_nodes"]
         self.variables: dict[str, str] = facts["variables"]
         self.gpus = [Gpu(gpu) for gpu in facts["gpus"]]
