@@ -9,6 +9,7 @@ endif()
 project(ucc_rs_shim LANGUAGES CXX)
 
 set(TORCH_ROOT "" CACHE PATH "The folder that holds torch/__init__.py")
+set(TORCH_INCLUDE "" CACHE PATH "The folder that holds ATen, c10 and torch")
 set(PYTHON_INCLUDE "" CACHE PATH "The folder that holds Python.h")
 set(BRIDGE_DIR "" CACHE PATH "The folder that holds the generated bridge.h and bridge.cc")
 set(NATIVE_LIBRARY "" CACHE FILEPATH "The path of _native.abi3.so")
@@ -19,7 +20,8 @@ function(require variable path)
     message(FATAL_ERROR "'${path}' does not exist. Check -D${variable}.")
   endif()
 endfunction()
-require(TORCH_ROOT "${TORCH_ROOT}/include/torch/csrc/distributed/c10d/Backend.hpp")
+require(TORCH_ROOT "${TORCH_ROOT}/lib/libtorch_python.so")
+require(TORCH_INCLUDE "${TORCH_INCLUDE}/torch/csrc/distributed/c10d/Backend.hpp")
 require(PYTHON_INCLUDE "${PYTHON_INCLUDE}/Python.h")
 require(BRIDGE_DIR "${BRIDGE_DIR}/bridge.cc")
 require(NATIVE_LIBRARY "${NATIVE_LIBRARY}")
@@ -70,7 +72,7 @@ set_target_properties(
              CXX_VISIBILITY_PRESET hidden
              VISIBILITY_INLINES_HIDDEN ON
              POSITION_INDEPENDENT_CODE ON)
-target_include_directories(_shim SYSTEM PRIVATE "${TORCH_ROOT}/include" "${PYTHON_INCLUDE}"
+target_include_directories(_shim SYSTEM PRIVATE "${TORCH_INCLUDE}" "${PYTHON_INCLUDE}"
                                                 "${BRIDGE_DIR}")
 target_compile_definitions(_shim PRIVATE NDEBUG)
 # -O1 keeps the first start short. The loops that matter are in Rust.

@@ -100,3 +100,30 @@ def test_the_demo_runs_after_a_build_from(new_user, source):
     user.install(built("*.tar.gz") if source == "sdist" else f"git+{ROOT.absolute().as_uri()}")
     output = user.run("demo")
     assert COMPILING in output and "gloo / ucc_rs" in output
+
+
+def with_conda_forges_torch(folder, torch):
+    prefix = folder / "conda"
+    create = ["micromamba", "create", "--yes", "--quiet", "--prefix", prefix, "--override-channels"]
+    packages = ["python=3.12", torch, "pip", "numpy", "tqdm", "cmake", "ninja"]
+    subprocess.run([*create, "--channel", "conda-forge", *packages], check=True)
+    python = prefix / "bin" / "python"
+    subprocess.run([python, "-m", "pip", "install", "--no-deps", built("*.whl")], check=True)
+    variables = {"HOME": str(folder), "PATH": f"{prefix / 'bin'}:{os.defpath}"}
+    return lambda *words: subprocess.run(
+        [python, *words], cwd=folder, env=variables, capture_output=True, text=True
+    )
+
+
+def test_the_demo_runs_on_conda_forges_cpu_build(tmp_path):
+    result = with_conda_forges_torch(tmp_path, "pytorch-cpu")("-m", "ucc_rs", "demo")
+    assert result.returncode == 0, result.stderr
+
+
+def test_an_old_pytorch_is_named_and_its_other_backends_work(tmp_path):
+    python = with_conda_forges_torch(tmp_path, "pytorch-cpu=2.5")
+    assert "needs PyTorch 2.11" in python("-m", "ucc_rs", "demo").stderr
+    join = "import ucc_rs, torch.distributed as d; d.init_process_group"
+    alone = "store=d.HashStore(), rank=0, world_size=1"
+    assert "needs PyTorch 2.11" in python("-c", f"{join}('ucc_rs', {alone})").stderr
+    assert python("-c", f"{join}('gloo', {alone})").returncode == 0

@@ -261,6 +261,14 @@ def test_nothing_is_loaded_that_others_can_write_to(target, mode, warm_cache):
     assert str(path) in str(refusal.value)
 
 
+def test_nothing_is_loaded_from_a_folder_that_others_can_replace(warm_cache):
+    warm_cache.parent.chmod(0o777)
+    with pytest.raises(ShimError, match="any user can replace it"):
+        cache.ensure_built()
+    warm_cache.parent.chmod(0o1777)
+    assert cache.ensure_built().parent == warm_cache
+
+
 def test_nothing_is_loaded_from_another_users_folder(warm_cache, monkeypatch):
     if os.geteuid() == 0:
         os.chown(warm_cache, 54321, -1)

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from ._torch_version import is_too_old
+
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import _DistributedBackendOptions
 
@@ -23,6 +25,10 @@ def register_as(name: str, create: Callable[..., "Backend"]) -> None:
     import torch
     import torch.distributed as dist
 
+    if is_too_old(torch.__version__):
+        # Making a group then says so, and a job on another backend is left alone.
+        dist.Backend.register_backend(name, create, extended_api=True)
+        return
     devices = ["cpu", "cuda"]
     accelerator = torch.accelerator.current_accelerator()
     if accelerator is not None and accelerator.type not in devices:

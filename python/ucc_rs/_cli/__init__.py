@@ -11,6 +11,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from .._torch_version import REQUIREMENT, is_too_old
 from .errors import CommandError
 
 _SUBCOMMANDS = {
@@ -27,6 +28,15 @@ _SUBCOMMANDS = {
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message}\n")
+
+
+def _require_recent_torch() -> None:
+    """Before the imports that an old one would fail."""
+    from importlib.metadata import distributions
+
+    found = next(iter(distributions(name="torch")), None)
+    if found is not None and is_too_old(found.version):
+        raise CommandError(f"ucc_rs cannot use PyTorch {found.version}: {REQUIREMENT}")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -49,6 +59,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.print_help()
         return 2
     try:
+        if arguments.command not in ("exec", "topo"):
+            _require_recent_torch()
         arguments.run(arguments)
     except CommandError as error:
         print(f"ucc-rs {arguments.command}: error: {error}", file=sys.stderr)

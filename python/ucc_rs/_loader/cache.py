@@ -60,11 +60,17 @@ def _open_folder() -> Path:
         except RuntimeError as error:
             raise ShimError(f"this user has no home folder: {_CHOOSE_ANOTHER}.") from error
     else:
-        folder = Path(chosen)
+        folder = Path(os.path.expanduser(chosen))  # noqa: PTH111 (Path's raises with no home)
     # Readable by all, so that a cache filled in a container image serves whoever runs the image.
     folder.mkdir(mode=0o755, parents=True, exist_ok=True)
     folder = folder.resolve()
     _require_private(folder)
+    for above in folder.parents:
+        if above.stat().st_mode & (stat.S_IWOTH | stat.S_ISVTX) == stat.S_IWOTH:
+            raise ShimError(
+                f"ucc_rs will not load code from {folder}, since any user can replace it in "
+                f"{above}: run `chmod +t` on that, or {_CHOOSE_ANOTHER}."
+            )
     return folder
 
 
@@ -105,7 +111,7 @@ def _remove_abandoned_builds(library: Path) -> None:
 def _build(library: Path, workspace: Path | None) -> None:
     print(
         f"ucc_rs: compiling the shim for PyTorch {torch.__version__}. "
-        "This happens once and can take a few minutes.",
+        "This happens once and takes about a minute.",
         file=sys.stderr,
         flush=True,
     )

@@ -11,10 +11,10 @@ from pathlib import Path
 import torch
 
 from .. import _native
+from .._torch_version import REQUIREMENT, is_too_old
 from .errors import ShimError
 
 _SOURCES = Path(__file__).parent.parent / "_cpp"
-_OLDEST_TORCH = (2, 11)
 # Each job parses PyTorch's headers, which takes over 1 GiB.
 _MOST_JOBS = 4
 
@@ -36,13 +36,15 @@ def compile_shim(
 ) -> Path:
     """Build in `workspace`, reusing what an earlier build left there, and return the library."""
     source, build = workspace.absolute() / "source", workspace.absolute() / "build"
-    torch_root, python_include = _torch_root(), python_include or _python_include()
+    torch_root = Path(torch.__file__).parent
+    torch_include, python_include = _torch_include(torch_root), python_include or _python_include()
     environment = {**os.environ, "CXX": _compiler()}
     cmake = _tool("cmake", "CMAKE_BIN_DIR")
     configure = [
         *(cmake, "-S", str(source), "-B", str(build), "-G", "Ninja"),
         f"-DCMAKE_MAKE_PROGRAM={_tool('ninja', 'BIN_DIR')}",
         f"-DTORCH_ROOT={torch_root}",
+        f"-DTORCH_INCLUDE={torch_include}",
         f"-DPYTHON_INCLUDE={python_include}",
         f"-DBRIDGE_DIR={source / 'generated'}",
         f"-DNATIVE_LIBRARY={_native.__file__}",
@@ -79,16 +81,17 @@ def _cannot_build(reason: str) -> ShimError:
     return ShimError(f"cannot build the ucc_rs shim for PyTorch {torch.__version__}: {reason}")
 
 
-def _torch_root() -> Path:
-    if tuple(int(part) for part in torch.__version__.split(".")[:2]) < _OLDEST_TORCH:
-        raise _cannot_build("it needs PyTorch {}.{} or newer.".format(*_OLDEST_TORCH))
-    root = Path(torch.__file__).parent
-    if not (root / "include/torch/csrc/distributed/c10d/Backend.hpp").is_file():
-        raise _cannot_build(
-            f"PyTorch's C++ headers are missing from {root / 'include'}. "
-            "Install a PyTorch package that has them."
-        )
-    return root
+def _torch_include(root: Path) -> Path:
+    if is_too_old(torch.__version__):
+        raise _cannot_build(REQUIREMENT)
+    # conda-forge moves them to the prefix, above lib/python3.x/site-packages.
+    for folder in (root, *root.parents[3:4]):
+        if (folder / "include/torch/csrc/distributed/c10d/Backend.hpp").is_file():
+            return folder / "include"
+    raise _cannot_build(
+        f"PyTorch's C++ headers are missing from {root / 'include'}. "
+        "Install a PyTorch package that has them."
+    )
 
 
 def _python_include() -> Path:

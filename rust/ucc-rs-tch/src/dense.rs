@@ -39,11 +39,24 @@ impl Dense {
             return Err(TchError::Kind(format!("{kind:?}. Convert it to integers or floats.")));
         }
         let dense = tensor.f_detach()?.f_to_device(Device::Cpu)?.f_resolve_neg()?.f_contiguous()?;
-        // Only memory that came from outside PyTorch can be misaligned.
-        if dense.data_ptr().addr().is_multiple_of(kind.elt_size_in_bytes()) {
+        // Autograd's zeros have no memory, and memory from outside PyTorch can be misaligned.
+        let address = dense.data_ptr().addr();
+        if address != 0 && address.is_multiple_of(kind.elt_size_in_bytes()) {
             return Ok(Self(dense));
         }
-        Ok(Self(dense.f_to_device_(Device::Cpu, kind, false, true)?))
+        let mut copy = Tensor::f_zeros(dense.size(), (kind, Device::Cpu))?;
+        copy.f_copy_(&dense)?;
+        Ok(Self(copy))
+    }
+
+    /// For a tensor that the call writes.
+    pub(crate) fn of_output(tensor: &Tensor) -> Result<Self, TchError> {
+        let dense = Self::of(tensor)?;
+        let repeats = |(size, stride): (i64, i64)| size > 1 && stride == 0;
+        if dense.0.numel() > 0 && tensor.size().into_iter().zip(tensor.stride()).any(repeats) {
+            return Err(TchError::Shape("it is an expanded view. Pass a copy.".into()));
+        }
+        Ok(dense)
     }
 
     pub(crate) fn kind(&self) -> Kind {

@@ -40,21 +40,21 @@ impl TensorGroup {
 
     /// Replaces every rank's `tensor` with the reduction of all.
     pub fn all_reduce(&self, tensor: &mut Tensor, op: ReduceOp) -> Result<(), Error> {
-        let mut data = self.check("all_reduce", Dense::of(tensor))?;
+        let mut data = self.check("all_reduce", Dense::of_output(tensor))?;
         with_element!(data, T => self.0.all_reduce(data.values_mut::<T>(), op))?;
         data.store(tensor)
     }
 
     /// Replaces the `tensor` of rank `root` with the reduction of all.
     pub fn reduce(&self, tensor: &mut Tensor, op: ReduceOp, root: usize) -> Result<(), Error> {
-        let mut data = self.check("reduce", Dense::of(tensor))?;
+        let mut data = self.check("reduce", Dense::of_output(tensor))?;
         with_element!(data, T => self.0.reduce(data.values_mut::<T>(), op, root))?;
         data.store(tensor)
     }
 
     /// Copies the `tensor` of rank `root` into every other rank's.
     pub fn broadcast(&self, tensor: &mut Tensor, root: usize) -> Result<(), Error> {
-        let mut data = self.check("broadcast", Dense::of(tensor))?;
+        let mut data = self.check("broadcast", Dense::of_output(tensor))?;
         with_element!(data, T => self.0.broadcast(data.values_mut::<T>(), root))?;
         data.store(tensor)
     }
@@ -110,7 +110,7 @@ impl TensorGroup {
 
     /// Fills `tensor` with a message of its size from `peer`.
     pub fn recv(&self, tensor: &mut Tensor, peer: usize, tag: u32) -> Result<(), Error> {
-        let mut data = Dense::of(tensor)?;
+        let mut data = Dense::of_output(tensor)?;
         with_element!(data, T => self.0.recv(data.values_mut::<T>(), peer, tag))?;
         data.store(tensor)
     }

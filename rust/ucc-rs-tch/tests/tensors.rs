@@ -63,6 +63,10 @@ fn a_refusal_names_its_cause_and_leaves_the_group_usable() {
         let odd = of_rank(rank, Kind::Float).tr();
         assert!(group.all_to_all(&odd).unwrap_err().to_string().contains("[3, 4]"));
         assert!(group.all_gather(&Tensor::new()).unwrap_err().to_string().contains("undefined"));
+        let mut expanded = Tensor::from_slice(&[1_i32]).expand([3], false);
+        assert!(group.broadcast(&mut expanded, 0).unwrap_err().to_string().contains("expanded"));
+        let zeros = Tensor::internal_efficientzerotensor([4], (Kind::Float, Device::Cpu));
+        assert_eq!(group.all_gather(&zeros).unwrap().abs().sum(None).double_value(&[]), 0.0);
         let empty = Tensor::zeros([0, 3], (Kind::Float, Device::Cpu));
         assert_eq!(group.all_gather(&empty).unwrap().size(), [2, 0, 3]);
     });

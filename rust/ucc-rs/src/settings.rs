@@ -30,7 +30,7 @@ impl FromStr for Engine {
             "auto" => Ok(Self::Auto),
             "native" => Ok(Self::Native),
             "ucc" => Ok(Self::Ucc),
-            _ => Err(not_one_of(text, "auto, native or ucc")),
+            _ => Err(not_one_of(text, "auto, native or ucc as the engine")),
         }
     }
 }

@@ -92,8 +92,9 @@ impl UcpContext {
     pub(super) fn open() -> Result<(Self, Vec<Resource>, bool), Error> {
         let ucp = libraries()?.ucp.as_ref().map_err(|reason| {
             let message = format!(
-                "UCX is needed to reach the other ranks. Run `pip install \"ucc-rs[ucx]\"` on this \
-                 host, or name UCX's prefix in UCC_RS_LIBRARY_PATH. {reason}"
+                "UCX is needed to reach the other ranks on several hosts, or with the engine `ucc`. \
+                 Run `pip install \"ucc-rs[ucx]\"` on this host, or name UCX's prefix in \
+                 UCC_RS_LIBRARY_PATH. The search {reason}"
             );
             Error::new(ErrorKind::System, message)
         })?;
