@@ -6,6 +6,8 @@ VENV ?= .venv
 TORCH ?= torch
 # An environment with the oldest PyTorch that we support, on another Python.
 OLDEST := .venv-torch211
+# Slow tests of the engine and the tools, on which the version of PyTorch has no bearing.
+ENGINE_ONLY := cluster_commands cluster_setups containers exec_command faults_silence faults_soak limits sizes
 # Passed on to the tests or the benchmark, as in ARGS='-k all_reduce'.
 ARGS ?=
 # How many inputs `make fuzz` gives each decoder.
@@ -63,7 +65,8 @@ test-python: develop $(LIBRARIES) $(UCX_WHEEL)/.installed $(CUDA_HEADER)/.instal
 	$(VENV)/bin/python -m pytest $(ARGS)
 
 test-oldest: oldest ## Run the Python tests on PyTorch 2.11, with Megatron's
-	$(MAKE) test-python VENV=$(OLDEST) TORCH='torch==2.11.*' ARGS="--few-placements $(ARGS)"
+	$(MAKE) test-python VENV=$(OLDEST) TORCH='torch==2.11.*' \
+		ARGS="--few-placements $(ENGINE_ONLY:%=--ignore=tests/test_%.py) $(ARGS)"
 
 test-tch: $(VENV)/.dependencies ## Build and test the collectives on tch tensors, and run their example
 	$(WITH_TORCH) cargo test $(TCH)
