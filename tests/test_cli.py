@@ -26,7 +26,7 @@ def test_the_command_starts_without_pytorch(words):
     result = run(sys.executable, "-X", "importtime", "-m", "ucc_rs", *words.split())
     assert result.stdout.startswith("usage: ucc-rs")
     assert "ucc_rs._cli" in result.stderr
-    assert "torch" not in result.stderr
+    assert not re.search(r"\btorch\b", result.stderr)
 
 
 def test_with_no_subcommand_it_lists_them():

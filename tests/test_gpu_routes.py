@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from torch.nn.functional import mse_loss
 from torch.nn.parallel import DistributedDataParallel
 
 import ucc_rs
@@ -86,7 +85,8 @@ def test_ddp_matches_one_process(world):
     def _(rank, size):
         def loss(model, step, rank):
             inputs, targets = (part.to(device.mine()) for part in batch(step, rank))
-            return mse_loss(model(inputs), targets)
+            # On PyTorch 2.11, mse_loss grows its output, which the fake device cannot do.
+            return (model(inputs) - targets).square().mean()
 
         model = DistributedDataParallel(new_model().to(device.mine()))
         train(model, rank, loss=loss)
