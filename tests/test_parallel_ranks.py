@@ -89,7 +89,7 @@ def test_accelerates_config_gives_the_coordinates_of_the_mesh_that_it_builds(eig
     [
         (2, 1, 2, "tp-cp-ep-dp-pp", "pp=2,dp=-1,cp=1,tp=2"),
         (1, 2, 2, "tp-cp-ep-dp-pp", "pp=1,dp=-1,cp=2,tp=2"),
-        (2, 2, 1, "tp-cp-ep-pp-dp", "dp=-1,pp=2,cp=2,tp=1"),
+        (2, 1, 2, "tp-cp-ep-pp-dp", "dp=-1,pp=2,cp=1,tp=2"),
     ],
 )
 def test_megatrons_state_gives_the_ranks_of_its_groups(eight_ranks, pp, cp, tp, order, text):

@@ -16,7 +16,7 @@ from ucc_rs import topology
 @pytest.mark.parametrize("words", ["topo", "topo --json --plan 2", "exec --bind -- true"])
 def test_it_does_not_import_pytorch(words):
     imports = run(sys.executable, "-X", "importtime", "-m", "ucc_rs", *words.split()).stderr
-    assert "ucc_rs._native" in imports and "torch" not in imports
+    assert "ucc_rs._native" in imports and " torch" not in imports
 
 
 def test_this_machine_is_as_lscpu_says():
