@@ -1,6 +1,6 @@
 //! Each rank integrates a part of 4 / (1 + x²), and the group adds the parts up.
 //!
-//! torchrun --standalone --no-python --nproc-per-node 2 target/release/examples/pi FOLDER
+//! torchrun --standalone --no-python --nproc-per-node 2 target/debug/examples/pi FOLDER
 
 use std::error::Error;
 
