@@ -31,15 +31,15 @@ require(NATIVE_LIBRARY "${NATIVE_LIBRARY}")
 set(hot_sources
     src/backend.cpp
     src/call.cpp
-    src/callbacks.cpp
+    src/callback_table.cpp
     src/collectives.cpp
     src/dense_plan.cpp
+    src/future_callback.cpp
     src/lazy_views.cpp
     src/operand.cpp
     src/overlap.cpp
     src/point_to_point.cpp
     src/pool.cpp
-    src/sequencer.cpp
     src/work.cpp)
 set(cold_sources
     src/module.cpp
@@ -48,6 +48,7 @@ set(cold_sources
     src/interpreter.cpp
     src/life_cycle.cpp
     src/profiling.cpp
+    src/python_future.cpp
     src/queue.cpp
     src/shared_tensors.cpp
     src/sparse_plan.cpp

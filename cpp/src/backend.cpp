@@ -18,18 +18,25 @@ constexpr size_t kLongRegion = 256;
 WorkPtr Backend::run(const Operation& operation, Posting posting,
                      c10::function_ref<std::unique_ptr<Plan>()> describe) {
   publish_label();
-  c10::intrusive_ptr<Work> work;
+  OurWorkPtr work;
+  const auto refuse = [&] {
+    ++collectives_;
+    team().refuse(operation.name, current_caller());
+  };
   try {
     work = make_work(operation, describe(), posting.blocking);
   } catch (const Refusal& refusal) {
-    sequencer_->refuse(operation.name);
+    refuse();
     reject(operation, refusal);
   } catch (const std::exception&) {
-    sequencer_->refuse(operation.name);
+    refuse();
     throw;
   }
   const bool waits = posting.blocking && !region_open_.load(std::memory_order_relaxed);
-  work->set_number(sequencer_->post(work->call(), posting.timeout, waits));
+  work->set_number(++collectives_);
+  work->call()->start([&](size_t handle) {
+    return team().post(operation.name, handle, posting.timeout.count(), waits, current_caller());
+  });
   if (waits) {
     try {
       work->call()->wait(std::nullopt);
@@ -59,18 +66,18 @@ WorkPtr Backend::run_dense(const Operation& operation, Posting posting,
   });
 }
 
-c10::intrusive_ptr<Work> Backend::make_work(const Operation& operation, std::unique_ptr<Plan> plan,
-                                            bool blocking) {
+OurWorkPtr Backend::make_work(const Operation& operation, std::unique_ptr<Plan> plan,
+                              bool blocking) {
   const bool profiled = at::hasCallbacks();
   if (profiled) {
     record_param_comms(operation, *plan, blocking);
   }
   auto call = std::make_shared<Call>(operation.name, std::move(plan),
-                                     c10d::isP2POp(operation.type) ? nullptr : sequencer_);
+                                     c10d::isP2POp(operation.type) ? nullptr : team_);
   auto work = c10::make_intrusive<Work>(std::move(call), rank_, operation.type,
                                         profiled ? operation.title : nullptr);
   if (work->call()->plan().order() != nullptr) {
-    work->depend_on(sequencer_);
+    work->depend_on(team_);
   }
   return work;
 }
@@ -83,7 +90,7 @@ void Backend::reject(const Operation& operation, const Refusal& refusal) const {
 // Calls in a region are posted at once and return real handles, so nothing is lost if the region
 // is never closed.
 void Backend::startCoalescing() {
-  std::vector<WorkPtr> left_open;
+  std::vector<OurWorkPtr> left_open;
   const std::lock_guard lock(region_mutex_);
   left_open.swap(region_);
   region_open_ = true;
@@ -95,16 +102,16 @@ WorkPtr Backend::endCoalescing() {
   return c10::make_intrusive<RegionWork>(rank_, std::exchange(region_, {}));
 }
 
-void Backend::join_region(const WorkPtr& work) {
+void Backend::join_region(const OurWorkPtr& work) {
   if (!region_open_.load(std::memory_order_relaxed)) {
     return;
   }
   // Destroyed after the unlock, because that may take the GIL.
-  std::vector<WorkPtr> earlier;
+  std::vector<OurWorkPtr> earlier;
   const std::lock_guard lock(region_mutex_);
   if (region_.size() >= kLongRegion && std::has_single_bit(region_.size())) {
     earlier.swap(region_);
-    std::ranges::copy_if(earlier, std::back_inserter(region_), [](const WorkPtr& member) {
+    std::ranges::copy_if(earlier, std::back_inserter(region_), [](const OurWorkPtr& member) {
       return !member->isCompleted() || !member->isSuccess();
     });
   }

@@ -9,7 +9,6 @@
 
 #include "dense_plan.h"
 #include "options.h"
-#include "sequencer.h"
 #include "torch_versions.h"
 #include "work.h"
 
@@ -65,7 +64,7 @@ class Backend final : public c10d::Backend {
   c10d::ErrorType getError() override;
   // Every rank counts from zero, so there is nothing to agree on.
   void setSequenceNumberForGroup() override {}
-  uint64_t getSequenceNumberForGroup() override { return sequencer_->count(); }
+  uint64_t getSequenceNumberForGroup() override { return collectives_; }
   // The team's state as JSON.
   std::string describe();
 
@@ -136,14 +135,13 @@ class Backend final : public c10d::Backend {
                     c10::function_ref<void(DensePlan&)> describe);
   WorkPtr transfer(const Operation& operation, Tensors& tensors, std::optional<int> peer, int tag);
 
-  c10::intrusive_ptr<Work> make_work(const Operation& operation, std::unique_ptr<Plan> plan,
-                                     bool blocking);
+  OurWorkPtr make_work(const Operation& operation, std::unique_ptr<Plan> plan, bool blocking);
   // Adds the work to the coalescing region, if one is open.
-  void join_region(const WorkPtr& work);
+  void join_region(const OurWorkPtr& work);
   [[noreturn]] void reject(const Operation& operation, const Refusal& refusal) const;
   std::string label() const;
   void publish_label();
-  const bridge::Team& team() const { return sequencer_->team(); }
+  const bridge::Team& team() const { return *team_; }
   // Returns whether that was the last open team of the process.
   bool close();
 
@@ -153,14 +151,16 @@ class Backend final : public c10d::Backend {
   // Where the survivors meet if the group is shrunk.
   const c10::intrusive_ptr<c10d::Store> store_;
   const c10::intrusive_ptr<GroupOptions> options_;
-  const std::shared_ptr<Sequencer> sequencer_;
+  const TeamPtr team_;
   Queues queues_;
   std::atomic<bool> label_published_ = false;
+  // Those that were posted or refused.
+  std::atomic<uint64_t> collectives_ = 0;
   std::atomic<uint64_t> transfers_ = 0;
 
   std::mutex region_mutex_;
   std::atomic<bool> region_open_ = false;
-  std::vector<WorkPtr> region_;
+  std::vector<OurWorkPtr> region_;
 
   // Some versions of PyTorch split a backend once for each device type, and keep only the first.
   std::mutex split_mutex_;

@@ -7,7 +7,6 @@
 #include "attempt.h"
 #include "interpreter.h"
 #include "pool.h"
-#include "sequencer.h"
 
 namespace ucc_rs {
 namespace {
@@ -21,13 +20,6 @@ FuturePtr completed_verdict(int64_t result) {
 }
 
 }  // namespace
-
-void Call::adopt(rust::Box<bridge::Request> request) {
-  const std::lock_guard lock(mutex_);
-  request_.emplace(std::move(request));
-  posted_.store(true, std::memory_order_release);
-  changed_.notify_all();
-}
 
 void Call::end(const bridge::Status& status) {
   // Also after a failure, since what was queued until then still writes into the tensors.
@@ -84,22 +76,25 @@ void Call::settle() {
     return;
   }
   const FuturePtr verdict = verdict_;
-  const Completer completer = completer_;
+  const bool owes_future = owes_future_;
+  const auto completion = std::move(completion_);
   lock.unlock();
 
   record_end();
+  // A thread that waits within one callback may get here, and run others.
+  const CallerScope scope(bridge::Caller{});
   if (verdict) {
     verdict->markCompleted(work_result());
   }
-  if (completer == Completer::kSequencer) {
-    sequencer_->advance();
-  } else if (completer == Completer::kSettle) {
+  if (completion) {
+    completion->run_in_turn();
+  } else if (owes_future) {
     complete_future();
   }
 }
 
 bool Call::test() {
-  if (!ended() && !(posted_.load(std::memory_order_acquire) && (*request_)->test())) {
+  if (!ended() && !(*request_)->test()) {
     return false;
   }
   require_ended();
@@ -136,6 +131,7 @@ bool Call::wait(std::optional<std::chrono::milliseconds> limit) {
 // The future may be waiting for its turn, behind a callback that waits for peers.
 void Call::await_future(c10::ivalue::Future& future) {
   const WithoutGil released;
+  const WaitScope scope(awaited_root().get());
   const auto has_turn = [&] {
     std::unique_lock lock(mutex_);
     return changed_.wait_for(lock, kWaitSlice, [&] { return completing_future_; });
@@ -176,10 +172,11 @@ bool Call::drive(std::optional<std::chrono::milliseconds> limit) {
 
   using Clock = std::chrono::steady_clock;
   const WithoutGil released;
+  const WaitScope scope(limit ? nullptr : awaited_root().get());
   Waiter waiter(*this);
   const auto began = limit ? Clock::now() : Clock::time_point();
   auto slice = std::min(kWaitSlice, limit.value_or(kWaitSlice));
-  while (!drive_for(slice)) {
+  while (!(*request_)->wait(std::chrono::nanoseconds(slice).count())) {
     try {
       check_signals();
     } catch (const std::exception&) {
@@ -204,20 +201,6 @@ void Call::require_ended() const {
   TORCH_CHECK_WITH(DistBackendError, ended(), std::string((*request_)->error()));
 }
 
-bool Call::drive_for(std::chrono::nanoseconds slice) {
-  if (!posted_.load(std::memory_order_acquire)) {
-    std::unique_lock lock(mutex_);
-    if (!changed_.wait_for(lock, slice, [&] { return posted_.load(); })) {
-      return false;
-    }
-  }
-  if ((*request_)->wait(slice.count())) {
-    return true;
-  }
-  Sequencer::note_waiting_for_peers();
-  return false;
-}
-
 std::exception_ptr Call::error() const {
   if (!failed()) {
     return nullptr;
@@ -233,10 +216,25 @@ int64_t Call::work_result() const {
   return static_cast<int64_t>(result);
 }
 
+RootPtr Call::future_root() const {
+  return team_ ? std::make_shared<FutureRoot>(team_->future_root(**request_), poster_) : nullptr;
+}
+
+// Only a callback's wait needs it.
+RootPtr Call::awaited_root() const {
+  return current_caller().callback != 0 ? future_root() : nullptr;
+}
+
 FuturePtr Call::future() {
+  // Destroyed after the unlock, if it is not needed after all.
+  std::shared_ptr<FutureCallback> completion;
   // Nobody may ever wait, and asking is what hands a small receive to the background thread.
-  if (!ended() && posted_.load(std::memory_order_acquire)) {
-    (*request_)->test();
+  // Callbacks that post collectives come from Python. DDP's built-in reducer, which asks without
+  // the GIL, is spared the wait for a thread between its buckets.
+  if (!ended() && !(*request_)->test() && team_ && holds_gil()) {
+    completion =
+        std::make_shared<FutureCallback>(*future_root(), /*is_seen=*/false,
+                                         [self = shared_from_this()] { self->complete_future(); });
   }
   std::unique_lock lock(mutex_);
   if (future_) {
@@ -245,18 +243,12 @@ FuturePtr Call::future() {
   future_ = c10::make_intrusive<c10::ivalue::Future>(
       c10::ListType::ofTensors(),
       plan_->order() != nullptr ? std::vector{plan_->device()} : std::vector<c10::Device>());
-  const bool pending = !ended();
-  // Callbacks that post collectives come from Python. DDP's built-in reducer, which asks without
-  // the GIL, is spared the wait for a thread between its buckets.
-  const bool takes_turn = pending && sequencer_ && holds_gil();
-  if (pending) {
-    completer_ = takes_turn ? Completer::kSequencer : Completer::kSettle;
-  }
-  lock.unlock();
-  if (takes_turn) {
-    sequencer_->reserve_turn(shared_from_this());
-  } else if (!pending) {
+  if (ended()) {
+    lock.unlock();
     complete_future();
+  } else {
+    owes_future_ = true;
+    completion_ = std::move(completion);
   }
   return future_;
 }

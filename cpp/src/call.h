@@ -12,11 +12,12 @@
 #include <mutex>
 #include <optional>
 
+#include "future_callback.h"
 #include "plan.h"
 
 namespace ucc_rs {
 
-class Sequencer;
+using TeamPtr = std::shared_ptr<const bridge::Team>;
 using FuturePtr = c10::intrusive_ptr<c10::ivalue::Future>;
 
 // Destroying a call releases the user's tensors, which may take the GIL. So the last reference is
@@ -27,9 +28,9 @@ using FuturePtr = c10::intrusive_ptr<c10::ivalue::Future>;
 // engine nor takes the GIL.
 class Call : public std::enable_shared_from_this<Call> {
  public:
-  // `sequencer` is null for point-to-point calls, which have no place in the group's order.
-  Call(const char* name, std::unique_ptr<Plan> plan, std::shared_ptr<Sequencer> sequencer)
-      : name_(name), plan_(std::move(plan)), sequencer_(std::move(sequencer)) {}
+  // `team` is null for point-to-point calls, which have no place in the group's order.
+  Call(const char* name, std::unique_ptr<Plan> plan, TeamPtr team)
+      : name_(name), plan_(std::move(plan)), team_(std::move(team)), poster_(current_caller()) {}
 
   const char* name() const { return name_; }
   Plan& plan() const { return *plan_; }
@@ -44,7 +45,7 @@ class Call : public std::enable_shared_from_this<Call> {
   template <typename Post>
   void start(const Post& post) {
     engine_reference_ = shared_from_this();
-    adopt(post(reinterpret_cast<size_t>(this)));
+    request_.emplace(post(reinterpret_cast<size_t>(this)));
   }
 
   // Called by the engine, exactly once.
@@ -72,16 +73,13 @@ class Call : public std::enable_shared_from_this<Call> {
   FuturePtr future();
   FuturePtr verdict();
 
-  // Completes future() and runs its callbacks.
-  void complete_future();
+  // Null for a point-to-point call.
+  RootPtr future_root() const;
 
  private:
-  // Who completes a future that was asked for before the call ended.
-  enum class Completer { kNobody, kSettle, kSequencer };
-
-  void adopt(rust::Box<bridge::Request> request);
+  void complete_future();
+  RootPtr awaited_root() const;
   bool drive(std::optional<std::chrono::milliseconds> limit);
-  bool drive_for(std::chrono::nanoseconds slice);
   void note_interruption();
   void await_future(c10::ivalue::Future& future);
   void require_ended() const;
@@ -91,7 +89,8 @@ class Call : public std::enable_shared_from_this<Call> {
 
   const char* const name_;
   const std::unique_ptr<Plan> plan_;
-  const std::shared_ptr<Sequencer> sequencer_;
+  const TeamPtr team_;
+  const bridge::Caller poster_;
   std::shared_ptr<Call> engine_reference_;
 
   // Set before the call starts.
@@ -99,9 +98,10 @@ class Call : public std::enable_shared_from_this<Call> {
   std::function<void()> on_end_;
   std::once_flag end_recorded_;
 
-  // Each of these two flags publishes the fields below it, which then never change.
-  std::atomic<bool> posted_ = false;
+  // Set before anyone but the engine knows of the call.
   std::optional<rust::Box<bridge::Request>> request_;
+
+  // The flag publishes the fields below it, which then never change.
   std::atomic<bool> ended_ = false;
   bridge::Failure failure_ = bridge::Failure::None;
   int sender_ = -1;
@@ -112,7 +112,10 @@ class Call : public std::enable_shared_from_this<Call> {
   FuturePtr future_;
   FuturePtr verdict_;
   int waiters_ = 0;
-  Completer completer_ = Completer::kNobody;
+  // Whether the future was asked for before the call ended, and if it has a place, what completes
+  // it.
+  bool owes_future_ = false;
+  std::shared_ptr<FutureCallback> completion_;
   // Something is left for settle() to do.
   bool unsettled_ = false;
   bool abandoned_ = false;

@@ -236,6 +236,26 @@ void DensePlan::make_copies() {
   }
 }
 
+// The copies are made before the first step, and are copied back or freed after the last.
+int64_t DensePlan::next_cost() const {
+  if (next_ > 0 && next_ < exchanges_.size()) {
+    return 0;
+  }
+  int64_t cost = 0;
+  for (const Exchange& exchange : exchanges_) {
+    int64_t inputs = 0;
+    int64_t outputs = 0;
+    for (const Operand& input : exchange.inputs.operands) {
+      inputs += input.staging_cost();
+    }
+    for (const Operand& output : exchange.outputs.operands) {
+      outputs += output.staging_cost();
+    }
+    cost += next_ == 0 ? inputs : std::max(inputs, outputs);
+  }
+  return cost;
+}
+
 bridge::Step DensePlan::next_step() {
   if (next_ == 0) {
     make_copies();

@@ -65,6 +65,7 @@ class DensePlan final : public Plan {
   const Exchange& first() const { return exchanges_.front(); }
 
  private:
+  int64_t next_cost() const override;
   void add(Side& side, const at::Tensor& tensor, Argument argument, Access access);
   void choose_type(Exchange& exchange) const;
   void resolve_overlaps();

@@ -10,6 +10,12 @@ bool holds_gil() {
   return Py_IsInitialized() && PyGILState_Check();
 }
 
+void await_gil() {
+  if (Py_IsInitialized()) {
+    const pybind11::gil_scoped_acquire gil;
+  }
+}
+
 bool has_uncaught_exception() {
   const PyObject* value = PySys_GetObject("last_value");
   return value != nullptr && value != Py_None;

@@ -10,6 +10,9 @@ constexpr std::chrono::milliseconds kWaitSlice{100};
 
 bool holds_gil();
 
+// Takes the GIL and gives it up again.
+void await_gil();
+
 // Whether the interpreter has printed a traceback. The caller holds the GIL.
 bool has_uncaught_exception();
 

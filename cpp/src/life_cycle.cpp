@@ -7,7 +7,7 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include "backend.h"
-#include "callbacks.h"
+#include "callback_table.h"
 #include "interpreter.h"
 #include "pool.h"
 #include "store_caller.h"
@@ -33,7 +33,7 @@ constexpr milliseconds kCallbackGrace{1000};
 // The teams that are not closed yet.
 struct OpenTeams {
   std::mutex mutex;
-  std::set<std::shared_ptr<Sequencer>> teams;
+  std::set<TeamPtr> teams;
 };
 
 // Never destroyed, as backends may outlive static destructors. A forked child owns no team.
@@ -45,8 +45,8 @@ OpenTeams& open_teams() {
   return *current;
 }
 
-std::shared_ptr<Sequencer> form(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
-                                const GroupOptions& options) {
+TeamPtr form(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
+             const GroupOptions& options) {
   TORCH_CHECK_VALUE(rank >= 0 && rank < size, "Rank ", rank, " is not in a group of ", size, ".");
   bridge::Spec spec{.name = rust::String::lossy(options.group_name),
                     .rank = static_cast<size_t>(rank),
@@ -66,7 +66,8 @@ std::shared_ptr<Sequencer> form(const c10::intrusive_ptr<c10d::Store>& store, in
     auto team =
         bridge::form_team(spec, callback_table(), reinterpret_cast<size_t>(&caller), failure);
     if (!caller.interruption()) {
-      return std::make_shared<Sequencer>(std::move(team));
+      const auto owner = std::make_shared<rust::Box<bridge::Team>>(std::move(team));
+      return {owner, &**owner};
     }
   } catch (const rust::Error& error) {
     if (!caller.interruption()) {
@@ -84,16 +85,16 @@ Backend::Backend(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
     : c10d::Backend(rank, size),
       store_(std::move(store)),
       options_(std::move(options)),
-      sequencer_(form(store_, rank, size, *options_)) {
+      team_(form(store_, rank, size, *options_)) {
   init();
   OpenTeams& open = open_teams();
   const std::lock_guard lock(open.mutex);
-  open.teams.insert(sequencer_);
+  open.teams.insert(team_);
 }
 
 Backend::~Backend() {
   try {
-    sequencer_->drain(kExitGrace);
+    team().drain(kExitGrace.count());
     team().await_device();
     close();
   } catch (const std::exception& error) {
@@ -105,14 +106,14 @@ bool Backend::close() {
   team().close();
   OpenTeams& open = open_teams();
   const std::lock_guard lock(open.mutex);
-  return open.teams.erase(sequencer_) > 0 && open.teams.empty();
+  return open.teams.erase(team_) > 0 && open.teams.empty();
 }
 
 void Backend::shutdown() {
   const WithoutGil released;
   try {
     // A `finally` clause that destroys the group must not wait again for what Ctrl-C gave up on.
-    while (!sequencer_->drain(kWaitSlice) && !Call::any_interrupted()) {
+    while (!team().drain(kWaitSlice.count()) && !Call::any_interrupted()) {
       check_signals();
     }
   } catch (const std::exception&) {
@@ -139,15 +140,15 @@ void Backend::finalize() {
   lock.unlock();
 
   const auto deadline = std::chrono::steady_clock::now() + grace;
-  for (const auto& sequencer : teams) {
+  for (const TeamPtr& team : teams) {
     const auto left = std::chrono::floor<milliseconds>(deadline - std::chrono::steady_clock::now());
-    sequencer->drain(std::max(left, milliseconds(0)));
+    team->drain(left.count());
   }
-  for (const auto& sequencer : teams) {
+  for (const TeamPtr& team : teams) {
     if (!has_failed) {
-      sequencer->team().await_device();
+      team->await_device();
     }
-    sequencer->team().close();
+    team->close();
   }
   pool::stop(kCallbackGrace);
 }

@@ -4,6 +4,7 @@
 
 #include "backend.h"
 #include "lazy_views.h"
+#include "python_future.h"
 #include "shared_tensors.h"
 
 namespace ucc_rs {
@@ -49,6 +50,7 @@ void bind(py::module_& module) {
   // Registers the base classes.
   py::module_::import("torch.distributed");
   let_lazy_views_through();
+  bind_futures(module);
 
   py::class_<GroupOptions, c10d::Backend::Options, OptionsPtr>(
       module, "Options",

@@ -44,6 +44,9 @@ class Operand {
   void stage() { staged_ = true; }
   void stage_as(at::ScalarType type);
 
+  // The elements of the copy, and about as many as could be copied while it is set up.
+  int64_t staging_cost() const { return staged_ ? numel_ + 4096 : 0; }
+
   // These do nothing unless the operand is staged. On an accelerator they use the current stream.
   void allocate();
   void copy_in(const std::optional<at::Scalar>& factor = std::nullopt);

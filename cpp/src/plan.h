@@ -12,8 +12,8 @@
 namespace ucc_rs {
 
 // A plan is built on the posting thread and destroyed outside the engine. In between, the engine
-// calls next_step() and finish() under its lock, where nothing may take the GIL. Dropping a
-// reference to a user's tensor or storage can take it, so those two never do.
+// calls next_step() and finish() under its lock or on its staging thread, where nothing may take
+// the GIL. Dropping a reference to a user's tensor or storage can take it, so those two never do.
 class Plan {
  public:
   using Tensors = c10::SmallVector<at::Tensor, 1>;
@@ -28,6 +28,10 @@ class Plan {
 
   // All data has arrived: leaves the results in the user's tensors.
   virtual void finish() = 0;
+
+  // Whether next_step() or finish(), whichever is due, is too slow to run under the engine's lock.
+  // On an accelerator they only queue work.
+  bool has_long_work() const { return device_.is_cpu() && next_cost() > kLongWork; }
 
   // What the profiler shows.
   const Tensors& inputs() const { return inputs_; }
@@ -53,11 +57,17 @@ class Plan {
   }
 
  protected:
+  // About what that costs, in elements of a strided copy.
+  virtual int64_t next_cost() const = 0;
+
   c10::Device device_ = at::kCPU;
   Tensors inputs_;
   Tensors results_;
 
  private:
+  // A millisecond or two. Handing the work to another thread costs a tenth of that.
+  static constexpr int64_t kLongWork = 1 << 18;
+
   std::unique_ptr<StreamOrder> order_;
 };
 

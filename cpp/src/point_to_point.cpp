@@ -48,6 +48,8 @@ class TransferPlan final : public Plan {
   }
 
  private:
+  int64_t next_cost() const override { return operand_.staging_cost(); }
+
   Operand operand_;
   const at::Storage storage_;
   const Access access_;

@@ -8,9 +8,13 @@
 namespace ucc_rs::pool {
 
 // Neither of these blocks, runs or destroys its argument on the calling thread, so both are safe
-// under an engine lock. A job never waits for another job to end: the pool grows instead.
+// under an engine lock. Jobs start in order. The pool grows only if the last to start is blocked,
+// so a job may wait for a later one.
 void submit(std::function<void()> job);
 void release(std::shared_ptr<void> object);
+
+// Says that the calling thread is about to wait. The pool would find that out by itself, but later.
+void note_blocked();
 
 // Ends every thread once the queue is empty, and waits at most `limit` for that. The caller must
 // not hold the GIL.

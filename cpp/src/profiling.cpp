@@ -59,7 +59,7 @@ void Backend::record_param_comms(const Operation& operation, const Plan& plan,
   const auto output_splits = dense ? split_sizes(dense->first().outputs) : std::vector<int64_t>();
 
   const bool is_transfer = c10d::isP2POp(operation.type);
-  const auto number = static_cast<int64_t>(is_transfer ? transfers_.load() : sequencer_->count());
+  const auto number = static_cast<int64_t>(is_transfer ? transfers_.load() : collectives_.load());
   const auto sequence = std::make_tuple(number + 1, is_transfer);
   const auto group = std::make_tuple(pg_uid_, pg_desc_);
   const auto& ranks = options_->global_ranks_in_group;

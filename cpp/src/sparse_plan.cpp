@@ -40,6 +40,20 @@ class SparsePlan final : public Plan {
   }
 
  private:
+  // Sorting an entry costs as much as copying this many elements.
+  static constexpr int64_t kSortCost = 64;
+
+  int64_t next_cost() const override {
+    const auto cost = [](const at::Tensor& values) {
+      return values.numel() + kSortCost * values.size(0);
+    };
+    switch (remaining_) {
+      case 3: return cost(target().values());
+      case 0: return cost(all_.values);
+      default: return own_.indices.numel() + own_.values.numel();
+    }
+  }
+
   // One row for each entry, so that the entries of several ranks can be laid end to end.
   struct Entries {
     at::Tensor indices;

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "sequencer.h"
-
 namespace ucc_rs {
 namespace {
 
@@ -36,7 +34,7 @@ bool Work::isSuccess() const {
 
 std::exception_ptr Work::exception() const {
   if (group_ && !call_->failed()) {
-    if (const std::string cause(group_->team().void_cause()); !cause.empty()) {
+    if (const std::string cause(group_->void_cause()); !cause.empty()) {
       return std::make_exception_ptr(C10_BUILD_ERROR(DistBackendError, cause));
     }
   }
@@ -77,8 +75,16 @@ FuturePtr Work::getFutureResult() {
   return call_->verdict();
 }
 
+RootPtr RegionWork::future_root() const {
+  RootPtr root;
+  for (auto work = works_.rbegin(); !root && work != works_.rend(); ++work) {
+    root = (*work)->future_root();
+  }
+  return root;
+}
+
 bool RegionWork::isCompleted() {
-  return std::ranges::all_of(works_, [](const WorkPtr& work) { return work->isCompleted(); });
+  return std::ranges::all_of(works_, [](const OurWorkPtr& work) { return work->isCompleted(); });
 }
 
 bool RegionWork::isSuccess() const {
@@ -86,7 +92,7 @@ bool RegionWork::isSuccess() const {
 }
 
 std::exception_ptr RegionWork::exception() const {
-  for (const WorkPtr& work : works_) {
+  for (const OurWorkPtr& work : works_) {
     if (auto error = work->exception()) {
       return error;
     }
@@ -96,7 +102,7 @@ std::exception_ptr RegionWork::exception() const {
 
 std::vector<at::Tensor> RegionWork::result() {
   std::vector<at::Tensor> tensors;
-  for (const WorkPtr& work : works_) {
+  for (const OurWorkPtr& work : works_) {
     std::ranges::move(work->result(), std::back_inserter(tensors));
   }
   return tensors;
@@ -105,7 +111,7 @@ std::vector<at::Tensor> RegionWork::result() {
 bool RegionWork::wait(std::chrono::milliseconds timeout) {
   using std::chrono::milliseconds;
   const auto began = std::chrono::steady_clock::now();
-  for (const WorkPtr& work : works_) {
+  for (const OurWorkPtr& work : works_) {
     const auto spent = std::chrono::floor<milliseconds>(std::chrono::steady_clock::now() - began);
     work->wait(timeout > kNoTimeout ? std::max(timeout - spent, milliseconds(1)) : kNoTimeout);
   }
@@ -116,7 +122,7 @@ FuturePtr RegionWork::getFuture() {
   const auto type = c10::ListType::ofTensors();
   c10::List<FuturePtr> futures(c10::FutureType::create(type));
   std::vector<c10::Device> devices;
-  for (const WorkPtr& work : works_) {
+  for (const OurWorkPtr& work : works_) {
     const FuturePtr future = work->getFuture();
     futures.push_back(future);
     std::ranges::copy(future->devices(), std::back_inserter(devices));

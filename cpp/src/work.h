@@ -19,10 +19,11 @@ class Work final : public c10d::Work {
   ~Work() override;
 
   const std::shared_ptr<Call>& call() const { return call_; }
+  RootPtr future_root() const { return call_->future_root(); }
   void set_number(uint64_t number) { number_ = number; }
   // A call on an accelerator ends before its work has run, and a fault in `group` can still void
   // it.
-  void depend_on(std::shared_ptr<Sequencer> group) { group_ = std::move(group); }
+  void depend_on(TeamPtr group) { group_ = std::move(group); }
 
   bool isCompleted() override;
   bool isSuccess() const override;
@@ -37,15 +38,20 @@ class Work final : public c10d::Work {
 
  private:
   const std::shared_ptr<Call> call_;
-  std::shared_ptr<Sequencer> group_;
+  TeamPtr group_;
   uint64_t number_ = 0;
 };
+
+using OurWorkPtr = c10::intrusive_ptr<Work>;
 
 // The handle of all calls of a coalescing region.
 class RegionWork final : public c10d::Work {
  public:
-  RegionWork(int rank, std::vector<WorkPtr> works)
+  RegionWork(int rank, std::vector<OurWorkPtr> works)
       : c10d::Work(rank, c10d::OpType::COALESCED), works_(std::move(works)) {}
+
+  // That of the last collective, if there is one.
+  RootPtr future_root() const;
 
   bool isCompleted() override;
   bool isSuccess() const override;
@@ -56,7 +62,7 @@ class RegionWork final : public c10d::Work {
   uint64_t getSequencenumber() const override;
 
  private:
-  const std::vector<WorkPtr> works_;
+  const std::vector<OurWorkPtr> works_;
 };
 
 }  // namespace ucc_rs

@@ -4,7 +4,7 @@ use std::mem::{self, MaybeUninit};
 use std::sync::Arc;
 
 use ucc_rs::Store;
-use ucc_rs::engine::{Outcome, Owner, Plan, Step, Stream};
+use ucc_rs::engine::{Caller, Outcome, Owner, Plan, Step, Stream};
 
 use crate::convert;
 use crate::ffi::{self, Failure, Status};
@@ -12,7 +12,7 @@ use crate::stream::{ShimStream, StreamTable};
 
 type StoreWrite = unsafe extern "C" fn(usize, *const String, *const Vec<u8>, *mut String) -> bool;
 
-/// Mirrors `CallbackTable` in cpp/src/callbacks.cpp, field for field. The first argument is the
+/// Mirrors `CallbackTable` in cpp/src/callback_table.cpp, field for field. The first argument is the
 /// address of a C++ object. A function that takes an error string returns false after filling it.
 #[repr(C)]
 pub struct Table {
@@ -27,6 +27,9 @@ pub struct Table {
     start: unsafe extern "C" fn(usize, *mut String) -> bool,
     /// A new reference to the call's stream, or zero.
     stream: unsafe extern "C" fn(usize) -> usize,
+    has_long_work: unsafe extern "C" fn(usize) -> bool,
+    /// Hands a C++ `FutureCallback` to a thread.
+    pub start_callback: unsafe extern "C" fn(usize),
     streams: &'static StreamTable,
 }
 
@@ -83,6 +86,7 @@ impl Store for Rendezvous {
 pub struct Call {
     table: &'static Table,
     address: usize,
+    caller: Caller,
 }
 
 impl Call {
@@ -90,8 +94,8 @@ impl Call {
     ///
     /// `address` must be that of a C++ `Call`. It and the memory that its steps name must stay
     /// alive until it is told that it has ended.
-    pub unsafe fn new(table: &'static Table, address: usize) -> Self {
-        Self { table, address }
+    pub unsafe fn new(table: &'static Table, address: usize, caller: Caller) -> Self {
+        Self { table, address, caller }
     }
 }
 
@@ -108,6 +112,11 @@ impl Owner for Call {
         attempt(|error| unsafe { (self.table.start)(self.address, error) })
     }
 
+    fn has_long_work(&self) -> bool {
+        // SAFETY: the call has not ended, since that consumes `self`.
+        unsafe { (self.table.has_long_work)(self.address) }
+    }
+
     fn finish(&mut self) -> Result<(), String> {
         // SAFETY: the call has not ended, since that consumes `self`.
         attempt(|error| unsafe { (self.table.finish)(self.address, error) })
@@ -122,6 +131,10 @@ impl Owner for Call {
 }
 
 impl Plan for Call {
+    fn caller(&self) -> Caller {
+        self.caller
+    }
+
     fn next_step(&mut self) -> Result<Step, String> {
         let mut step = MaybeUninit::uninit();
         // SAFETY: the call has not ended, since that consumes `self`.

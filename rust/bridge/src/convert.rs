@@ -2,7 +2,7 @@
 
 use std::slice;
 
-use ucc_rs::engine::{Buffer, Buffers, Collective, DType, Outcome, Step};
+use ucc_rs::engine::{Buffer, Buffers, Caller, Collective, DType, Outcome, Step};
 use ucc_rs::{Error, ErrorKind, ReduceOp};
 
 use crate::ffi::{self, Failure, Kind, Span, Status};
@@ -40,6 +40,14 @@ pub fn op_name(op: ffi::ReduceOp) -> &'static str {
 
 pub fn op_supports(op: ffi::ReduceOp, dtype: ffi::DType) -> bool {
     engine_op(op).zip(engine_dtype(dtype)).is_some_and(|(op, dtype)| op.supports(dtype))
+}
+
+pub fn caller(caller: ffi::Caller) -> Caller {
+    match caller {
+        ffi::Caller { callback: 0, follows_message: false } => Caller::Program,
+        ffi::Caller { callback: 0, follows_message: true } => Caller::MessageCallback,
+        ffi::Caller { callback, .. } => Caller::Callback(callback),
+    }
 }
 
 pub fn failure(error: &Error) -> Failure {

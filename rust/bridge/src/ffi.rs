@@ -1,8 +1,9 @@
 //! What C++ sees. `build.rs` generates `bridge.h` from this file.
 
-pub use bridge::{DType, Failure, Kind, ReduceOp, Span, Spec, Status, Step};
+pub use bridge::{Caller, DType, Failure, Kind, ReduceOp, Span, Spec, Status, Step};
 
 use crate::convert::{dtype_name, op_name, op_supports};
+use crate::order::{FutureRoot, Reservation};
 use crate::shared::{allocate_shared, free_shared};
 use crate::stream::{is_capturing, is_cuda_memory};
 use crate::team::{Request, Team, check_engine, form_team};
@@ -104,6 +105,15 @@ mod bridge {
         message: String,
     }
 
+    /// The code that posts a collective or attaches a callback. The program has neither field set.
+    #[derive(Clone, Copy)]
+    struct Caller {
+        /// The id of a `Reservation`.
+        callback: u64,
+        /// It is a callback of a send or a receive.
+        follows_message: bool,
+    }
+
     struct Spec {
         name: String,
         rank: usize,
@@ -142,10 +152,12 @@ mod bridge {
             call: usize,
             timeout_ms: i64,
             blocking: bool,
+            caller: Caller,
         ) -> Box<Request>;
         unsafe fn send(&self, data: Span, peer: usize, tag: u32, call: usize) -> Box<Request>;
         unsafe fn recv(&self, data: Span, peer: i64, tag: u32, call: usize) -> Box<Request>;
-        fn refuse(&self, name: &'static str);
+        fn refuse(&self, name: &'static str, caller: Caller);
+        fn future_root(&self, request: &Request) -> Result<Box<FutureRoot>>;
         fn set_timeout(&self, timeout_ms: i64) -> Result<()>;
         fn set_name(&self, name: &str) -> Result<()>;
         fn describe(&self) -> Result<String>;
@@ -163,5 +175,22 @@ mod bridge {
         fn test(&self) -> Result<bool>;
         fn wait(&self, limit_ns: u64) -> Result<bool>;
         fn error(&self) -> String;
+    }
+
+    extern "Rust" {
+        type FutureRoot;
+
+        fn reserve(&self, is_seen: bool, caller: Caller) -> Result<Box<Reservation>>;
+    }
+
+    extern "Rust" {
+        type Reservation;
+
+        fn id(&self) -> u64;
+        unsafe fn ready(&self, callback: usize) -> Result<()>;
+        fn start(&self) -> Result<()>;
+        fn set_runs_unseen(&self, runs_unseen: bool) -> bool;
+        fn begin_wait(&self, awaited: &FutureRoot) -> Result<()>;
+        fn end_wait(&self);
     }
 }

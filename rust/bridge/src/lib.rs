@@ -5,6 +5,7 @@ mod callbacks;
 mod convert;
 mod ffi;
 mod logger;
+mod order;
 mod python;
 mod shared;
 mod stream;

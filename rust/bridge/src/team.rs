@@ -4,10 +4,11 @@ use std::panic::{self, AssertUnwindSafe};
 use std::time::Duration;
 
 use ucc_rs::Error;
-use ucc_rs::engine::{Engine, Mode, Settings, TeamSpec};
+use ucc_rs::engine::{Caller, Engine, Mode, Settings, TeamSpec};
 
 use crate::callbacks::{Call, Rendezvous, Table};
-use crate::ffi::{Failure, Span, Spec};
+use crate::ffi::{self, Failure, Span, Spec};
+use crate::order::FutureRoot;
 use crate::{convert, logger};
 
 pub struct Team {
@@ -25,6 +26,11 @@ pub fn contain<T>(body: impl FnOnce() -> T) -> Result<T, String> {
         let text = text.or_else(|| payload.downcast_ref::<&str>().copied());
         format!("internal error in ucc_rs: {}. Please report it.", text.unwrap_or("a panic"))
     })
+}
+
+/// For a caller that has no way to raise an error.
+pub fn log_panic<T>(body: impl FnOnce() -> T) -> Option<T> {
+    contain(body).inspect_err(|message| log::error!("{message}")).ok()
 }
 
 fn millis(count: i64) -> Duration {
@@ -84,9 +90,10 @@ impl Team {
         call: usize,
         timeout_ms: i64,
         blocking: bool,
+        caller: ffi::Caller,
     ) -> Box<Request> {
         // SAFETY: the caller vouches for the call.
-        let call = Box::new(unsafe { Call::new(self.table, call) });
+        let call = Box::new(unsafe { Call::new(self.table, call, convert::caller(caller)) });
         let timeout = (timeout_ms >= 0).then(|| millis(timeout_ms));
         let mode = if blocking { Mode::Blocking } else { Mode::Background };
         Request::of(|| self.team.post(name, call, timeout, mode))
@@ -97,7 +104,8 @@ impl Team {
     /// `call` must be fit for [`Call::new`], and keep `data` alive.
     pub unsafe fn send(&self, data: Span, peer: usize, tag: u32, call: usize) -> Box<Request> {
         // SAFETY: the caller vouches for both.
-        let (data, call) = unsafe { (convert::buffer(data), Call::new(self.table, call)) };
+        let (data, call) =
+            unsafe { (convert::buffer(data), Call::new(self.table, call, Caller::Program)) };
         Request::of(|| self.team.send(data, peer, tag, Box::new(call), Mode::Background))
     }
 
@@ -108,16 +116,20 @@ impl Team {
     /// `call` must be fit for [`Call::new`], and keep `data` alive.
     pub unsafe fn recv(&self, data: Span, peer: i64, tag: u32, call: usize) -> Box<Request> {
         // SAFETY: the caller vouches for both.
-        let (data, call) = unsafe { (convert::buffer(data), Call::new(self.table, call)) };
+        let (data, call) =
+            unsafe { (convert::buffer(data), Call::new(self.table, call, Caller::Program)) };
         let peer = usize::try_from(peer).ok();
         Request::of(|| self.team.recv(data, peer, tag, Box::new(call), Mode::Background))
     }
 
     /// The caller is about to raise the argument's error, so a panic is only logged.
-    pub fn refuse(&self, name: &'static str) {
-        if let Err(message) = contain(|| self.team.refuse(name)) {
-            log::error!("{message}");
-        }
+    pub fn refuse(&self, name: &'static str, caller: ffi::Caller) {
+        log_panic(|| self.team.refuse_from(name, convert::caller(caller)));
+    }
+
+    pub fn future_root(&self, request: &Request) -> Result<Box<FutureRoot>, String> {
+        let root = self.team.future_root(request.0.as_ref()?);
+        Ok(Box::new(FutureRoot { root, table: self.table }))
     }
 
     pub fn set_timeout(&self, timeout_ms: i64) -> Result<(), String> {

@@ -17,9 +17,8 @@ const SHORTEST_STREAM: usize = 4096;
 /// One buffer for each rank of a team.
 pub type Buffers = SmallVec<[Buffer; 8]>;
 
-/// Where a buffer lives. It travels with the signature, and may differ between ranks.
+/// Where a buffer lives. It may differ between the ranks of a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(u8)]
 pub(crate) enum MemoryKind {
     Host,
     Device,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Buffer, Buffers, DType, Error, ReduceOp, Stream};
+use crate::{Buffer, Buffers, Caller, DType, Error, ReduceOp, Stream};
 
 /// How a call ended. A receive that succeeded gives the sender's rank.
 pub type Outcome = Result<Option<usize>, Error>;
@@ -60,8 +60,8 @@ pub struct Step {
 
 /// Keeps a call's memory alive, and hears how the call ended.
 ///
-/// The methods run under an engine lock, on whichever thread drives progress. They must not block
-/// or use the team.
+/// The methods run under an engine lock, on whichever thread drives progress, unless the owner
+/// [has long work](Owner::has_long_work). They must not block or use the team.
 pub trait Owner: Send {
     /// The stream to work on, if the call's memory is on a device. The call then ends once all of
     /// its work is queued there.
@@ -72,6 +72,12 @@ pub trait Owner: Send {
     /// A message on a device is matched, and its copies are about to be queued.
     fn start(&mut self) -> Result<(), String> {
         Ok(())
+    }
+
+    /// Whether [`Plan::next_step`] or [`Owner::finish`], whichever is due, would take more than
+    /// about a millisecond. It then runs on a thread of its own, under no lock.
+    fn has_long_work(&self) -> bool {
+        false
     }
 
     /// All data has arrived. Runs before the team's next collective starts.
@@ -85,6 +91,11 @@ pub trait Owner: Send {
 
 /// An [`Owner`] that says which collectives its call consists of.
 pub trait Plan: Owner {
+    /// Who posts the call.
+    fn caller(&self) -> Caller {
+        Caller::Program
+    }
+
     /// The next step. First asked when all earlier calls of the team have ended, and again after
     /// each step that has more [`remaining`](Step::remaining). An error fails the team, and every rank reports it.
     fn next_step(&mut self) -> Result<Step, String>;

@@ -77,8 +77,10 @@ fn a_signature_matches_only_if_its_call_is_intact_and_can_always_be_shown() {
         let theirs = Signature::from_bytes(received);
         assert_eq!(theirs.to_bytes(), received);
         assert!(theirs.describe(|root| root).contains('#'));
-        // Byte 3 is the kind of memory, and the last 8 are the balance.
-        let is_intact = sent[..3] == received[..3] && sent[4..24] == received[4..24];
+        // The lowest bit of byte 3 is the kind of memory, and an uneven call's balance is at 16.
+        let is_free = |at: usize| mine.is_uneven() && (16..24).contains(&at);
+        let differs = |at: usize| (sent[at] ^ received[at]) > u8::from(at == 3);
+        let is_intact = (0..Signature::BYTES).all(|at| is_free(at) || !differs(at));
         assert_eq!(mine.matches(theirs), is_intact);
         is_intact
     });
@@ -112,7 +114,7 @@ fn an_agreement_record_is_never_read_past_its_end() {
             let (posed, wire) = (case.pose(rank), Tape { sent: Mutex::default(), reply });
             let (step, channel) = (&posed.step, Channel::Signatures);
             let signature = Signature::of(step, 1, rank);
-            let totals = Totals { balance: signature.balance, longest: 0 };
+            let totals = Totals { balance: signature.balance(), longest: 0 };
             let fold = step.collective.reduce_op().map(|op| Fold::new(step.dtype, op, 2, true));
             let circle = Circle { wire: &wire, channel, members: &[0, 1], rank };
             let step = wire.reply.as_ref().map(|_| (step, fold));

@@ -33,6 +33,7 @@ mod lending;
 mod libucc;
 mod message;
 mod network;
+mod order;
 mod parcel;
 mod progress;
 mod reduce;
@@ -63,8 +64,9 @@ pub mod engine {
     pub use crate::dtype::DType;
     pub use crate::lending::SharedMemory;
     pub use crate::network::{NetworkReport, add_fallback_library_folder, network_report};
+    pub use crate::order::{CallbackId, Caller};
     pub use crate::progress::Request;
     pub use crate::reduce::vector_instructions;
     pub use crate::settings::{DeviceRoute, Engine, Settings};
-    pub use crate::team::{Description, Team, TeamSpec};
+    pub use crate::team::{Description, FutureRoot, Reservation, Team, TeamSpec};
 }

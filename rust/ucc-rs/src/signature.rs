@@ -1,6 +1,6 @@
 //! What ranks must agree on before a collective may succeed.
 
-use crate::buffer::MemoryKind;
+use crate::order::Origin;
 use crate::{Buffer, Collective, DType, ReduceOp, Step};
 
 /// Operations by their code in a signature. Code 0 is a call whose arguments were refused.
@@ -20,8 +20,10 @@ const OPERATIONS: [&str; 10] = [
 const NO_OP: u8 = u8::MAX;
 const NO_ROOT: u32 = u32::MAX;
 
-/// The count of a call whose parts may differ in size. Those are compared through the balance.
-const UNEVEN: u64 = u64::MAX;
+/// The flags. The bits from `ORIGIN_SHIFT` up are the code of the origin.
+const ON_DEVICE: u8 = 1;
+const UNEVEN: u8 = 2;
+const ORIGIN_SHIFT: u8 = 2;
 
 /// One rank's view of one step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,14 +31,13 @@ pub(crate) struct Signature {
     operation: u8,
     dtype: u8,
     op: u8,
-    kind: u8,
+    flags: u8,
     root: u32,
     sequence: u32,
     remaining: u32,
-    count: u64,
-    /// A hash of each count that this rank sends, less a hash of each that it expects. Over all
-    /// ranks these cancel when every pair agrees, so one word checks a whole matrix of counts.
-    pub(crate) balance: u64,
+    /// The count of elements, or the balance if the parts may differ in size.
+    size: u64,
+    origin: u64,
 }
 
 /// Why the ranks of a call do not match.
@@ -61,12 +62,12 @@ impl Signature {
             operation: 0,
             dtype: 0,
             op: NO_OP,
-            kind: 0,
+            flags: 0,
             root: NO_ROOT,
             sequence: sequence as u32,
             remaining: 0,
-            count: 0,
-            balance: 0,
+            size: 0,
+            origin: 0,
         }
     }
 
@@ -95,46 +96,62 @@ impl Signature {
             operation,
             dtype: if operation == 1 { 0 } else { step.declared as u8 },
             op: collective.reduce_op().map_or(NO_OP, |op| op as u8),
-            kind: MemoryKind::Host as u8,
+            flags: if sized.is_some() { 0 } else { UNEVEN },
             root: collective.root().map_or(NO_ROOT, |root| root as u32),
             sequence: sequence as u32,
             remaining: step.remaining,
-            count: sized.map_or(UNEVEN, |buffer| (buffer.len() / step.dtype.size()) as u64),
-            balance: if sized.is_some() { 0 } else { balance() },
+            size: sized.map_or_else(balance, |buffer| (buffer.len() / step.dtype.size()) as u64),
+            origin: 0,
         }
     }
 
     /// Whether two ranks made the same call. Their kinds of memory and balances may differ.
     pub(crate) fn matches(self, other: Self) -> bool {
-        self == Self { kind: self.kind, balance: self.balance, ..other }
+        self.unbalanced().on_device() == other.unbalanced().on_device()
+    }
+
+    /// The signature of the same call from `origin`, in place of the program.
+    pub(crate) fn posted_by(self, origin: Origin) -> Self {
+        let (code, origin) = origin.pack();
+        Self { flags: self.flags | code << ORIGIN_SHIFT, origin, ..self }
+    }
+
+    pub(crate) fn origin(self) -> Origin {
+        Origin::unpack(self.flags >> ORIGIN_SHIFT, self.origin)
     }
 
     pub(crate) fn on_device(self) -> Self {
-        Self { kind: MemoryKind::Device as u8, ..self }
+        Self { flags: self.flags | ON_DEVICE, ..self }
     }
 
     pub(crate) fn is_on_device(self) -> bool {
-        self.kind == MemoryKind::Device as u8
+        self.flags & ON_DEVICE != 0
     }
 
     /// Whether the call's parts may differ in size.
     pub(crate) fn is_uneven(self) -> bool {
-        self.count == UNEVEN
+        self.flags & UNEVEN != 0
+    }
+
+    /// A hash of each count that this rank sends, less a hash of each that it expects. Over all
+    /// ranks these cancel when every pair agrees, so one word checks a whole matrix of counts.
+    pub(crate) fn balance(self) -> u64 {
+        if self.is_uneven() { self.size } else { 0 }
     }
 
     /// The signature for a comparison among only some ranks, whose balances need not cancel.
     pub(crate) fn unbalanced(self) -> Self {
-        Self { balance: 0, ..self }
+        Self { size: self.size - self.balance(), ..self }
     }
 
     pub(crate) fn to_bytes(self) -> [u8; Self::BYTES] {
         let mut bytes = [0; Self::BYTES];
-        bytes[..4].copy_from_slice(&[self.operation, self.dtype, self.op, self.kind]);
+        bytes[..4].copy_from_slice(&[self.operation, self.dtype, self.op, self.flags]);
         bytes[4..8].copy_from_slice(&self.root.to_le_bytes());
         bytes[8..12].copy_from_slice(&self.sequence.to_le_bytes());
         bytes[12..16].copy_from_slice(&self.remaining.to_le_bytes());
-        bytes[16..24].copy_from_slice(&self.count.to_le_bytes());
-        bytes[24..].copy_from_slice(&self.balance.to_le_bytes());
+        bytes[16..24].copy_from_slice(&self.size.to_le_bytes());
+        bytes[24..].copy_from_slice(&self.origin.to_le_bytes());
         bytes
     }
 
@@ -145,12 +162,12 @@ impl Signature {
             operation: bytes[0],
             dtype: bytes[1],
             op: bytes[2],
-            kind: bytes[3],
+            flags: bytes[3],
             root: short(4),
             sequence: short(8),
             remaining: short(12),
-            count: long(16),
-            balance: long(24),
+            size: long(16),
+            origin: long(24),
         }
     }
 
@@ -165,9 +182,9 @@ impl Signature {
         let mut text = format!("called {name} #{sequence}");
         if self.operation != 1 {
             let dtype = DType::from_code(self.dtype).map_or("unknown", DType::name);
-            text += &match self.count {
-                UNEVEN => format!(" with {dtype} parts sized by rank"),
-                count => format!(" with {count} {dtype} elements"),
+            text += &match self.is_uneven() {
+                true => format!(" with {dtype} parts sized by rank"),
+                false => format!(" with {} {dtype} elements", self.size),
             };
         }
         if let Some(op) = ReduceOp::from_code(self.op) {

@@ -101,7 +101,7 @@ impl<W: Wire> Site<W> {
         longest: usize,
         step: Option<(&Step, Option<Fold>)>,
     ) -> Result<Agreement, Stop> {
-        let totals = Totals { balance: signature.balance, longest: longest as u64 };
+        let totals = Totals { balance: signature.balance(), longest: longest as u64 };
         let agreement = if let Some(board) = board {
             let shared = Parcel::new(Totals::BYTES * board.size());
             let slot = |rank| shared.buffer().part(rank * Totals::BYTES, Totals::BYTES);

@@ -17,6 +17,7 @@ use super::socket::{self, Received};
 use super::{Mailbox, Peer, random};
 use crate::Error;
 use crate::network::Network;
+use crate::order::Order;
 use crate::progress::Lane;
 
 /// How long a caller may take to show the token.
@@ -34,6 +35,9 @@ const LISTENER: u64 = 2;
 /// A formed team, as its context sees it.
 pub(crate) trait Client: Send + Sync {
     fn lanes(&self) -> [Arc<Lane>; 2];
+
+    /// Lets the collectives go on after a change in their order.
+    fn poll_collectives(&self);
 
     /// Tells rank `asker` where this rank stands.
     fn answer_roll_call(&self, asker: usize, waiting_in: Option<Pending>);
@@ -55,6 +59,8 @@ struct Entry {
 
 pub(crate) struct Hub {
     pub(crate) address: Address,
+    /// It is locked after a lane, and never before one.
+    pub(crate) order: Arc<Mutex<Order>>,
     epoll: PrivateFd,
     kick: PrivateFd,
     listener: PrivateFd,
@@ -74,6 +80,7 @@ impl Hub {
         let address = Address { id: random()?, token: random()? };
         let hub = Self {
             address,
+            order: Arc::default(),
             epoll: PrivateFd::new(epoll::create(epoll::CreateFlags::CLOEXEC)?),
             kick: PrivateFd::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?),
             listener: socket::listen(address.id)?,
@@ -121,6 +128,10 @@ impl Hub {
     pub(crate) fn close_port(&self, port: Port) {
         self.teams.lock().remove(&port);
         self.network().inspect(|network| network.close_port(port));
+    }
+
+    pub(crate) fn client(&self, port: Port) -> Option<Arc<dyn Client>> {
+        self.teams.lock().get(&port)?.client.clone()
     }
 
     pub(crate) fn clients(&self) -> Vec<Arc<dyn Client>> {
@@ -266,7 +277,7 @@ impl Hub {
             (Some(client), Notice::RollCall) => {
                 client.answer_roll_call(
                     from,
-                    self.lanes().iter().find_map(|lane| lane.pending().pop()),
+                    self.lanes().iter().find_map(|lane| lane.lock().oldest()),
                 );
             }
             (Some(client), _) => client.hear(from, &notice),

@@ -78,7 +78,7 @@ impl Mailbox {
             Notice::Farewell => _ = mail.farewells.insert(from),
             Notice::Hearsay(absentee) => _ = mail.hearsay.get_or_insert((Instant::now(), absentee)),
             Notice::Status(status) => _ = mail.statuses.insert(from, status),
-            Notice::RollCall => {}
+            Notice::RollCall | Notice::Vote(_) => {}
         });
         if is_alarming {
             self.raise_alarm();

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
+use crate::order::VoteMessage;
 
 /// Random, because pids repeat between containers and ranks between teams.
 pub(crate) type ProcessId = u128;
@@ -49,6 +50,8 @@ pub(crate) enum Notice {
     /// Asks for a [`Notice::Status`].
     RollCall,
     Status(Status),
+    /// About letting a call pass a stalled callback.
+    Vote(VoteMessage),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

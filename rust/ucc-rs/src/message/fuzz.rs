@@ -24,7 +24,7 @@ impl Owner for Nobody {
 #[test]
 fn frames_write_only_into_posted_receives() {
     run(|rng| {
-        let (health, mut matching) = (unconnected_health(), Matching::default());
+        let (health, mut matching) = (Arc::new(unconnected_health()), Matching::default());
         let (memory, payload) = (Scratch::zeroed(3 * MESSAGE), Scratch::new(vec![1; 2 * MESSAGE]));
         let transfer = |call| {
             let data = memory.buffer().part(MESSAGE, MESSAGE);

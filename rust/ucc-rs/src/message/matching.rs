@@ -1,20 +1,15 @@
 //! Pairs arriving messages with posted receives.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 
 use super::frame::Frame;
 use super::pair::Pair;
 use super::transfer::Transfer;
+use super::unmatched::{Arrivals, Receives};
 use crate::buffer::Scratch;
 use crate::team::Health;
 use crate::{Buffer, Error, ErrorKind};
-
-/// A message that no receive has asked for yet.
-struct Arrival {
-    sender: usize,
-    tag: u32,
-    content: Content<Scratch>,
-}
 
 enum Content<B> {
     Whole(B),
@@ -32,9 +27,8 @@ pub(super) struct Landing {
 pub(super) struct Matching {
     /// Only the peers that messages were exchanged with.
     pub(super) pairs: BTreeMap<usize, Pair>,
-    /// Both queues are oldest first, which is what keeps the order within a peer and tag.
-    pub(super) receives: VecDeque<Transfer>,
-    arrivals: VecDeque<Arrival>,
+    pub(super) receives: Receives,
+    arrivals: Arrivals<Content<Scratch>>,
     pub(super) landings: VecDeque<Landing>,
     is_closing: bool,
 }
@@ -48,11 +42,9 @@ impl Matching {
         !self.arrivals.is_empty()
     }
 
-    pub(super) fn post_receive(&mut self, receive: Transfer, health: &Health) {
-        let found = self.arrivals.iter().position(|a| receive.wants(a.sender, a.tag));
-        let Some(Arrival { sender, content, .. }) = found.and_then(|at| self.arrivals.remove(at))
-        else {
-            return self.receives.push_back(receive);
+    pub(super) fn post_receive(&mut self, receive: Transfer, health: &Arc<Health>) {
+        let Some((sender, content)) = self.arrivals.take(receive.peer(), receive.tag()) else {
+            return self.receives.push(receive);
         };
         let content = match content {
             Content::Whole(ref copy) => Content::Whole(copy.buffer()),
@@ -67,7 +59,7 @@ impl Matching {
         sender: usize,
         frame: Frame,
         payload: Buffer,
-        health: &Health,
+        health: &Arc<Health>,
     ) -> Option<()> {
         let pair = self.pair(sender);
         match frame {
@@ -116,16 +108,15 @@ impl Matching {
         Some(())
     }
 
-    fn arrive(&mut self, sender: usize, tag: u32, content: Content<Buffer>, health: &Health) {
-        let found = self.receives.iter().position(|receive| receive.wants(sender, tag));
-        if let Some(receive) = found.and_then(|at| self.receives.remove(at)) {
+    fn arrive(&mut self, sender: usize, tag: u32, content: Content<Buffer>, health: &Arc<Health>) {
+        if let Some(receive) = self.receives.take(sender, tag) {
             return self.deliver(receive, sender, content, health);
         }
         let content = match content {
             Content::Whole(payload) => Content::Whole(Scratch::new(payload.to_vec())),
             Content::Offered { id, len, is_pipeable } => Content::Offered { id, len, is_pipeable },
         };
-        self.arrivals.push_back(Arrival { sender, tag, content });
+        self.arrivals.push(sender, tag, content);
         if self.is_closing {
             self.stop_receiving(health);
         }
@@ -136,7 +127,7 @@ impl Matching {
         mut receive: Transfer,
         sender: usize,
         content: Content<Buffer>,
-        health: &Health,
+        health: &Arc<Health>,
     ) {
         let (pair, wanted) = (self.pair(sender), receive.data.len());
         let len = match content {
@@ -175,11 +166,11 @@ impl Matching {
 
     /// Cancels unmatched receives and turns offers down, so that closing ranks never wait for
     /// each other.
-    pub(super) fn stop_receiving(&mut self, health: &Health) {
+    pub(super) fn stop_receiving(&mut self, health: &Arc<Health>) {
         self.is_closing = true;
         let cause = Error::new(ErrorKind::Closed, "the group was destroyed before a message came.");
-        self.receives.drain(..).for_each(|receive| receive.fail(health, &cause));
-        for Arrival { sender, content, .. } in std::mem::take(&mut self.arrivals) {
+        self.receives.drain().for_each(|receive| receive.fail(health, &cause));
+        for (sender, content) in self.arrivals.drain() {
             if let Content::Offered { id, .. } = content {
                 self.pair(sender).replies.push_back(Frame::Decline { id });
             }
@@ -191,9 +182,9 @@ impl Matching {
         self.receives.iter().chain(self.pairs.values().flat_map(Pair::transfers)).chain(landings)
     }
 
-    pub(super) fn into_transfers(self) -> impl Iterator<Item = Transfer> {
+    pub(super) fn into_transfers(mut self) -> impl Iterator<Item = Transfer> {
         let landings = self.landings.into_iter().map(|landing| landing.receive);
         let matched = self.pairs.into_values().flat_map(Pair::into_transfers).chain(landings);
-        self.receives.into_iter().chain(matched)
+        self.receives.drain().chain(matched)
     }
 }

@@ -13,6 +13,7 @@ mod fuzz;
 mod matching;
 mod pair;
 mod transfer;
+mod unmatched;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -24,13 +25,13 @@ use matching::Matching;
 use pair::Pair;
 pub(crate) use transfer::Transfer;
 
-use crate::context::Pending;
+use crate::context::{Absentee, Pending};
 use crate::progress::{Driver, Progress};
 use crate::shm::Host;
 use crate::team::{Awaited, Call, Health, Meter, STRANDED_TIME};
 use crate::{Error, ErrorKind};
 
-/// How often a blocked lane goes through its calls to find one whose time is up.
+/// How often a blocked lane goes through its calls, while the time of one is up or a rank has failed.
 const TIMEOUT_CHECK: Duration = Duration::from_millis(10);
 
 pub(crate) struct Messages {
@@ -42,7 +43,9 @@ pub(crate) struct Messages {
     /// Calls that were posted since the last poll.
     fresh: VecDeque<Transfer>,
     matching: Matching,
-    timeouts_checked: Instant,
+    /// No call times out before this. `None` if none ever does.
+    first_deadline: Option<Instant>,
+    calls_checked: Instant,
     pub(crate) posted: u64,
     pub(crate) last_call: Option<Call>,
     shm_meter: Arc<Meter>,
@@ -57,7 +60,8 @@ impl Messages {
             health,
             fresh: VecDeque::new(),
             matching: Matching::default(),
-            timeouts_checked: Instant::now(),
+            first_deadline: None,
+            calls_checked: Instant::now(),
             posted: 0,
             last_call: None,
             shm_meter,
@@ -84,6 +88,7 @@ impl Messages {
                 self.shm_meter.count(transfer.data.len());
             }
         }
+        self.first_deadline = self.first_deadline.into_iter().chain(transfer.deadline()).min();
         self.fresh.push_back(transfer);
     }
 
@@ -154,12 +159,9 @@ impl Messages {
         // Everything that the absent ranks wrote has been read, so what needs them now never ends.
         let all_gone = absentees.len() + 1 == health.roster.size();
         for absentee in &absentees {
-            let is_needed = |receive: &Transfer| match receive.peer() {
-                Some(peer) => peer == absentee.rank,
-                None => all_gone || !absentee.is_blameless(),
-            };
             if matching.pairs.get(&absentee.rank).is_some_and(|pair| pair.has_transfers())
-                || matching.receives.iter().any(is_needed)
+                || matching.receives.has_from(Some(absentee.rank))
+                || (all_gone || !absentee.is_blameless()) && matching.receives.has_from(None)
             {
                 return Err(health.explain(absentee));
             }
@@ -167,12 +169,7 @@ impl Messages {
         if self.is_idle() {
             return Ok(Progress::Idle);
         }
-        if let Some(fault) = absentees.first().filter(|absentee| !absentee.is_blameless())
-            && self.transfers().any(|transfer| self.is_stranded(transfer))
-        {
-            return Err(self.health.explain(fault));
-        }
-        self.check_timeouts()?;
+        self.check_calls(absentees.first().filter(|absentee| !absentee.is_blameless()))?;
         Ok(if awaits_device { Progress::Polling } else { Progress::Blocked })
     }
 
@@ -181,12 +178,20 @@ impl Messages {
             && transfer.peer().is_some_and(|peer| !self.health.is_in_touch(peer))
     }
 
-    fn check_timeouts(&mut self) -> Result<(), Error> {
+    /// Looks for a call that has timed out, or that `fault` has stranded.
+    fn check_calls(&mut self, fault: Option<&Absentee>) -> Result<(), Error> {
         let now = Instant::now();
-        if now - self.timeouts_checked < TIMEOUT_CHECK {
+        let is_due = fault.is_some() || self.first_deadline.is_some_and(|deadline| now >= deadline);
+        if !is_due || now - self.calls_checked < TIMEOUT_CHECK {
             return Ok(());
         }
-        self.timeouts_checked = now;
+        self.calls_checked = now;
+        if let Some(fault) = fault
+            && self.transfers().any(|transfer| self.is_stranded(transfer))
+        {
+            return Err(self.health.explain(fault));
+        }
+        self.first_deadline = self.transfers().filter_map(Transfer::deadline).min();
         let overdue = self.transfers().filter(|transfer| now - transfer.since >= transfer.timeout);
         let cause = overdue.min_by_key(|transfer| transfer.since).and_then(|late| {
             self.health.timed_out(
@@ -235,13 +240,13 @@ impl Driver for Messages {
     }
 
     fn pending(&self) -> Vec<Pending> {
-        let roster = &self.health.roster;
         let mut transfers = Vec::from_iter(self.transfers());
-        transfers.sort_by_key(|transfer| std::cmp::Reverse(transfer.sequence()));
-        let pending = |transfer: &Transfer| Pending {
-            call: roster.place(transfer.call),
-            peer: transfer.peer().map(|peer| roster.global(peer)),
-        };
-        transfers.into_iter().map(pending).collect()
+        transfers.sort_by_key(|transfer| transfer.sequence());
+        transfers.into_iter().map(|transfer| transfer.pending(&self.health)).collect()
+    }
+
+    fn oldest(&self) -> Option<Pending> {
+        let oldest = self.transfers().min_by_key(|transfer| transfer.sequence());
+        oldest.map(|transfer| transfer.pending(&self.health))
     }
 }

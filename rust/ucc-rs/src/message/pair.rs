@@ -1,6 +1,7 @@
 //! The state of the messages between this rank and one peer, and the frames that it writes.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::channels::{Channels, Mark};
@@ -169,7 +170,7 @@ impl Pair {
     }
 
     /// Ends the sends whose frames are all delivered. True if the channel has moved on.
-    pub(super) fn settle(&mut self, delivered: Mark, health: &Health) -> bool {
+    pub(super) fn settle(&mut self, delivered: Mark, health: &Arc<Health>) -> bool {
         while self.written.front().is_some_and(|&(mark, _)| mark <= delivered) {
             self.written.pop_front().into_iter().for_each(|(_, send)| send.succeed(health, None));
         }

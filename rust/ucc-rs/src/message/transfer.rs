@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::ferry::Leg;
+use crate::context::Pending;
 use crate::progress::Completion;
 use crate::team::{Call, Health};
 use crate::{Buffer, Error, ErrorKind, Owner};
@@ -58,9 +59,13 @@ impl Transfer {
         }
     }
 
-    /// Whether this receive takes a message from `sender` with `tag`.
-    pub(super) fn wants(&self, sender: usize, tag: u32) -> bool {
-        self.tag() == tag && self.peer().is_none_or(|peer| peer == sender)
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.since.checked_add(self.timeout)
+    }
+
+    pub(super) fn pending(&self, health: &Health) -> Pending {
+        let roster = &health.roster;
+        Pending { call: roster.place(self.call), peer: self.peer().map(|peer| roster.global(peer)) }
     }
 
     /// Counts `bytes` more as moved, and tells whether that was all.
@@ -70,7 +75,16 @@ impl Transfer {
         self.moved == self.data.len()
     }
 
-    pub(super) fn succeed(mut self, health: &Health, sender: Option<usize>) {
+    pub(super) fn succeed(self, health: &Arc<Health>, sender: Option<usize>) {
+        if self.owner.has_long_work() {
+            let shared = health.clone();
+            health.offload(move || self.finish(&shared, sender));
+        } else {
+            self.finish(health, sender);
+        }
+    }
+
+    fn finish(mut self, health: &Health, sender: Option<usize>) {
         match self.owner.finish() {
             Ok(()) => self.completion.end(self.owner, Ok(sender)),
             Err(reason) => self.fail(health, &Error::new(ErrorKind::System, reason)),

@@ -43,8 +43,11 @@ pub(crate) trait Driver: Send {
     /// Fails the team and every pending call.
     fn fail(&mut self, cause: Error);
 
-    /// The calls that have not ended, the oldest last.
+    /// The calls that have not ended, the oldest first.
     fn pending(&self) -> Vec<Pending>;
+
+    /// The first of those, without the cost of naming all.
+    fn oldest(&self) -> Option<Pending>;
 }
 
 pub(crate) struct Lane<D: ?Sized = dyn Driver> {

@@ -5,11 +5,13 @@
 //! has gone to sleep, the background thread does.
 
 mod lane;
+mod offload;
 mod patience;
 mod request;
 mod task;
 
 pub(crate) use lane::{Driver, Lane, Progress};
+pub(crate) use offload::Offload;
 pub(crate) use patience::Patience;
 pub use request::Request;
 pub(crate) use request::{Completion, in_forked_child};

@@ -1,6 +1,6 @@
 //! The caller's handle on a posted call.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -12,6 +12,7 @@ use crate::{Error, ErrorKind, Outcome, Owner};
 /// Where the driver leaves a call's outcome.
 #[derive(Default)]
 pub(crate) struct Completion {
+    sequence: AtomicU64,
     outcome: OnceLock<Outcome>,
     sleepers: Mutex<()>,
     ended: Condvar,
@@ -26,7 +27,16 @@ impl Completion {
         self.ended.notify_all();
     }
 
-    fn has_ended(&self) -> bool {
+    /// A collective's number in its group. It is 0 while the call is held back.
+    pub(crate) fn sequence(&self) -> u64 {
+        self.sequence.load(Relaxed)
+    }
+
+    pub(crate) fn set_sequence(&self, sequence: u64) {
+        self.sequence.store(sequence, Relaxed);
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
         self.outcome.get().is_some()
     }
 }
@@ -34,7 +44,7 @@ impl Completion {
 /// A call that has been posted. Dropping this does not cancel it.
 pub struct Request {
     lane: Arc<Lane>,
-    completion: Arc<Completion>,
+    pub(crate) completion: Arc<Completion>,
     /// Whether a wait has slept until its limit. Later waits then sleep without spinning first.
     is_slow: AtomicBool,
 }

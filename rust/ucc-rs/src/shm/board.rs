@@ -141,7 +141,7 @@ impl Board {
             if !mine.matches(signature) {
                 return Err(Disagreement::Signatures(signatures.enumerate().collect()));
             }
-            balance = balance.wrapping_add(signature.balance);
+            balance = balance.wrapping_add(signature.balance());
             has_device |= signature.is_on_device();
         }
         match (balance, has_device) {

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::roster::{MOST_NAMED, Roster};
 use crate::context::Status;
+use crate::order::Origin;
 use crate::signature::Signature;
 use crate::{Error, ErrorKind};
 
@@ -18,13 +19,25 @@ pub(super) fn mismatch(roster: &Roster, signatures: &[(usize, Signature)]) -> Er
         }
     }
     sides.sort_by_key(|(_, ranks)| ranks.len());
+    let origins_differ = sides.windows(2).any(|pair| pair[0].0.origin() != pair[1].0.origin());
     let shown = sides.iter().take(MOST_NAMED).map(|(signature, ranks)| {
-        format!("{} {}", roster.label_all(ranks), signature.describe(|root| roster.global(root)))
+        let call = signature.describe(|root| roster.global(root));
+        let from =
+            if origins_differ { format!(", from {}", signature.origin()) } else { String::new() };
+        format!("{} {call}{from}", roster.label_all(ranks))
     });
-    let message = format!(
-        "{}. Every rank must make the same call, with the same size, dtype, root and reduce op.",
-        Vec::from_iter(shown).join("; ")
-    );
+    let cure = match origins_differ {
+        true => {
+            "Every rank must post a call from the same place. A callback's collectives keep the \
+             program's order only on the group of its future, and elsewhere they race with other \
+             calls. Wait for the future that `then` returns before you post on this group, or give \
+             the callback a group of its own."
+        }
+        false => {
+            "Every rank must make the same call, with the same size, dtype, root and reduce op."
+        }
+    };
+    let message = format!("{}. {cure}", Vec::from_iter(shown).join("; "));
     Error::new(ErrorKind::Mismatch, message)
 }
 
@@ -100,6 +113,8 @@ pub(crate) enum Awaited {
     Collective(u64),
     /// One rank or any, to match a message.
     Message(Option<usize>),
+    /// A callback of this rank, to return.
+    Callback(Origin),
 }
 
 /// Finds the missing ranks from the answers to a roll call, the likeliest first cause first.
@@ -112,6 +127,13 @@ pub(super) fn missing(
     let mut missing: Vec<usize> = match awaited {
         Awaited::Collective(sequence) => {
             others.filter(|rank| answers.get(rank).is_none_or(|s| s.posted < sequence)).collect()
+        }
+        // The callback may be waiting for a rank that is silent.
+        Awaited::Callback(_) => {
+            return others
+                .filter(|rank| !answers.contains_key(rank))
+                .chain([roster.rank])
+                .collect();
         }
         Awaited::Message(None) => others.collect(),
         Awaited::Message(Some(peer)) => vec![peer],
@@ -137,6 +159,7 @@ pub(super) fn missing(
 pub(super) fn timeout(
     roster: &Roster,
     limit: Duration,
+    awaited: Awaited,
     missing: &[usize],
     answers: &BTreeMap<usize, Status>,
     last_seen: Option<String>,
@@ -149,7 +172,12 @@ pub(super) fn timeout(
             None => "has not been seen in any call on this group".to_owned(),
         };
         match answers.get(&rank) {
-            None if rank == roster.rank => format!("{who}, this rank, never posted the other half"),
+            None if rank == roster.rank => match awaited {
+                Awaited::Callback(origin) => {
+                    format!("{who} holds its calls back behind {origin}, which has not returned")
+                }
+                _ => format!("{who}, this rank, never posted the other half"),
+            },
             None => format!("{who} does not answer (stopped, or cut off) and {}", seen(&last_seen)),
             Some(Status { last_call, waiting_in: None, .. }) => {
                 format!("{who} is late and {}", seen(last_call))

@@ -15,6 +15,7 @@ use std::time::Duration;
 use super::Team;
 use super::collectives::Ended;
 use super::route::Route;
+use crate::order::Posted;
 use crate::progress::{Completion, Task};
 use crate::{Buffer, Error, Mode, Outcome, Owner, Plan, Request, Step};
 
@@ -46,7 +47,7 @@ impl Team {
         self.admit(name)?;
         let (lane, health) = (&self.core.collectives, &*self.core.health);
         let mut driver = lane.lock();
-        let Some((mut route, sequence)) = driver.skip_queue(name, step) else {
+        let Some((mut route, call)) = driver.skip_queue(name, step) else {
             drop(driver);
             let plan = Box::new(Waited(Some(step.clone())));
             return finish(self.post(name, plan, None, Mode::Blocking)).map(drop);
@@ -55,7 +56,7 @@ impl Team {
             board.spin_for(lane.patience().looks());
         }
         let mut task = pin!(async move {
-            let result = route.run(health, Some(step), sequence).await;
+            let result = route.run(health, Some(step), call).await;
             (route, result)
         });
         let polled = catch_unwind(AssertUnwindSafe(|| {
@@ -85,7 +86,7 @@ impl Team {
             }
         };
         let (completion, timeout) = (Arc::<Completion>::default(), *self.timeout.lock());
-        driver.adopt(name, Box::new(Waited(None)), timeout, completion.clone(), rest);
+        driver.adopt(Posted::new(name, Some(Box::new(Waited(None))), timeout, &completion), rest);
         drop(driver);
         let outcome = finish(Request::new(lane.clone(), completion));
         drop(lane.lock());

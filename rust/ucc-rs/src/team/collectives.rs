@@ -1,20 +1,22 @@
 //! Runs a team's collectives, one after another.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 use super::blame::Awaited;
 use super::health::Health;
+use super::queue::{CallQueue, call_of};
 use super::roster::Call;
-use super::route::Route;
+use super::route::{CallId, Route};
 use super::{Meter, STRANDED_TIME};
 use crate::context::{Absentee, Pending};
 use crate::device::DeviceCollectives;
 use crate::network::NetBell;
+use crate::order::{Origin, Posted};
 use crate::progress::{Completion, Driver, Poller, Progress, Task};
 use crate::shm::{Host, Topic};
 use crate::{Collective, DType, Error, ErrorKind, Outcome, Owner, Plan, Step, Stream};
@@ -22,27 +24,6 @@ use crate::{Collective, DType, Error, ErrorKind, Outcome, Owner, Plan, Step, Str
 /// libucc can fail on a broken connection before the team knows whose it was. Its error is held
 /// back for this long, and stands only if no member turns out to have gone.
 const INQUEST_TIME: Duration = Duration::from_millis(1500);
-
-struct Posted {
-    name: &'static str,
-    sequence: u64,
-    timeout: Duration,
-    /// `None` once this rank has refused the call. What is left to do is to tell the others.
-    plan: Option<Box<dyn Plan>>,
-    completion: Arc<Completion>,
-}
-
-impl Posted {
-    fn call(&self) -> Call {
-        Call::Collective { name: self.name, sequence: self.sequence }
-    }
-
-    fn end(&mut self, outcome: Outcome) {
-        if let Some(plan) = self.plan.take() {
-            self.completion.end(plan, outcome);
-        }
-    }
-}
 
 /// What a step's task gives: the route back, and how the step went.
 pub(super) type Ended = (Route, Result<(), Error>);
@@ -56,6 +37,13 @@ struct Running {
     blocked_since: Option<Instant>,
 }
 
+/// Long work of the first call in the queue, for which another thread has its plan.
+enum Offloaded {
+    Step(Receiver<(Box<dyn Plan>, Result<Step, String>)>),
+    /// That thread also ends the call.
+    Finish,
+}
+
 pub(super) struct Collectives {
     health: Arc<Health>,
     /// `None` once the team has failed or closed.
@@ -67,10 +55,9 @@ pub(super) struct Collectives {
     running: Option<Running>,
     /// See [`INQUEST_TIME`].
     inquest: Option<(Instant, Error)>,
-    queue: VecDeque<Posted>,
+    offloaded: Option<Offloaded>,
+    pub(super) queue: CallQueue,
     poller: Poller,
-    pub(super) posted: u64,
-    pub(super) last_call: Option<Call>,
     /// `None` if no collective goes through shared memory.
     shm_meter: Option<Arc<Meter>>,
 }
@@ -78,6 +65,7 @@ pub(super) struct Collectives {
 impl Collectives {
     pub(super) fn new(
         health: Arc<Health>,
+        queue: CallQueue,
         host: Arc<Host>,
         route: Route,
         shm_meter: Arc<Meter>,
@@ -94,63 +82,39 @@ impl Collectives {
             devices: Arc::default(),
             running: None,
             inquest: None,
-            queue: VecDeque::new(),
+            offloaded: None,
+            queue,
             poller: Poller::new(),
-            posted: 0,
-            last_call: None,
             shm_meter: uses_shm.then_some(shm_meter),
         }
     }
 
-    /// Queues a call, or with no plan a refusal.
-    pub(super) fn push(
-        &mut self,
-        name: &'static str,
-        plan: Option<Box<dyn Plan>>,
-        timeout: Duration,
-        completion: Arc<Completion>,
-    ) {
-        let sequence = self.number(name);
-        self.queue.push_back(Posted { name, sequence, timeout, plan, completion });
-    }
-
-    fn number(&mut self, name: &'static str) -> u64 {
-        self.posted += 1;
-        self.last_call = Some(Call::Collective { name, sequence: self.posted });
-        self.health.note_call(false);
-        self.posted
-    }
-
     /// Gives the caller the route and a sequence number, if a valid step can start at once on one
     /// host. Before it unlocks the lane, the caller calls [`Self::end_skipped`] or [`Self::adopt`].
-    pub(super) fn skip_queue(&mut self, name: &'static str, step: &Step) -> Option<(Route, u64)> {
+    pub(super) fn skip_queue(
+        &mut self,
+        name: &'static str,
+        step: &Step,
+    ) -> Option<(Route, CallId)> {
         let roster = &self.health.roster;
-        let is_plain = self.is_idle()
+        let is_plain = self.queue.can_be_skipped()
             && self.health.is_calm()
             && step.remaining == 0
             && step.check(roster.rank, roster.size()).is_ok();
         let route = self.route.take_if(|route| is_plain && matches!(route, Route::OneHost(_)))?;
         self.shm_meter.iter().for_each(|meter| meter.count(step.collective.bytes()));
-        Some((route, self.number(name)))
+        Some((route, CallId { sequence: self.queue.number(name), origin: Origin::Program }))
     }
 
     /// The call that skipped the queue has succeeded.
     pub(super) fn end_skipped(&mut self, name: &'static str, route: Route) {
         self.route = Some(route);
-        self.note_success(name, self.posted);
+        self.note_success(name, self.queue.numbered());
     }
 
     /// Takes over the call that skipped the queue.
-    pub(super) fn adopt(
-        &mut self,
-        name: &'static str,
-        plan: Box<dyn Plan>,
-        timeout: Duration,
-        completion: Arc<Completion>,
-        task: Task<Ended>,
-    ) {
-        let (sequence, plan) = (self.posted, Some(plan));
-        self.queue.push_back(Posted { name, sequence, timeout, plan, completion });
+    pub(super) fn adopt(&mut self, call: Posted, task: Task<Ended>) {
+        self.queue.push_numbered(call);
         self.running =
             Some(Running { task, is_last: true, has_started: true, blocked_since: None });
     }
@@ -161,54 +125,74 @@ impl Collectives {
     }
 
     /// Queues the barrier that ends the forming. It is call 0, so that the user's count from 1.
-    pub(super) fn push_first(&mut self, timeout: Duration, completion: Arc<Completion>) {
-        let plan: Option<Box<dyn Plan>> = Some(Box::new(Handshake));
-        self.queue.push_back(Posted {
-            name: "init_process_group",
-            sequence: 0,
-            timeout,
-            plan,
-            completion,
-        });
+    pub(super) fn push_first(&mut self, timeout: Duration, completion: &Arc<Completion>) {
+        let call =
+            Posted::new("init_process_group", Some(Box::new(Handshake)), timeout, completion);
+        self.queue.push_numbered(call);
+    }
+
+    /// The last call that no peer has to wait for this rank in, for the answer to a roll call.
+    pub(super) fn entered(&self) -> u64 {
+        match (&self.offloaded, self.queue.calls.front()) {
+            (Some(_), Some(head)) => head.completion.sequence() - 1,
+            _ => self.queue.entered(),
+        }
     }
 
     pub(super) fn shared_bytes(&self) -> usize {
         self.host.as_ref().map_or(0, |host| host.layout.fixed_bytes())
     }
 
-    /// Starts the first call's next step.
-    fn start(&mut self) -> Option<Running> {
+    /// Asks the first call for its next step, and starts that. `None` if there is none to run yet.
+    fn start(&mut self) -> Result<Option<Running>, Error> {
+        let Some(head) = self.queue.calls.front_mut() else { return Ok(None) };
+        let step = match &self.offloaded {
+            Some(Offloaded::Finish) => return Ok(None),
+            Some(Offloaded::Step(answer)) => {
+                let Ok((plan, step)) = answer.try_recv() else { return Ok(None) };
+                (head.plan, self.offloaded) = (Some(plan), None);
+                Some(step)
+            }
+            None => {
+                if let Some(mut plan) = head.plan.take_if(|plan| plan.has_long_work()) {
+                    let (sender, answer) = channel();
+                    self.offloaded = Some(Offloaded::Step(answer));
+                    self.health.offload(move || {
+                        let step = plan.next_step();
+                        _ = sender.send((plan, step));
+                    });
+                    return Ok(None);
+                }
+                head.plan.as_mut().map(|plan| plan.next_step())
+            }
+        };
         let roster = &self.health.roster;
-        let head = self.queue.front_mut()?;
-        let mut step = head
-            .plan
-            .as_mut()
-            .map(|plan| plan.next_step())
-            .transpose()
-            .map_err(|reason| {
-                let cause = Error::new(ErrorKind::System, reason).at(roster.label(roster.rank));
-                self.health.fail(cause);
-            })
-            .ok()?;
+        let mine = |reason| Error::new(ErrorKind::System, reason).at(roster.label(roster.rank));
+        let step = step.transpose().map_err(mine)?;
+        Ok(self.start_step(step))
+    }
+
+    fn start_step(&mut self, mut step: Option<Step>) -> Option<Running> {
+        let roster = &self.health.roster;
+        let head = self.queue.calls.front_mut()?;
+        let call = CallId { sequence: head.completion.sequence(), origin: head.origin };
         if let Some(Err(reason)) = step.as_ref().map(|step| step.check(roster.rank, roster.size()))
         {
-            head.end(Err(Error::new(ErrorKind::Invalid, reason).at(roster.place(head.call()))));
+            head.end(Err(Error::new(ErrorKind::Invalid, reason).at(roster.place(call_of(head)))));
             step = None;
         }
         if let Some(stream) = head.plan.as_ref().and_then(|plan| plan.stream())
             && let Some(step) = step.take()
         {
-            let sequence = head.sequence;
-            return self.start_on_device(stream, step, sequence);
+            return self.start_on_device(stream, step, call);
         }
-        if let (Some(step), Some(meter), 1..) = (&step, &self.shm_meter, head.sequence) {
+        if let (Some(step), Some(meter), 1..) = (&step, &self.shm_meter, call.sequence) {
             meter.count(step.collective.bytes());
         }
         let is_last = step.as_ref().is_none_or(|step| step.remaining == 0);
-        let (mut route, health, sequence) =
-            (self.route.take()?, self.health.clone(), head.sequence);
+        let (mut route, health) = (self.route.take()?, self.health.clone());
         let task = Box::pin(async move {
-            let result = route.run(&health, step.as_ref(), sequence).await;
+            let result = route.run(&health, step.as_ref(), call).await;
             (route, result)
         });
         Some(Running { task, is_last, has_started: false, blocked_since: None })
@@ -218,7 +202,7 @@ impl Collectives {
         &mut self,
         stream: Arc<dyn Stream>,
         step: Step,
-        sequence: u64,
+        call: CallId,
     ) -> Option<Running> {
         let (mut route, health, host) =
             (self.route.take()?, self.health.clone(), self.host.clone()?);
@@ -227,7 +211,7 @@ impl Collectives {
         let mut devices =
             taken.unwrap_or_else(|| DeviceCollectives::new(health.clone(), host).into());
         let task = Box::pin(async move {
-            let result = devices.run(&mut route.during(&health, sequence), &stream, &step).await;
+            let result = devices.run(&mut route.during(&health, call), &stream, &step).await;
             *home.lock() = Some(devices);
             (route, result)
         });
@@ -236,32 +220,56 @@ impl Collectives {
 
     /// Ends the first call, all of whose steps have succeeded.
     fn complete(&mut self) {
-        let Some(mut head) = self.queue.pop_front() else { return };
-        self.note_success(head.name, head.sequence);
-        let finished = head.plan.as_mut().map_or(Ok(()), |plan| plan.finish());
-        let place = || self.health.roster.place(head.call());
-        let outcome = finished.map_err(|reason| Error::new(ErrorKind::System, reason).at(place()));
-        head.end(outcome.map(|()| None));
+        let Some(head) = self.queue.calls.front_mut() else { return };
+        let (name, sequence) = (head.name, head.completion.sequence());
+        let long = head.plan.take_if(|plan| plan.has_long_work());
+        let long = long.map(|plan| Posted::new(name, Some(plan), head.timeout, &head.completion));
+        self.note_success(name, sequence);
+        if let Some(call) = long {
+            let health = self.health.clone();
+            self.offloaded = Some(Offloaded::Finish);
+            self.health.offload(move || finish(call, &health));
+        } else if let Some(call) = self.queue.calls.pop_front() {
+            finish(call, &self.health);
+        }
+    }
+
+    fn first_pending(&self, count: usize) -> Vec<Pending> {
+        let mut names = self.queue.names(count);
+        if let (Some(_), Some(head)) = (&self.offloaded, names.first_mut()) {
+            *head += ", whose tensors it is copying or adding up";
+        }
+        names.into_iter().map(|call| Pending { call, peer: None }).collect()
     }
 
     fn advance(&mut self) -> Result<Progress, Error> {
         if let Some(cause) = self.health.failure() {
             return Err(cause.clone());
         }
+        if let Some(Offloaded::Finish) = self.offloaded
+            && self.queue.calls[0].completion.has_ended()
+        {
+            self.offloaded = None;
+            self.queue.calls.pop_front();
+        }
+        self.queue.poll()?;
         if let Some((since, error)) = &self.inquest {
             return match self
                 .health
                 .absentees()
                 .iter()
-                .find(|a| !a.has_finished(self.queue[0].sequence))
+                .find(|a| !a.has_finished(self.queue.calls[0].completion.sequence()))
             {
                 Some(absentee) => Err(self.health.explain(absentee)),
                 None if since.elapsed() >= INQUEST_TIME => Err(error.clone()),
                 None => Ok(Progress::Blocked),
             };
         }
-        let Some(mut running) = self.running.take().or_else(|| self.start()) else {
-            return Ok(if self.is_idle() { Progress::Idle } else { Progress::Polling });
+        if self.running.is_none() {
+            self.running = self.start()?;
+        }
+        let Some(mut running) = self.running.take() else {
+            return Ok(if self.is_idle() { Progress::Idle } else { Progress::Blocked });
         };
         let absentees = self.health.absentees();
         if running.has_started
@@ -290,7 +298,8 @@ impl Collectives {
         if progress == Progress::Advanced {
             running.blocked_since = None;
         } else {
-            let Posted { sequence, timeout, .. } = self.queue[0];
+            let head = &self.queue.calls[0];
+            let (sequence, timeout) = (head.completion.sequence(), head.timeout);
             let blocked = running.blocked_since.get_or_insert_with(Instant::now).elapsed();
             let is_stranded = self.bell.is_some() && blocked >= STRANDED_TIME;
             let is_cause = |absentee: &&Absentee| {
@@ -320,7 +329,7 @@ impl Driver for Collectives {
     }
 
     fn is_idle(&self) -> bool {
-        self.queue.is_empty()
+        self.queue.calls.is_empty() && !self.queue.has_held_calls()
     }
 
     fn set_bell(&mut self, wanted: bool) {
@@ -332,16 +341,34 @@ impl Driver for Collectives {
         let cause = self.health.fail(cause);
         (self.running, self.route, self.host, self.bell) = (None, None, None, None);
         self.devices.lock().take();
-        for mut posted in self.queue.drain(..) {
-            posted.end(Err(cause.at(self.health.roster.place(posted.call()))));
+        let mut offloaded = self.offloaded.take();
+        for mut call in self.queue.close() {
+            let outcome = Err(cause.at(self.health.roster.place(call_of(&call))));
+            match offloaded.take() {
+                // The call cannot end while another thread reads its tensors.
+                Some(Offloaded::Step(answer)) => self.health.offload(move || {
+                    call.plan = answer.recv().ok().map(|(plan, _)| plan);
+                    call.end(outcome);
+                }),
+                _ => call.end(outcome),
+            }
         }
     }
 
     fn pending(&self) -> Vec<Pending> {
-        let pending =
-            |posted: &Posted| Pending { call: self.health.roster.place(posted.call()), peer: None };
-        self.queue.iter().rev().map(pending).collect()
+        self.first_pending(usize::MAX)
     }
+
+    fn oldest(&self) -> Option<Pending> {
+        self.first_pending(1).pop()
+    }
+}
+
+fn finish(mut call: Posted, health: &Health) {
+    let finished = call.plan.as_mut().map_or(Ok(()), |plan| plan.finish());
+    let place = || health.roster.place(call_of(&call));
+    let outcome = finished.map_err(|reason| Error::new(ErrorKind::System, reason).at(place()));
+    call.end(outcome.map(|()| None));
 }
 
 /// The plan of the barrier that ends a team's forming.

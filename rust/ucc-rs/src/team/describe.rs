@@ -100,8 +100,7 @@ impl Team {
         // In a forked child the lanes may be locked for good.
         if self.generation.is_current() {
             let (collectives, messages) = (&self.core.collectives, &self.core.messages);
-            let pending = collectives.pending().into_iter().rev();
-            let pending = pending.chain(messages.pending().into_iter().rev());
+            let pending = collectives.pending().into_iter().chain(messages.pending());
             description.pending = pending.map(|pending| pending.call).collect();
             description.devices = health.devices.report();
             description.shared_memory.collectives = collectives.lock().shared_bytes();

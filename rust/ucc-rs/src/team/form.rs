@@ -18,6 +18,7 @@ use super::{Meter, TeamSpec, blame, segments};
 use crate::cluster::{Cluster, Hosts, Libucc, Site};
 use crate::context::{Address, Context, Mailbox, Peer, Port};
 use crate::network::{Links, Target, settings_to_share};
+use crate::order::Membership;
 use crate::progress::Patience;
 use crate::shm::{Board, Host, Layout};
 use crate::{Engine, Error, ErrorKind, Settings};
@@ -79,6 +80,7 @@ pub(super) struct Formed {
     pub(super) route: Route,
     pub(super) chosen: Chosen,
     pub(super) patience: Patience,
+    pub(super) membership: Membership,
 }
 
 pub(super) fn form(
@@ -146,8 +148,10 @@ pub(super) fn form(
             }
             Ok(routed)
         });
+    let members = cards.iter().map(|card| (card.address.id, card.port));
+    let membership = Membership::new(spec.rank, members.collect());
     match routed {
-        Ok((route, host)) => Ok(Formed { seat, health, host, route, chosen, patience }),
+        Ok((route, host)) => Ok(Formed { seat, health, host, route, chosen, patience, membership }),
         Err(cause) => Err(health.fail(rendezvous.give_up(cause)).clone()),
     }
 }

@@ -13,6 +13,7 @@ use super::contacts::Contacts;
 use super::roster::{Call, Roster};
 use crate::context::{Departure, Hub, Mail, Mailbox, Notice, Status};
 use crate::device::Devices;
+use crate::progress::Offload;
 use crate::{Error, ErrorKind};
 
 /// How long members get to answer a roll call. Their background threads answer, so a rank that is
@@ -31,7 +32,8 @@ pub(crate) struct Health {
     pub(crate) contacts: Contacts,
     pub(crate) devices: Devices,
     pub(super) mailbox: Arc<Mailbox>,
-    hub: Weak<Hub>,
+    pub(super) hub: Weak<Hub>,
+    pub(super) offload: Arc<Offload>,
     failure: OnceLock<Error>,
     departure: OnceLock<(Instant, Notice)>,
     /// The last failure of another team of this process.
@@ -59,6 +61,7 @@ impl Health {
             devices: Devices::default(),
             mailbox,
             hub,
+            offload: Arc::default(),
             failure: OnceLock::new(),
             departure: OnceLock::new(),
             trouble: Mutex::new(None),
@@ -78,6 +81,15 @@ impl Health {
     /// Whether the team has not failed, and no member is known to have gone.
     pub(crate) fn is_calm(&self) -> bool {
         self.failure().is_none() && !self.mailbox.is_alarmed()
+    }
+
+    /// Runs a call's long work under no lock, and then has its lane polled.
+    pub(crate) fn offload(&self, job: impl FnOnce() + Send + 'static) {
+        let hub = self.hub.clone();
+        self.offload.submit(move || {
+            job();
+            hub.upgrade().inspect(|hub| hub.kick());
+        });
     }
 
     /// Notes which lane has the latest call, for the answer to a roll call.
@@ -230,6 +242,6 @@ impl Health {
             return None;
         }
         let last_seen = self.last_agreed.lock().map(|call| self.roster.short(call));
-        Some(blame::timeout(&self.roster, limit, &missing, &answers, last_seen, report))
+        Some(blame::timeout(&self.roster, limit, awaited, &missing, &answers, last_seen, report))
     }
 }

@@ -3,6 +3,7 @@
 mod absence;
 mod blame;
 mod blocking;
+
 mod choice;
 mod collectives;
 mod contacts;
@@ -13,15 +14,17 @@ mod form;
 #[cfg(all(test, not(loom)))]
 pub(crate) mod fuzz;
 mod health;
+mod queue;
 mod rendezvous;
+mod reservation;
 mod roster;
 mod route;
 mod segments;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 pub(crate) use absence::STRANDED_TIME;
@@ -32,13 +35,16 @@ pub(crate) use describe::Meter;
 use form::{Chosen, Formed, Seat};
 pub(crate) use health::Health;
 use parking_lot::Mutex;
+use queue::CallQueue;
 pub use rendezvous::Store;
+pub use reservation::{FutureRoot, Reservation};
 pub(crate) use roster::Call;
 
 use crate::context::{Client, Context, Generation, Notice, Pending, Status};
 use crate::message::{Messages, Transfer};
+use crate::order::{Membership, Order, Posted, STALL_TIME};
 use crate::progress::{Completion, Lane, in_forked_child};
-use crate::{Buffer, Engine, Error, ErrorKind, Mode, Owner, Plan, Request};
+use crate::{Buffer, Caller, Engine, Error, ErrorKind, Mode, Owner, Plan, Request};
 
 const NETWORK_HINT: &str = "If that rank is running, UCX has no working path to it: name an interface that connects the hosts in UCX_NET_DEVICES, and check the firewall.";
 
@@ -87,6 +93,9 @@ pub struct Team {
     chosen: Chosen,
     shm_meter: Arc<Meter>,
     timeout: Mutex<Duration>,
+    order: Arc<Mutex<Order>>,
+    membership: Arc<Membership>,
+    drain_began: OnceLock<Instant>,
     is_draining: AtomicBool,
     generation: Generation,
 }
@@ -110,11 +119,14 @@ impl Team {
         store: &dyn Store,
     ) -> Result<Self, Error> {
         let place = || format!("forming group {:?}", spec.name);
-        let Formed { seat, health, host, route, chosen, patience } =
+        let Formed { seat, health, host, route, chosen, patience, membership } =
             form::form(spec, store, context).map_err(|error| error.at(place()))?;
         let (health, hub, shm_meter) =
             (Arc::new(health), &seat.context.hub, Arc::<Meter>::default());
-        let collectives = Collectives::new(health.clone(), host.clone(), route, shm_meter.clone());
+        let (order, membership) = (hub.order.clone(), Arc::new(membership));
+        let queue = CallQueue::new(health.clone(), order.clone(), membership.clone());
+        let collectives =
+            Collectives::new(health.clone(), queue, host.clone(), route, shm_meter.clone());
         let messages = Messages::new(health.clone(), host, shm_meter.clone());
         let core = Arc::new(Core {
             health,
@@ -128,6 +140,9 @@ impl Team {
             chosen,
             shm_meter,
             timeout: Mutex::new(spec.timeout),
+            order,
+            membership,
+            drain_began: OnceLock::new(),
             is_draining: AtomicBool::new(false),
             generation: Generation::current(),
         };
@@ -142,7 +157,7 @@ impl Team {
         let Some(links) = &health.contacts.links else { return Ok(()) };
         health.contacts.watch_ring().for_each(|rank| links.watch(rank));
         let (completion, timeout) = (Arc::<Completion>::default(), *self.timeout.lock());
-        collectives.post(Mode::Blocking, |driver| driver.push_first(timeout, completion.clone()));
+        collectives.post(Mode::Blocking, |driver| driver.push_first(timeout, &completion));
         let request = Request::new(collectives.clone(), completion);
         while !request.wait(Duration::from_millis(100)) {
             if store.interrupted() {
@@ -173,7 +188,9 @@ impl Team {
             return Request::new(lane.clone(), completion);
         }
         let timeout = timeout.unwrap_or_else(|| *self.timeout.lock());
-        lane.post(mode, |driver| driver.push(name, Some(plan), timeout, completion.clone()));
+        let caller = plan.caller();
+        let call = Posted::new(name, Some(plan), timeout, &completion);
+        lane.post(mode, |driver| driver.queue.push(call, caller));
         Request::new(lane.clone(), completion)
     }
 
@@ -182,10 +199,14 @@ impl Team {
     /// If every rank refuses, the team goes on. Otherwise it fails on all of them, so that the
     /// others' call never pairs up with this rank's next.
     pub fn refuse(&self, name: &'static str) {
+        self.refuse_from(name, Caller::Program);
+    }
+
+    /// As [`Team::refuse`], in the place of `caller`.
+    pub fn refuse_from(&self, name: &'static str, caller: Caller) {
         if self.admit(name).is_ok() {
-            let timeout = *self.timeout.lock();
-            let push = |driver: &mut Collectives| driver.push(name, None, timeout, Arc::default());
-            self.core.collectives.post(Mode::Background, push);
+            let call = Posted::new(name, None, *self.timeout.lock(), &Arc::default());
+            self.core.collectives.post(Mode::Background, |driver| driver.queue.push(call, caller));
         }
     }
 
@@ -273,16 +294,30 @@ impl Team {
 
     /// Takes no more calls, and waits at most `limit` for the pending ones. True if none is left.
     ///
-    /// Receives that no message has matched yet are cancelled.
+    /// Callbacks first get a moment to post their calls. Receives that no message has matched by
+    /// then are cancelled.
     pub fn drain(&self, limit: Duration) -> bool {
         if !self.generation.is_current() {
             return true;
         }
         let start = Instant::now();
-        if !self.is_draining.swap(true, Relaxed) {
-            self.core.messages.post(Mode::Background, Messages::stop_receiving);
-        }
-        while !(self.core.lanes().iter().all(|lane| lane.lock().is_idle()) && self.is_flushed()) {
+        let began = *self.drain_began.get_or_init(|| start);
+        let awaits_callbacks = || {
+            self.core.collectives.lock().queue.has_held_calls()
+                || began.elapsed() < STALL_TIME && self.order.lock().has_entries(self.membership.id)
+        };
+        let is_drained = || {
+            if awaits_callbacks() {
+                return false;
+            }
+            if !self.is_draining.swap(true, Relaxed) {
+                self.core.messages.post(Mode::Background, Messages::stop_receiving);
+            }
+            self.core.lanes().iter().all(|lane| lane.lock().is_idle())
+                && self.core.health.offload.is_idle()
+                && self.is_flushed()
+        };
+        while !is_drained() {
             let waited = start.elapsed();
             if waited >= limit {
                 return false;
@@ -333,6 +368,7 @@ impl Drop for Team {
 impl Core {
     fn end_calls(&self, cause: &Error) {
         self.lanes().iter().for_each(|lane| lane.lock().fail(cause.clone()));
+        self.health.offload.join();
     }
 }
 
@@ -341,10 +377,14 @@ impl Client for Core {
         [self.collectives.clone(), self.messages.clone()]
     }
 
+    fn poll_collectives(&self) {
+        self.collectives.post(Mode::Background, |_| ());
+    }
+
     fn answer_roll_call(&self, asker: usize, waiting_in: Option<Pending>) {
         let (posted, collective) = {
             let collectives = self.collectives.lock();
-            (collectives.posted, collectives.last_call)
+            (collectives.entered(), collectives.queue.last_call())
         };
         let message = self.messages.lock().last_call;
         let last = if self.health.was_last_call_a_message() { message } else { collective };
@@ -361,8 +401,12 @@ impl Client for Core {
     }
 
     fn hear(&self, from: usize, notice: &Notice) {
-        if from < self.health.roster.size() {
-            self.health.acknowledge(from, notice);
+        match *notice {
+            _ if from >= self.health.roster.size() => {}
+            Notice::Vote(message) => {
+                self.collectives.post(Mode::Blocking, |driver| driver.queue.receive(from, message));
+            }
+            _ => self.health.acknowledge(from, notice),
         }
     }
 

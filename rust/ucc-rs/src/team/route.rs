@@ -13,9 +13,23 @@ use crate::cluster::{Cluster, Stop};
 use crate::device::{HostRoute, run_beside_devices};
 use crate::lending::{self, Loan};
 use crate::network::Links;
+use crate::order::Origin;
 use crate::shm::Board;
 use crate::signature::{self, Disagreement, Signature};
 use crate::{Error, Step};
+
+/// What all steps of one call have in their signatures.
+#[derive(Clone, Copy)]
+pub(super) struct CallId {
+    pub(super) sequence: u64,
+    pub(super) origin: Origin,
+}
+
+impl CallId {
+    fn sign(self, step: &Step, rank: usize) -> Signature {
+        Signature::of(step, self.sequence, rank).posted_by(self.origin)
+    }
+}
 
 pub(super) enum Route {
     OneHost(Board),
@@ -28,12 +42,12 @@ impl Route {
         &mut self,
         health: &Health,
         step: Option<&Step>,
-        sequence: u64,
+        call: CallId,
     ) -> Result<(), Error> {
         let roster = &health.roster;
         let signature = match step {
-            Some(step) => Signature::of(step, sequence, roster.rank),
-            None => Signature::refusal(sequence),
+            Some(step) => call.sign(step, roster.rank),
+            None => Signature::refusal(call.sequence).posted_by(call.origin),
         };
         let ended = match self {
             Self::OneHost(board) => {
@@ -57,7 +71,7 @@ impl Route {
         match (ended, step) {
             (Ok(()), _) => Ok(()),
             (Err(Stop::Disagreement(Disagreement::Devices)), Some(step)) => {
-                self.run_beside_devices(health, step, sequence).await
+                self.run_beside_devices(health, step, call).await
             }
             (Err(stop), _) => self.explain(roster, step, stop).await,
         }
@@ -68,15 +82,15 @@ impl Route {
         &'a mut self,
         health: &'a Health,
         step: &'a Step,
-        sequence: u64,
+        call: CallId,
     ) -> Pin<Box<dyn Future<Output = Result<(), Error>> + Send + 'a>> {
-        Box::pin(async move {
-            run_beside_devices(&mut self.during(health, sequence), health, step).await
-        })
+        Box::pin(
+            async move { run_beside_devices(&mut self.during(health, call), health, step).await },
+        )
     }
 
-    pub(super) fn during<'a>(&'a mut self, health: &'a Health, sequence: u64) -> During<'a> {
-        During { route: self, health, sequence }
+    pub(super) fn during<'a>(&'a mut self, health: &'a Health, call: CallId) -> During<'a> {
+        During { route: self, health, call }
     }
 
     /// The error behind a stop. Having stopped for a device is none.
@@ -131,7 +145,7 @@ impl Route {
 pub(super) struct During<'a> {
     route: &'a mut Route,
     health: &'a Health,
-    sequence: u64,
+    call: CallId,
 }
 
 impl HostRoute for During<'_> {
@@ -148,7 +162,7 @@ impl HostRoute for During<'_> {
     }
 
     async fn announce(&mut self, step: &Step) -> Result<(), Error> {
-        let signature = Signature::of(step, self.sequence, self.rank());
+        let signature = self.call.sign(step, self.rank());
         let announced = match &mut *self.route {
             Route::OneHost(board) => {
                 board.sign(signature.on_device());
@@ -163,6 +177,6 @@ impl HostRoute for During<'_> {
     }
 
     async fn run(&mut self, step: &Step) -> Result<(), Error> {
-        self.route.run(self.health, Some(step), self.sequence).await
+        self.route.run(self.health, Some(step), self.call).await
     }
 }

@@ -1,10 +1,11 @@
-#include "callbacks.h"
+#include "callback_table.h"
 
 #include <algorithm>
 
 #include "attempt.h"
 #include "call.h"
 #include "device_callbacks.h"
+#include "future_callback.h"
 #include "store_caller.h"
 
 namespace ucc_rs {
@@ -25,6 +26,8 @@ struct CallbackTable {
   void (*end)(Call&, const bridge::Status& status) noexcept;
   bool (*start)(Call&, rust::String& error) noexcept;
   Queue* (*stream)(Call&) noexcept;
+  bool (*has_long_work)(Call&) noexcept;
+  void (*start_callback)(FutureCallback&) noexcept;
   const StreamTable* streams;
 };
 
@@ -95,6 +98,8 @@ constexpr CallbackTable kCallbacks{
       const StreamOrder* order = call.plan().order();
       return order != nullptr ? QueuePtr(order->queue()).release() : nullptr;
     },
+    .has_long_work = [](Call& call) noexcept { return call.plan().has_long_work(); },
+    .start_callback = [](FutureCallback& callback) noexcept { callback.start(); },
     .streams = &kStreamCallbacks,
 };
 

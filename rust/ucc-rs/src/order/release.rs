@@ -1,0 +1,201 @@
+//! When a held-back call goes to the engine.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::callbacks::State;
+use super::vote::Vote;
+use super::{Caller, Entry, GroupId, Order, Origin, Posted, Queue, STALL_TIME, VoteMessage};
+
+/// What runs one group's collectives, in the order in which it gets them.
+pub(crate) trait Executor {
+    fn release(&mut self, call: Posted);
+
+    /// How many calls it has been given.
+    fn released(&self) -> u64;
+
+    /// Whether all of them have ended.
+    fn is_drained(&self) -> bool;
+
+    /// The origin of call number `sequence`, if that is released and has not ended.
+    fn origin_of(&self, sequence: u64) -> Option<Origin>;
+
+    fn send(&self, rank: usize, message: VoteMessage);
+}
+
+/// A call that is held back, for errors.
+pub(crate) struct Hold {
+    pub(crate) name: &'static str,
+    pub(crate) timeout: Duration,
+    /// The first callback in its way.
+    pub(crate) callback: Option<Origin>,
+    /// Whether it waits only for the other ranks' votes, having lost none so far.
+    pub(crate) is_voted_on: bool,
+}
+
+impl Order {
+    /// Puts a call into its caller's place, and sets its origin. A poll must follow.
+    pub(crate) fn post(
+        &mut self,
+        group: GroupId,
+        mut call: Posted,
+        caller: Caller,
+        now: Instant,
+    ) -> Result<(), Posted> {
+        let (source, mut within) = (self.source_of(caller), self.callback_of(caller));
+        if let Some((id, callback)) = within.and_then(|id| Some((id, self.callbacks.get_mut(&id)?)))
+        {
+            (callback.since, callback.has_posted) = (now, true);
+            if !callback.places.contains(&group) {
+                self.place_earlier_callbacks(id, group);
+                within = None;
+            }
+        }
+        let Some(queue) = self.queues.get_mut(&group) else { return Err(call) };
+        call.origin = source.origin_on(&queue.group);
+        // A callback that waits for a later call must be passed before that call times out.
+        queue.stall_time = STALL_TIME.min(call.timeout / 2);
+        queue.insert(Entry::Call(call), within);
+        Ok(())
+    }
+
+    /// Acts on a message from rank `from`. A poll must follow.
+    pub(crate) fn receive(
+        &mut self,
+        group: GroupId,
+        from: usize,
+        message: VoteMessage,
+        executor: &mut impl Executor,
+        now: Instant,
+    ) {
+        let Some(queue) = self.queues.get_mut(&group) else { return };
+        let outcome = queue.election.receive(from, message, |to, m| executor.send(to, m));
+        queue.conclude(outcome, executor, now);
+        queue.publish();
+    }
+
+    /// Releases calls, starts callbacks and votes. True if a call is still held back.
+    pub(crate) fn poll(
+        &mut self,
+        group: GroupId,
+        executor: &mut impl Executor,
+        now: Instant,
+    ) -> bool {
+        let Some(queue) = self.queues.get_mut(&group) else { return false };
+        while queue.candidate.is_none() && matches!(queue.entries.front(), Some(Entry::Call(_))) {
+            queue.release(0, executor);
+        }
+        self.start_next(group, now);
+        let vote = self.vote(group, executor, now);
+        let queue = self.queues.get_mut(&group).expect("it was found above");
+        if let Some(vote) = vote {
+            let outcome = queue.election.cast(vote, |to, message| executor.send(to, message));
+            queue.conclude(outcome, executor, now);
+        }
+        queue.publish();
+        queue.held > 0
+    }
+
+    /// The group's held calls, the first one first.
+    pub(crate) fn holds(&self, group: GroupId) -> impl Iterator<Item = Hold> {
+        self.queues.get(&group).into_iter().flat_map(|queue| {
+            let callback = queue.entries.front().and_then(|entry| match entry {
+                Entry::Place(id) => Some(self.callbacks[id].root.origin_on(&queue.group)),
+                Entry::Call(_) => None,
+            });
+            let is_voted_on = queue.candidate.is_some() && queue.outvoted_at.is_none();
+            queue.entries.iter().filter_map(move |entry| match *entry {
+                Entry::Call(Posted { name, timeout, .. }) => {
+                    Some(Hold { name, timeout, callback, is_voted_on })
+                }
+                Entry::Place(_) => None,
+            })
+        })
+    }
+
+    /// This rank's vote, if it has one to cast now.
+    fn vote(&mut self, group: GroupId, executor: &impl Executor, now: Instant) -> Option<Vote> {
+        let queue = &self.queues[&group];
+        let question = queue.election.question();
+        if let Some(sequence) = question.filter(|&sequence| sequence <= executor.released()) {
+            let origin = executor.origin_of(sequence)?;
+            return Some(Vote { sequence, origin, unseen: None });
+        }
+        let has_rested = |at: Instant| now.saturating_duration_since(at) >= queue.stall_time;
+        if queue.held == 0
+            || queue.election.has_voted()
+            || !executor.is_drained()
+            || question.is_none() && !queue.outvoted_at.is_none_or(has_rested)
+        {
+            return None;
+        }
+        let at = self.first_call_behind_stalls(group, now)?;
+        let queue = &self.queues[&group];
+        let Entry::Call(call) = &queue.entries[at] else { return None };
+        let mut unseen = None;
+        for entry in queue.entries.range(..at) {
+            let Entry::Place(id) = entry else { continue };
+            let callback = &self.callbacks[id];
+            // The votes could not tell this call from one that the callback has posted elsewhere.
+            if !callback.needs_held_call(group)
+                && callback.source().origin_on(&queue.group) == call.origin
+            {
+                if !callback.runs_unseen {
+                    return None;
+                }
+                unseen = Some(callback.root.origin_on(&queue.group));
+            }
+        }
+        let vote = Vote { sequence: executor.released() + 1, origin: call.origin, unseen };
+        self.queues.get_mut(&group)?.candidate = Some(call.completion.clone());
+        Some(vote)
+    }
+
+    /// Where the first held call is, if every callback before it has stalled.
+    fn first_call_behind_stalls(&mut self, group: GroupId, now: Instant) -> Option<usize> {
+        let Queue { entries, stall_time, .. } = &self.queues[&group];
+        for (at, entry) in entries.iter().enumerate() {
+            let Entry::Place(id) = entry else { return Some(at) };
+            let follows_sibling = self.follows_sibling(*id);
+            let callback = self.callbacks.get_mut(id)?;
+            // Its calls have ended, and the time that they took was not its own.
+            if std::mem::take(&mut callback.has_posted) {
+                callback.since = now;
+            }
+            let has_stalled = match callback.state {
+                _ if callback.needs_held_call(group) => true,
+                State::Running => callback.has_stalled(*stall_time, now),
+                State::Ready(_) => follows_sibling,
+                State::Waiting => {
+                    callback.is_seen && (follows_sibling || callback.has_stalled(*stall_time, now))
+                }
+            };
+            if !has_stalled {
+                break;
+            }
+        }
+        None
+    }
+}
+
+impl Queue {
+    fn release(&mut self, at: usize, executor: &mut impl Executor) {
+        if let Some(Entry::Call(call)) = self.entries.remove(at) {
+            self.held -= 1;
+            self.outvoted_at = None;
+            executor.release(call);
+        }
+    }
+
+    fn conclude(&mut self, outcome: Option<bool>, executor: &mut impl Executor, now: Instant) {
+        let Some((passes, candidate)) = outcome.and_then(|o| Some((o, self.candidate.take()?)))
+        else {
+            return;
+        };
+        let is_candidate = |entry: &Entry| matches!(entry, Entry::Call(call) if Arc::ptr_eq(&call.completion, &candidate));
+        match self.entries.iter().position(is_candidate).filter(|_| passes) {
+            Some(at) => self.release(at, executor),
+            None => self.outvoted_at = Some(now),
+        }
+    }
+}

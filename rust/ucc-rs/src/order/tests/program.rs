@@ -1,0 +1,121 @@
+//! Random programs of collectives and callbacks, which every simulated rank runs.
+
+use fastrand::Rng;
+
+/// Calls and callbacks are numbered together, in the order in which NCCL would begin them.
+pub(super) type Label = usize;
+
+#[derive(Clone, Debug)]
+pub(super) enum Op {
+    Post {
+        call: Label,
+        group: usize,
+    },
+    /// `get_future`, straight away followed by an unseen callback, which may be empty.
+    GetFuture {
+        call: Label,
+        unseen: Vec<Op>,
+    },
+    /// Attaches `callback` to the future of a call or of another callback.
+    Then {
+        callback: Label,
+        parent: Label,
+        body: Vec<Op>,
+        only_on: Option<usize>,
+    },
+    /// Waits for a future, or for a call that has none.
+    Wait {
+        label: Label,
+        is_visible: bool,
+    },
+}
+
+/// What a program may do.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Shape {
+    pub(super) program_groups: &'static [usize],
+    pub(super) callback_groups: &'static [usize],
+    pub(super) has_unseen: bool,
+    pub(super) waits_for_later_calls: bool,
+}
+
+pub(super) struct Writer<'a> {
+    rng: &'a mut Rng,
+    shape: Shape,
+    labels: usize,
+    /// Every call, in NCCL's order.
+    pub(super) calls: Vec<Label>,
+}
+
+impl<'a> Writer<'a> {
+    pub(super) fn new(rng: &'a mut Rng, shape: Shape) -> Self {
+        Self { rng, shape, labels: 0, calls: Vec::new() }
+    }
+
+    pub(super) fn program(&mut self) -> Vec<Op> {
+        let mut ops = self.block(0, Vec::new());
+        if self.shape.waits_for_later_calls {
+            // A fresh future, so that the program cannot be waiting for this callback.
+            let (root, post_root) = self.post(0);
+            let callback = self.label();
+            let between = self.block(0, Vec::new());
+            let (later, post_later) = self.post(0);
+            let mut body = vec![Op::Wait { label: later, is_visible: self.rng.bool() }];
+            let only_on = self.rng.bool().then(|| self.rng.usize(..2));
+            body.extend(only_on.is_none().then(|| self.post(1).1));
+            ops.extend([post_root, Op::GetFuture { call: root, unseen: Vec::new() }]);
+            ops.push(Op::Then { callback, parent: root, body, only_on });
+            ops.extend(between.into_iter().chain([post_later]));
+            ops.extend(self.block(0, Vec::new()));
+        }
+        ops
+    }
+
+    fn label(&mut self) -> Label {
+        self.labels += 1;
+        self.labels
+    }
+
+    fn post(&mut self, depth: usize) -> (Label, Op) {
+        let Shape { program_groups, callback_groups, .. } = self.shape;
+        let groups = if depth == 0 { program_groups } else { callback_groups };
+        let (call, group) = (self.label(), groups[self.rng.usize(..groups.len())]);
+        self.calls.push(call);
+        (call, Op::Post { call, group })
+    }
+
+    /// `futures` are those that the block can name.
+    fn block(&mut self, depth: usize, mut futures: Vec<Label>) -> Vec<Op> {
+        let (mut ops, mut bare_calls) = (Vec::new(), Vec::new());
+        for _ in 0..self.rng.usize(..[16, 6, 4, 2][depth]) {
+            let future = self.rng.choice(futures.iter().copied());
+            match (self.rng.u8(..10), future, bare_calls.last().copied()) {
+                (0..=2, Some(parent), _) if depth < 3 => {
+                    let callback = self.label();
+                    let only_on = (self.rng.u8(..4) == 0).then(|| self.rng.usize(..2));
+                    let mut body = Vec::new();
+                    if only_on.is_none() {
+                        body = self.block(depth + 1, futures.clone());
+                        futures.push(callback);
+                    }
+                    ops.push(Op::Then { callback, parent, body, only_on });
+                }
+                (3, Some(label), _) | (4, _, Some(label)) => {
+                    ops.push(Op::Wait { label, is_visible: self.rng.bool() });
+                }
+                (5..=7, _, Some(call)) => {
+                    let count = self.rng.usize(..=2) * usize::from(self.shape.has_unseen);
+                    let unseen = (0..count).map(|_| self.post(depth).1).collect();
+                    ops.push(Op::GetFuture { call, unseen });
+                    futures.extend(bare_calls.pop());
+                }
+                _ => {
+                    let (call, post) = self.post(depth);
+                    ops.push(post);
+                    bare_calls.push(call);
+                }
+            }
+        }
+        ops
+    }
+}

@@ -1,0 +1,182 @@
+//! A team's collectives until they end: those that have their numbers, and through
+//! [`crate::order`] those that a callback holds back.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::blame::Awaited;
+use super::health::Health;
+use super::roster::Call;
+use crate::context::Notice;
+use crate::order::{Executor, Hold, Membership, Order, Origin, Posted, VoteMessage};
+use crate::{Caller, Error};
+
+/// How often a lane whose calls are all held back looks at the first one's timeout.
+const TIMEOUT_CHECK: Duration = Duration::from_millis(10);
+
+pub(super) struct CallQueue {
+    health: Arc<Health>,
+    order: Arc<Mutex<Order>>,
+    group: Arc<Membership>,
+    /// The numbered calls, which run in this order.
+    pub(super) calls: VecDeque<Posted>,
+    last_numbered: Option<(&'static str, u64)>,
+    has_held_calls: bool,
+    /// Since when there have been held calls only, and when their timeout was last checked.
+    held_since: Option<(Instant, Instant)>,
+}
+
+pub(super) fn call_of(posted: &Posted) -> Call {
+    Call::Collective { name: posted.name, sequence: posted.completion.sequence() }
+}
+
+impl CallQueue {
+    pub(super) fn new(
+        health: Arc<Health>,
+        order: Arc<Mutex<Order>>,
+        group: Arc<Membership>,
+    ) -> Self {
+        order.lock().open(group.clone());
+        Self {
+            health,
+            order,
+            group,
+            calls: VecDeque::new(),
+            last_numbered: None,
+            has_held_calls: false,
+            held_since: None,
+        }
+    }
+
+    pub(super) fn push(&mut self, call: Posted, caller: Caller) {
+        if caller == Caller::Program && !self.group.is_active() {
+            return self.release(call);
+        }
+        let posted = self.order.lock().post(self.group.id, call, caller, Instant::now());
+        // The team has failed, and the next poll says so.
+        posted.unwrap_or_else(|call| self.release(call));
+    }
+
+    /// Whether a call of the program would be the next to run.
+    pub(super) fn can_be_skipped(&self) -> bool {
+        self.calls.is_empty() && !self.group.is_active()
+    }
+
+    pub(super) fn number(&mut self, name: &'static str) -> u64 {
+        let sequence = self.numbered() + 1;
+        self.last_numbered = Some((name, sequence));
+        self.health.note_call(false);
+        sequence
+    }
+
+    pub(super) fn numbered(&self) -> u64 {
+        self.last_numbered.map_or(0, |(_, sequence)| sequence)
+    }
+
+    pub(super) fn last_call(&self) -> Option<Call> {
+        self.last_numbered.map(|(name, sequence)| Call::Collective { name, sequence })
+    }
+
+    /// Queues the call that the last number was for.
+    pub(super) fn push_numbered(&mut self, call: Posted) {
+        call.completion.set_sequence(self.numbered());
+        self.calls.push_back(call);
+    }
+
+    pub(super) fn has_held_calls(&self) -> bool {
+        self.has_held_calls
+    }
+
+    /// The numbered calls, and a held one that waits for nothing but the other ranks' votes.
+    pub(super) fn entered(&self) -> u64 {
+        self.numbered() + u64::from(self.first_hold().is_some_and(|hold| hold.is_voted_on))
+    }
+
+    pub(super) fn receive(&mut self, from: usize, message: VoteMessage) {
+        let order = self.order.clone();
+        order.lock().receive(self.group.id, from, message, self, Instant::now());
+    }
+
+    /// Takes what the order releases. An error means that the held calls will never run.
+    #[inline]
+    pub(super) fn poll(&mut self) -> Result<(), Error> {
+        if self.has_held_calls || self.group.is_active() { self.poll_order() } else { Ok(()) }
+    }
+
+    fn poll_order(&mut self) -> Result<(), Error> {
+        let (order, now) = (self.order.clone(), Instant::now());
+        self.has_held_calls = order.lock().poll(self.group.id, self, now);
+        if !(self.has_held_calls && self.calls.is_empty()) {
+            return Ok(());
+        }
+        let (since, checked) = self.held_since.get_or_insert((now, now));
+        if now - *checked < TIMEOUT_CHECK {
+            return Ok(());
+        }
+        *checked = now;
+        let held = now - *since;
+        if let Some(absentee) = self.health.absentees().first() {
+            return Err(self.health.explain(absentee));
+        }
+        let Some(Hold { timeout, callback, is_voted_on, .. }) = self.first_hold() else {
+            return Ok(());
+        };
+        let awaited = match callback.filter(|_| !is_voted_on) {
+            Some(origin) => Awaited::Callback(origin),
+            None => Awaited::Collective(self.numbered() + 1),
+        };
+        let overdue = held.checked_sub(timeout);
+        let cause = overdue.and_then(|overdue| self.health.timed_out(timeout, overdue, awaited));
+        cause.map_or(Ok(()), Err)
+    }
+
+    fn first_hold(&self) -> Option<Hold> {
+        self.has_held_calls.then(|| self.order.lock().holds(self.group.id).next()).flatten()
+    }
+
+    /// What errors call the first `count` calls.
+    pub(super) fn names(&self, count: usize) -> Vec<String> {
+        let (roster, order) = (&self.health.roster, self.order.lock());
+        let held = order.holds(self.group.id).map(|Hold { name, callback, .. }| {
+            let reason = callback.map_or("a vote".to_owned(), |origin| origin.to_string());
+            format!("{name} on group {:?}, held back behind {reason}", roster.name.lock())
+        });
+        self.calls.iter().map(|call| roster.place(call_of(call))).chain(held).take(count).collect()
+    }
+
+    /// Numbers the held calls too, and gives up all.
+    pub(super) fn close(&mut self) -> VecDeque<Posted> {
+        let held = self.order.lock().close(self.group.id, Instant::now());
+        held.into_iter().for_each(|call| self.release(call));
+        self.has_held_calls = false;
+        std::mem::take(&mut self.calls)
+    }
+}
+
+impl Executor for CallQueue {
+    fn release(&mut self, call: Posted) {
+        self.held_since = None;
+        self.number(call.name);
+        self.push_numbered(call);
+    }
+
+    fn released(&self) -> u64 {
+        self.numbered()
+    }
+
+    fn is_drained(&self) -> bool {
+        self.calls.is_empty()
+    }
+
+    fn origin_of(&self, sequence: u64) -> Option<Origin> {
+        let call = self.calls.iter().find(|call| call.completion.sequence() == sequence);
+        call.map(|call| call.origin)
+    }
+
+    fn send(&self, rank: usize, message: VoteMessage) {
+        self.health.contacts.tell(rank, &Notice::Vote(message));
+    }
+}

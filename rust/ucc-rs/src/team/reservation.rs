@@ -1,0 +1,101 @@
+//! The shim's handles on the order of callbacks. [`crate::order`] has the rules.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+use std::time::Instant;
+
+use parking_lot::Mutex;
+
+use super::Team;
+use crate::Request;
+use crate::context::{Generation, Hub};
+use crate::order::{CallRef, CallbackId, Caller, GroupId, Order};
+
+/// A collective that has a future. It keeps neither its tensors nor its team alive.
+#[derive(Clone)]
+pub struct FutureRoot {
+    call: CallRef,
+    order: Arc<Mutex<Order>>,
+    hub: Weak<Hub>,
+    generation: Generation,
+}
+
+/// A callback's place among the collectives. Dropping this says that the callback has returned, and
+/// must not happen under an engine lock.
+pub struct Reservation {
+    id: CallbackId,
+    root: FutureRoot,
+}
+
+impl Team {
+    /// `request` must be a collective of this team.
+    pub fn future_root(&self, request: &Request) -> FutureRoot {
+        let health = &self.core.health;
+        FutureRoot {
+            call: CallRef {
+                group: self.membership.clone(),
+                completion: request.completion.clone(),
+            },
+            order: self.order.clone(),
+            hub: health.hub.clone(),
+            generation: self.generation,
+        }
+    }
+}
+
+impl FutureRoot {
+    /// Reserves a place for a callback that `caller` attaches now. If it is not `is_seen`, the
+    /// place is for completing the future.
+    pub fn reserve(&self, is_seen: bool, caller: Caller) -> Reservation {
+        static LAST_ID: AtomicU64 = AtomicU64::new(0);
+        let id = LAST_ID.fetch_add(1, Relaxed) + 1;
+        self.update(|order, now| order.reserve(id, self.call.clone(), is_seen, caller, now));
+        Reservation { id, root: self.clone() }
+    }
+
+    /// In a forked child the order is the parent's, and may be locked for good.
+    fn update<T>(&self, change: impl FnOnce(&mut Order, Instant) -> T) -> Option<T> {
+        self.generation.is_current().then(|| change(&mut self.order.lock(), Instant::now()))
+    }
+
+    fn poll(&self, group: GroupId) {
+        let hub = self.hub.upgrade().filter(|_| self.generation.is_current());
+        hub.as_ref().and_then(|hub| hub.client(group)).inspect(|client| client.poll_collectives());
+    }
+}
+
+impl Reservation {
+    /// What its calls name as their [`Caller`].
+    pub fn id(&self) -> CallbackId {
+        self.id
+    }
+
+    /// Its future is complete. `start` runs when its turn has come, under an engine lock.
+    pub fn ready(&self, start: impl FnOnce() + Send + 'static) {
+        self.root.update(|order, now| order.ready(self.id, Box::new(start), now));
+    }
+
+    /// It runs at once, as its future was complete when it was attached.
+    pub fn start(&self) {
+        self.root.update(|order, now| order.start(self.id, now));
+    }
+
+    /// Says whether it is completing a future, whose callbacks are unseen. Gives the old value.
+    pub fn set_runs_unseen(&self, runs_unseen: bool) -> bool {
+        self.root.update(|order, _| order.set_runs_unseen(self.id, runs_unseen)) == Some(true)
+    }
+
+    /// Says that it waits, with no limit, for a call that it did not post, or that it has stopped.
+    pub fn set_awaited(&self, awaited: Option<&FutureRoot>) {
+        let call = awaited.map(|root| root.call.clone());
+        self.root.update(|order, now| order.set_awaited(self.id, call, now));
+        awaited.inspect(|root| root.poll(root.call.group.id));
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        let groups = self.root.update(|order, now| order.finish(self.id, now));
+        groups.into_iter().flatten().for_each(|group| self.root.poll(group));
+    }
+}
