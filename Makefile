@@ -8,7 +8,7 @@ TORCH ?= torch
 OLDEST := .venv-torch211
 # Slow tests of the engine and the tools, on which the version of PyTorch has no bearing.
 ENGINE_ONLY := cluster cluster_commands cluster_setups containers exec_command faults_deaths \
-	faults_silence faults_soak limits sizes
+	faults_silence faults_soak interference limits sizes
 # Passed on to the tests or the benchmark, as in ARGS='-k all_reduce'.
 ARGS ?=
 # How many inputs `make fuzz` gives each decoder.
@@ -51,7 +51,7 @@ endif
 .PHONY: $(shell sed -n 's/^\([a-z-]*\):.*\#\# .*/\1/p' Makefile) no-libucc
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-12s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-18s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 demo: develop ## Train a small transformer on ucc_rs and on Gloo, side by side
 	$(VENV)/bin/ucc-rs demo
@@ -108,6 +108,9 @@ bench-gloo: develop ## Time every collective on ucc_rs and on Gloo
 bench-python: develop ## Time a small call beside an idle backend, and training steps beside Gloo
 	$(VENV)/bin/python benchmarks/overhead.py $(ARGS)
 	$(VENV)/bin/python benchmarks/training.py $(ARGS)
+
+bench-interference: develop ## Time small calls beside a huge one, and among 100,000 others
+	$(VENV)/bin/python benchmarks/interference.py $(ARGS)
 
 bench-hosts: develop $(LIBRARIES) ## Time collectives between two hosts made of namespaces (as root)
 	PYTHONPATH=tests $(VENV)/bin/python -m harness.torchrun 1+1 -m -- ucc_rs bench --f 8 \

@@ -1,4 +1,4 @@
-"""What overhead.py and training.py share: their flags, pinned ranks, turns and tables."""
+"""What the Python benchmarks share: their flags, pinned ranks, turns and tables."""
 
 import argparse
 import sys

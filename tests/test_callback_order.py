@@ -12,7 +12,16 @@ from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
 import ucc_rs
-from harness.callbacks import STALL_SECONDS, Skew, adding, filled, impatient_group, pending_future, post, total
+from harness.callbacks import (
+    STALL_SECONDS,
+    Skew,
+    adding,
+    filled,
+    impatient_group,
+    pending_future,
+    post,
+    total,
+)
 from harness.process import stop
 from harness.rank import reach, wait_for
 from harness.training import assert_same_parameters, new_model, train
@@ -200,7 +209,9 @@ def test_power_sgd_gives_the_same_model_although_a_rank_stalls(world):
                 time.sleep(0.01 * rank)
                 return powerSGD_hook.powerSGD_hook(state, bucket)
 
-            state = powerSGD_hook.PowerSGDState(group, start_powerSGD_iter=2, min_compression_rate=0)
+            state = powerSGD_hook.PowerSGDState(
+                group, start_powerSGD_iter=2, min_compression_rate=0
+            )
             model = DistributedDataParallel(new_model(), process_group=group, bucket_cap_mb=1e-6)
             model.register_comm_hook(state, hook)
             with pytest.MonkeyPatch.context() as patch:
@@ -287,7 +298,9 @@ def test_the_future_of_a_receive_holds_nothing_back(world):
     @world.run
     def _(rank, size):
         group = dist.new_group()
-        chained = dist.irecv(filled(0), 1 - rank, group).get_future().then(lambda done: done.value())
+        chained = (
+            dist.irecv(filled(0), 1 - rank, group).get_future().then(lambda done: done.value())
+        )
         work = post(1000, group)
         assert not any("held back" in call for call in ucc_rs.describe(group)["pending"])
         assert total(work) == 2000

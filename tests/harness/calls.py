@@ -91,6 +91,10 @@ class Call:
             self._handles = handles if isinstance(handles, list) else [handles]
         return self
 
+    def future(self):
+        (work,) = self._handles
+        return work.get_future()
+
     def finish(self, style):
         for handle in self._handles:
             finish(handle, style)

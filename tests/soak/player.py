@@ -1,9 +1,11 @@
 """The inside of a soak's rank: it plays rounds until it is killed."""
 
 import faulthandler
+import functools
 import gc
 import os
 import signal
+import threading
 import time
 import traceback
 import warnings
@@ -17,7 +19,7 @@ import ucc_rs
 from harness import model
 from harness.calls import Call, finish
 from harness.layouts import Watched
-from soak.program import Collective
+from soak.program import Chain, Collective
 
 
 @dataclass(frozen=True)
@@ -53,10 +55,55 @@ class _Transfer:
         self._watched.assert_holds(self._expected, str(self._message))
 
 
+class _Callbacks:
+    """One rank's share of a chain, used like a `Call`."""
+
+    def __init__(self, chain, rank, group):
+        self._chain, self._stall = chain, chain.stall * (rank in chain.stalling)
+        self._first, self._later, *self._posted = (
+            Call(case, group) for case in (chain.first, chain.later, *chain.posted)
+        )
+        self._has_posted_later = threading.Event()
+
+    def start(self, style):
+        future = self._first.start("wait").future()
+        if self._chain.attaches_last:
+            self._post_later()
+        self._future = future.then(self._begin)
+        for call in self._posted:
+            self._future = self._future.then(functools.partial(self._post, call))
+        if not self._chain.attaches_last:
+            self._post_later()
+        return self
+
+    def finish(self, style):
+        self._future.wait()
+        self._first.finish("wait")
+        self._later.finish("future")
+
+    def _post_later(self):
+        self._later.start("wait")
+        self._has_posted_later.set()
+
+    def _begin(self, done):
+        done.value()
+        time.sleep(self._stall)
+        is_inline = threading.current_thread() is threading.main_thread()
+        if not (self._posted or is_inline) and self._has_posted_later.wait(10):
+            self._later.finish("wait")
+
+    def _post(self, call, done):
+        done.value()
+        call.start("blocking").finish("blocking")
+
+
 def _share(call, rank, round_, groups):
+    group, is_member = groups[call.group], rank in round_.groups[call.group]
     if isinstance(call, Collective):
-        return Call(call.case, groups[call.group]) if rank in round_.groups[call.group] else None
-    return _Transfer(call, rank, groups[call.group]) if rank in (call.source, call.target) else None
+        return Call(call.case, group) if is_member else None
+    if isinstance(call, Chain):
+        return _Callbacks(call, rank, group) if is_member else None
+    return _Transfer(call, rank, group) if rank in (call.source, call.target) else None
 
 
 def _run_program(round_, rank, groups, connection):
@@ -71,7 +118,7 @@ def _run_program(round_, rank, groups, connection):
                 checked += 1
     except RuntimeError as error:
         # A future raises a plain RuntimeError with the backend's message.
-        is_ours = isinstance(error, dist.DistBackendError) or style == "future"
+        is_ours = isinstance(error, dist.DistBackendError) or style in ("future", "callback")
         return Ending(str(error), is_ours, time.monotonic(), checked)
 
 

@@ -2,7 +2,8 @@
 
 import itertools
 import random
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 
 from harness.calls import Case
 from harness.operations import OPERATIONS
@@ -14,11 +15,33 @@ STOP_TIMEOUT = 1.5
 # In the flag's line, eager, beyond the eager limit, and in several pieces.
 _COUNTS = [1, 1, 7, 7, 1000, 1000, 20_000, 100_000]
 
+# The last is too long to be staged under the engine's lock.
+_SHAPES = [(3, 5), (40, 25), (200, 100), (600, 501)]
+_LAYOUTS = ["dense", "transposed", "every_other", "shared", "shared"]
+# PyTorch's coalescing manager would capture a callback's calls, and messages have no order.
+_BESIDE_CALLBACKS = sorted(name for name in OPERATIONS if not re.search("coalesc|send", name))
+
 
 @dataclass(frozen=True)
 class Collective:
     group: int
     case: Case
+
+
+@dataclass(frozen=True)
+class Chain:
+    """A collective whose future has a chain of callbacks, and the call that follows it."""
+
+    group: int
+    first: Case
+    posted: tuple[Case, ...]
+    """What each callback posts. With none, one callback waits for `later` instead."""
+    later: Case
+    attaches_last: bool
+    """Whether `later` is posted before the callbacks are attached."""
+    stalling: tuple[int, ...]
+    stall: float
+    """These ranks sleep for so long in the first callback."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +78,10 @@ class Round:
         """
         draw, tags = random.Random(f"{self.seed} program"), itertools.count(1)
         while True:
-            style = draw.choice(["blocking", "wait", "future"])
+            style = draw.choice(["blocking", "wait", "future", "callback"])
+            if style == "callback":
+                yield style, [self._draw_chain(draw, tags) for _ in range(draw.randint(1, 2))]
+                continue
             length = 1 if style == "blocking" else draw.randint(1, 3)
             yield style, [self._draw_call(draw, next(tags)) for _ in range(length)]
 
@@ -66,8 +92,26 @@ class Round:
             # A receive from any rank depends on no rank in particular, so only a fault within its
             # own group ends it early.
             return Message(group, source, target, count, tag, group == 0 and draw.random() < 0.3)
-        operation = draw.choice(sorted(OPERATIONS))
-        return Collective(group, Case(operation, (count,), root=draw.randrange(8), seed=tag))
+        return Collective(group, _draw_case(draw, sorted(OPERATIONS), tag))
+
+    def _draw_chain(self, draw, tags):
+        group = draw.randrange(len(self.groups))
+        first, later, *posted = (
+            _draw_case(draw, _BESIDE_CALLBACKS, next(tags)) for _ in range(draw.randint(2, 4))
+        )
+        members = self.groups[group]
+        # The ranks vote after half of the timeout, or after 3 s.
+        stall = draw.choices([0, 0.02, min(self.timeout / 2, 3) + 0.05], [4, 4, 1])[0]
+        stalling = draw.choice([members, (draw.choice(members),)])
+        return Chain(group, first, tuple(posted), later, draw.random() < 0.3, stalling, stall)
+
+
+def _draw_case(draw, operations, seed):
+    case = Case(draw.choice(operations), (draw.choice(_COUNTS),), root=draw.randrange(8), seed=seed)
+    if draw.random() < 0.6:
+        return case
+    shape, layouts = draw.choices(_SHAPES, [3, 3, 3, 1])[0], draw.choices(_LAYOUTS, k=2)
+    return replace(case, shape=shape, input_layout=layouts[0], output_layout=layouts[1])
 
 
 def draw_round(seed, placement):
@@ -88,6 +132,6 @@ def draw_round(seed, placement):
         fault=fault,
         victims=victims,
         lead=draw.randrange(10),
-        delay=draw.choice([0, 0.005, 0.02]) * draw.random(),
+        delay=draw.choice([0, 0, 0.005, 0.005, 0.02, 0.02, 1]) * draw.random(),
         quitter=draw.choice(survivors) if draw.random() < 0.1 else None,
     )

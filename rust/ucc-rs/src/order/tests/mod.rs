@@ -125,13 +125,12 @@ fn run_heads(ranks: &mut [Rank], members: &[usize], group: usize) -> Result<Opti
 }
 
 fn endings(shape: Shape, has_clock: bool) -> Vec<Ending> {
-    let cases = std::env::var("ORDER_CASES").map_or(1000, |text| text.parse().unwrap());
-    let most = std::env::var("MOST_CASES").map_or(cases, |text| text.parse().unwrap());
+    let cases = std::env::var("ORDER_CASES").map_or(3000, |text| text.parse().unwrap());
     let simulate = |seed| {
         std::panic::catch_unwind(|| simulate(seed, shape, has_clock))
             .unwrap_or_else(|_| panic!("seed {seed}"))
     };
-    (0..most.min(cases)).map(simulate).collect()
+    (0..cases).map(simulate).collect()
 }
 
 fn assert_all_finish(endings: &[Ending]) {
@@ -178,12 +177,18 @@ fn the_callbacks_of_rows_may_share_a_column() {
 }
 
 #[test]
+fn the_callbacks_of_two_kinds_of_rows_may_share_a_column() {
+    let rows = Shape { program_groups: &[2, 3], callback_groups: &[4], ..Shape::default() };
+    assert_all_finish(&endings(rows, true));
+}
+
+/// Such a program may also be stuck, which the timeout ends: ranks whose calls have raced on two
+/// groups can each wait for the other.
+#[test]
 fn calls_that_race_across_groups_never_pair_up_wrongly() {
-    for (program_groups, callback_groups) in
-        [(&[0, 1][..], &[0, 1][..]), (&[2, 3], &[4]), (&[0, 2, 3, 4], &[0, 1, 2, 3, 4])]
-    {
-        let endings = endings(Shape { program_groups, callback_groups, ..Shape::default() }, true);
-        assert!(!endings.contains(&Ending::Stuck));
-        assert_eq!(endings.contains(&Ending::Mismatch), callback_groups != [4]);
+    for groups in [&[0, 1][..], &[0, 1, 2, 3, 4]] {
+        let shape = Shape { program_groups: groups, callback_groups: groups, ..Shape::default() };
+        let endings = endings(shape, true);
+        assert!(endings.contains(&Ending::Mismatch), "nothing ever raced");
     }
 }

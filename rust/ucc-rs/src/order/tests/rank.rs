@@ -89,7 +89,10 @@ impl Rank {
     }
 
     pub(super) fn is_finished(&self) -> bool {
-        let has_calls = self.groups.iter().any(|(_, lane)| !lane.calls.is_empty());
+        let has_calls = self
+            .groups
+            .iter()
+            .any(|(group, lane)| !lane.calls.is_empty() || self.order.has_entries(group.id));
         self.threads.is_empty() && !has_calls && self.order.callbacks.is_empty()
     }
 
@@ -122,6 +125,12 @@ impl Rank {
         }
         let mut stack = self.threads.swap_remove(choice % self.threads.len());
         let mut top = stack.pop().unwrap();
+        // A call's future is complete while its unseen callbacks run.
+        if let Caller::Callback(id) = top.caller
+            && !self.order.callbacks[&id].is_seen
+        {
+            self.complete.extend(top.future);
+        }
         if let Some(op) = top.ops.pop_front() {
             let inline = self.run(op, &mut top, now);
             stack.extend([top].into_iter().chain(inline));
