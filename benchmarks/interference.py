@@ -7,10 +7,10 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-import contest
 import torch
 import torch.distributed as dist
 
+import contest
 from ucc_rs._cli.bench.measure import slowest_rank
 from ucc_rs._cli.errors import CommandError
 from ucc_rs._cli.launch import Groups
