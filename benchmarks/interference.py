@@ -13,7 +13,7 @@ import torch.distributed as dist
 import contest
 from ucc_rs._cli.bench.measure import slowest_rank
 from ucc_rs._cli.errors import CommandError
-from ucc_rs._cli.launch import Groups
+from ucc_rs._cli.launch import Groups, new_group
 from ucc_rs._cli.lineup import Lineup
 
 _BACKENDS = ("ucc_rs", "gloo")
@@ -32,7 +32,7 @@ def main() -> None:
 
 
 def _run(rounds: int, lineup: Lineup, groups: Groups) -> None:
-    pairs = [(dist.new_group(backend=name), dist.new_group(backend=name)) for name in _BACKENDS]
+    pairs = [(new_group(name), new_group(name)) for name in _BACKENDS]
     rows = []
     for title, make in _HUGE_CALLS.items():
         worst = [0.0] * len(pairs)

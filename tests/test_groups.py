@@ -2,6 +2,7 @@
 
 import copy
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -208,6 +209,23 @@ def test_destroying_a_group_lets_its_pending_calls_finish(fresh):
         assert tensor.eq(size).all()
 
     fresh(3).run(leave)
+
+
+def test_destroying_a_group_waits_for_its_pending_sends(fresh):
+    def leave(rank, size):
+        tensor = torch.full((1_000_000,), rank + 1.0)
+        if rank == 0:
+            dist.isend(tensor, 1)
+            reach("posted")
+            dist.destroy_process_group()
+            tensor.zero_()
+        else:
+            wait_for("posted")
+            time.sleep(0.5)
+            dist.recv(tensor, 0)
+            assert tensor.eq(1).all()
+
+    fresh(2).run(leave)
 
 
 def my_groups():

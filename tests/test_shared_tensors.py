@@ -206,6 +206,21 @@ def test_a_forked_child_has_its_own_copy(world):
         assert os.waitpid(child, 0)[1] == 0
 
 
+@pytest.mark.one_host
+@pytest.mark.ranks(2)
+def test_a_forked_child_sees_later_writes_to_a_bucket(world):
+    @world.run
+    def _(rank, size):
+        backend = dist.group.WORLD._get_backend(CPU)
+        bucket = backend.allocate_tensor(5000, dtype=torch.float32, device=CPU).fill_(1)
+        if (child := os.fork()) == 0:
+            wait_for(f"written-{rank}")
+            os._exit(int(not bucket.eq(5).all()))
+        bucket.fill_(5)
+        reach(f"written-{rank}")
+        assert os.waitpid(child, 0)[1] == 0
+
+
 def test_a_mismatch_leaves_the_tensors_as_they_were(fresh):
     def disagree(rank, size):
         tensor, group = ucc_rs.empty(MIB + rank).fill_(rank + 1), dist.new_group()
