@@ -36,8 +36,14 @@ def callback_pending():
 
 def daemon_thread_waiting():
     threading.Thread(target=dist.recv, args=(torch.ones(4), 1), daemon=True).start()
-    threading.Thread(target=dist.barrier, daemon=True).start()
+    threading.Thread(target=barrier_at_the_lowest_priority, daemon=True).start()
     time.sleep(0.2)
+
+
+def barrier_at_the_lowest_priority():
+    """It then wakes only when the interpreter is finalizing."""
+    os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+    dist.barrier()
 
 
 def exit_3():

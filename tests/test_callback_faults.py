@@ -87,6 +87,25 @@ def test_a_callback_of_a_receive_that_races_with_the_program_raises_everywhere(w
 
 
 @pytest.mark.ranks(2)
+def test_a_callback_that_races_with_the_receives_callback_that_attached_it_raises(world):
+    @world.run
+    def _(rank, size):
+        other, skew = dist.new_group(), Skew()
+
+        def race(done):
+            chained = skew.future().then(in_turn(rank == 0, 10, other))
+            works = [in_turn(rank == 1, 1000, other)()]
+            skew.attached()
+            return [*works, chained.wait()]
+
+        send = dist.isend(filled(1), 1 - rank)
+        works = dist.irecv(filled(0), 1 - rank).get_future().then(race).wait()
+        assert_all_raise(works, "a callback of a send or a receive", "on another group")
+        send.wait()
+        dist.destroy_process_group(other)
+
+
+@pytest.mark.ranks(2)
 def test_ranks_that_attach_a_callback_in_different_places_raise(world):
     @world.run
     def _(rank, size):

@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+from datetime import timedelta
 
 import pytest
 import torch
@@ -229,19 +230,27 @@ def test_power_sgd_gives_the_same_model_although_a_rank_stalls(world):
     ("kind", "way", "ranks"),
     [
         *[("seen", way, ranks) for way in ("work", "future", "event") for ranks in (1, 2)],
+        ("seen", "limited", 1),
         ("unseen", "work", 1),
         ("unseen", "future", 2),
+        ("unseen", "event", 1),
         ("unseen", "event", 2),
     ],
 )
 def test_a_callback_may_wait_for_a_later_call(world, kind, way, ranks):
     @world.run
     def _(rank, size):
-        group, posted, ended = impatient_group(), torch.futures.Future(), threading.Event()
+        group = dist.new_group() if way == "limited" else impatient_group()
+        posted, ended = torch.futures.Future(), threading.Event()
 
         def callback(done):
             work = posted.wait()
-            waits = {"work": work.wait, "future": lambda: work.get_future().wait()}
+            waits = {
+                "work": work.wait,
+                "future": lambda: work.get_future().wait(),
+                # Shorter than a stall.
+                "limited": lambda: work.wait(timedelta(seconds=2.5)),
+            }
             waits.get(way, ended.wait)()
             return work.result()[0][0].item()
 
@@ -254,6 +263,40 @@ def test_a_callback_may_wait_for_a_later_call(world, kind, way, ranks):
         ended.set()
         assert chained is None or chained.wait() == 2000
         assert total(post(7, group)) == 14
+        dist.destroy_process_group(group)
+
+
+@on_two
+def test_a_row_of_callbacks_may_wait_for_one_later_call(world):
+    @world.run
+    def _(rank, size):
+        group, ended = impatient_group(), threading.Event()
+        if rank == 1:
+            wait_for("attached")
+        futures = [post(1, group).get_future() for _ in range(8)]
+        if rank == 0:
+            futures = [future.then(lambda done: ended.wait()) for future in futures]
+            reach("attached")
+        try:
+            assert total(post(1000, group)) == 2000
+        finally:
+            ended.set()
+        torch.futures.wait_all(futures)
+        dist.destroy_process_group(group)
+
+
+@on_two
+def test_a_callback_posts_although_an_earlier_one_of_its_future_waits_for_a_later_call(world):
+    @world.run
+    def _(rank, size):
+        group, skew, posted = impatient_group(), Skew(), torch.futures.Future()
+        future = skew.future(group)
+        logged = future.then(lambda done: posted.wait().wait()) if rank == 0 else future
+        chained = future.then(adding(10, group))
+        posted.set_result(post(1000, group))
+        skew.attached()
+        assert (chained.wait(), total(posted.wait())) == (20, 2000)
+        logged.wait()
         dist.destroy_process_group(group)
 
 
@@ -291,6 +334,49 @@ def test_an_unseen_callback_keeps_the_place_of_get_future(world, way, stall):
         skew.attached()
         assert (chained.wait(), total(work)) == (20, 2000)
         dist.destroy_process_group(group)
+
+
+@on_two
+@pytest.mark.parametrize("way", ["collect_all", "own-future"])
+@pytest.mark.parametrize("later", ["program", "unseen"])
+def test_no_call_passes_a_stalled_callback_whose_unseen_one_has_posted_elsewhere(world, way, later):
+    @world.run
+    def _(rank, size):
+        group, skew, own = impatient_group(), Skew(), torch.futures.Future()
+
+        def stall(done):
+            time.sleep(STALL_SECONDS * (rank == 0))
+            own.set_result(None)
+
+        stalled = skew.future(group).then(stall)
+        unseen = own if way == "own-future" else torch.futures.collect_all([stalled])
+        chained = unseen.then(adding(10, group))
+        if later == "program":
+            work = post(1000, group)
+        else:
+            (work,) = torch.futures.collect_all([]).then(lambda done: [post(1000, group)]).wait()
+        skew.attached()
+        assert (chained.wait(), total(work)) == (20, 2000)
+        dist.destroy_process_group(group)
+
+
+@on_two
+@pytest.mark.parametrize("attacher", ["program", "callback"])
+def test_an_unseen_callback_counts_as_the_program_whoever_completes_its_future(world, attacher):
+    @world.run
+    def _(rank, size):
+        first, own = post(1).get_future(), torch.futures.Future()
+        skew = Skew()
+
+        def nest(done):
+            inner = skew.future().then(lambda done: own.set_result(None))
+            return [inner, own.then(adding(10)) if attacher == "callback" else None]
+
+        inner, chained = first.then(nest).wait()
+        chained = chained or own.then(adding(10))
+        skew.attached()
+        assert chained.wait() == 20
+        inner.wait()
 
 
 @on_two
@@ -351,3 +437,14 @@ def test_destroying_a_group_lets_its_callbacks_post(world):
 def backend_post(group):
     """`dist.all_reduce` would ask PyTorch about a group that it may have forgotten."""
     return group.allreduce([filled(10)])
+
+
+@on_two
+def test_a_callback_may_destroy_its_group(world):
+    @world.run
+    def _(rank, size):
+        group, skew = dist.new_group(), Skew()
+        chained = skew.future(group).then(lambda done: dist.destroy_process_group(group))
+        skew.attached()
+        chained.wait()
+        assert total(post(7)) == 14

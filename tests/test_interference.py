@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import nullcontext
 from datetime import timedelta
 
 import pytest
@@ -58,6 +59,28 @@ def test_other_groups_go_on_while_a_huge_receive_is_copied_out(fresh):
         assert rank == 1 or tensor[-1, -1] == 0
         work.wait()
         assert tensor.eq(1).all()
+
+
+@pytest.mark.parametrize("ending", ["arrives", "abort"])
+def test_a_huge_send_is_copied_after_isend_has_returned(fresh, ending):
+    @fresh(2).run
+    def _(rank, size):
+        group, tensor, small = dist.new_group(), huge("transposed").fill_(rank), torch.ones(1)
+        if rank == 0:
+            if ending == "arrives":
+                dist.recv(tensor, 1, group)
+                dist.recv(small, 1, group)
+                assert tensor.eq(1).all() and small.eq(7).all()
+            return wait_for("ended")
+        works = [dist.isend(tensor, 0, group), dist.isend(small * 7, 0, group)]
+        assert is_preparing(group)
+        if ending == "abort":
+            group._get_backend(torch.device("cpu")).abort()
+        for work in works:
+            with blames(1, "aborted") if ending == "abort" else nullcontext():
+                work.wait()
+            tensor.untyped_storage().resize_(0)
+        reach("ended")
 
 
 @everywhere(2)

@@ -172,7 +172,7 @@ bool Call::drive(std::optional<std::chrono::milliseconds> limit) {
 
   using Clock = std::chrono::steady_clock;
   const WithoutGil released;
-  const WaitScope scope(limit ? nullptr : awaited_root().get());
+  const WaitScope scope(awaited_root().get(), limit.has_value());
   Waiter waiter(*this);
   const auto began = limit ? Clock::now() : Clock::time_point();
   auto slice = std::min(kWaitSlice, limit.value_or(kWaitSlice));

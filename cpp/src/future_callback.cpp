@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "interpreter.h"
 #include "pool.h"
 
 namespace ucc_rs {
@@ -38,7 +39,9 @@ void FutureCallback::run_body() {
   // The place is given up first, since destroying the body may wait for the GIL.
   const auto body = std::exchange(body_, nullptr);
   const auto reservation = std::move(*reservation_);
-  const CallerScope scope({.callback = reservation->id(), .follows_message = false}, &*reservation);
+  const CallerScope scope(
+      {.callback = reservation->id(), .follows_message = false, .is_foreign = false},
+      &*reservation);
   body();
 }
 
@@ -51,9 +54,9 @@ CallerScope::~CallerScope() {
   running_reservation = outer_reservation_;
 }
 
-UnseenScope::UnseenScope() {
+UnseenScope::UnseenScope(bool runs_unseen) {
   if (running_reservation != nullptr) {
-    was_unseen_ = running_reservation->set_runs_unseen(true);
+    was_unseen_ = running_reservation->set_runs_unseen(runs_unseen);
   } else {
     as_program_.emplace(bridge::Caller{});
   }
@@ -65,11 +68,15 @@ UnseenScope::~UnseenScope() {
   }
 }
 
-WaitScope::WaitScope(const FutureRoot* awaited) {
+ForeignScope::ForeignScope()
+    : caller_({.callback = running_caller.callback, .follows_message = false, .is_foreign = true},
+              running_reservation) {}
+
+WaitScope::WaitScope(const FutureRoot* awaited, bool has_limit) {
   pool::note_blocked();
   if (running_reservation != nullptr && awaited != nullptr &&
       awaited->poster.callback != running_caller.callback) {
-    running_reservation->begin_wait(*awaited->call);
+    running_reservation->begin_wait(*awaited->call, has_limit);
     reservation_ = running_reservation;
   }
 }
@@ -77,6 +84,10 @@ WaitScope::WaitScope(const FutureRoot* awaited) {
 WaitScope::~WaitScope() {
   if (reservation_ != nullptr) {
     reservation_->end_wait();
+  }
+  // The exit waits for the pool.
+  if (!pool::has_this_thread()) {
+    stop_if_exiting();
   }
 }
 

@@ -54,11 +54,12 @@ class CallerScope {
   const bridge::Reservation* const outer_reservation_;
 };
 
-// Encloses completing a future within a callback. On another rank that future's own callbacks may
+// Encloses completing a future within a callback. On another rank that future's C++ callbacks may
 // run inline where they are attached, so they must not count as this callback.
 class UnseenScope {
  public:
-  UnseenScope();
+  // A Python callback that runs meanwhile turns it off again.
+  explicit UnseenScope(bool runs_unseen = true);
   ~UnseenScope();
   UnseenScope(const UnseenScope&) = delete;
   UnseenScope& operator=(const UnseenScope&) = delete;
@@ -68,10 +69,20 @@ class UnseenScope {
   bool was_unseen_ = false;
 };
 
-// Encloses a wait. `awaited` is the collective that must end first, if the wait has no limit.
+// Encloses a Python callback of a future that is not ours. It keeps this thread's place.
+class ForeignScope {
+ public:
+  ForeignScope();
+
+ private:
+  const UnseenScope unseen_{false};
+  const CallerScope caller_;
+};
+
+// Encloses a wait, without the GIL. `awaited` is the collective that must end first, if it is one.
 class WaitScope {
  public:
-  explicit WaitScope(const FutureRoot* awaited);
+  explicit WaitScope(const FutureRoot* awaited, bool has_limit = false);
   ~WaitScope();
   WaitScope(const WaitScope&) = delete;
   WaitScope& operator=(const WaitScope&) = delete;

@@ -4,7 +4,15 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <atomic>
+#include <thread>
+
 namespace ucc_rs {
+namespace {
+
+std::atomic<std::thread::id> exiting_thread;
+
+}  // namespace
 
 bool holds_gil() {
   return Py_IsInitialized() && PyGILState_Check();
@@ -28,6 +36,17 @@ void check_signals() {
   const pybind11::gil_scoped_acquire gil;
   if (PyErr_CheckSignals() != 0) {
     throw pybind11::error_already_set();
+  }
+}
+
+void note_exit() {
+  exiting_thread = std::this_thread::get_id();
+}
+
+void stop_if_exiting() {
+  const std::thread::id exiting = exiting_thread;
+  while (exiting != std::thread::id() && exiting != std::this_thread::get_id()) {
+    pause();
   }
 }
 

@@ -19,6 +19,13 @@ bool has_uncaught_exception();
 // Runs Python's signal handlers, and throws what they raise. Does nothing off the main thread.
 void check_signals();
 
+// The calling thread is about to finalize the interpreter.
+void note_exit();
+
+// After that, this never returns on another thread. Python would end a daemon thread as it takes
+// the GIL again, by unwinding through PyTorch's destructors, which aborts the process.
+void stop_if_exiting();
+
 // Releases the GIL for its lifetime, if this thread holds it.
 class WithoutGil {
  public:

@@ -8,6 +8,7 @@
 
 #include "backend.h"
 #include "callback_table.h"
+#include "future_callback.h"
 #include "interpreter.h"
 #include "pool.h"
 #include "store_caller.h"
@@ -94,7 +95,7 @@ Backend::Backend(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
 
 Backend::~Backend() {
   try {
-    team().drain(kExitGrace.count());
+    team().drain(kExitGrace.count(), current_caller());
     team().await_device();
     close();
   } catch (const std::exception& error) {
@@ -113,7 +114,7 @@ void Backend::shutdown() {
   const WithoutGil released;
   try {
     // A `finally` clause that destroys the group must not wait again for what Ctrl-C gave up on.
-    while (!team().drain(kWaitSlice.count()) && !Call::any_interrupted()) {
+    while (!team().drain(kWaitSlice.count(), current_caller()) && !Call::any_interrupted()) {
       check_signals();
     }
   } catch (const std::exception&) {
@@ -131,6 +132,7 @@ void Backend::abort() {
 }
 
 void Backend::finalize() {
+  note_exit();
   const bool has_failed = has_uncaught_exception();
   const milliseconds grace = has_failed ? kFailedExitGrace : kExitGrace;
   const WithoutGil released;
@@ -142,7 +144,7 @@ void Backend::finalize() {
   const auto deadline = std::chrono::steady_clock::now() + grace;
   for (const TeamPtr& team : teams) {
     const auto left = std::chrono::floor<milliseconds>(deadline - std::chrono::steady_clock::now());
-    team->drain(left.count());
+    team->drain(left.count(), current_caller());
   }
   for (const TeamPtr& team : teams) {
     if (!has_failed) {

@@ -23,13 +23,13 @@ class Plan {
   // The spans that the step points to stay valid until the next call.
   virtual bridge::Step next_step() = 0;
 
-  // A message on an accelerator has been matched.
+  // A message on an accelerator has been matched, or a send that has long work is to be staged.
   virtual void start() {}
 
   // All data has arrived: leaves the results in the user's tensors.
   virtual void finish() = 0;
 
-  // Whether next_step() or finish(), whichever is due, is too slow to run under the engine's lock.
+  // Whether what is due next is too slow to run under the engine's lock.
   // On an accelerator they only queue work.
   bool has_long_work() const { return device_.is_cpu() && next_cost() > kLongWork; }
 

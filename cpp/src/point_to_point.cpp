@@ -6,8 +6,8 @@
 namespace ucc_rs {
 namespace {
 
-// A message does not queue behind other calls, so it is staged as it is posted. On an accelerator,
-// only its copy is allocated then.
+// A message does not queue behind other calls, so it is staged as it is posted. If that would take
+// long, or on an accelerator, only its copy is allocated then.
 class TransferPlan final : public Plan {
  public:
   TransferPlan(const at::Tensor& tensor, Access access, Queues& queues)
@@ -20,7 +20,7 @@ class TransferPlan final : public Plan {
     }
     device_ = operand_.device();
     if (device_.is_cpu()) {
-      start();
+      has_long_work() ? operand_.allocate() : start();
       return;
     }
     place_on(queues.get(device_, receives ? Queues::Use::kReceives : Queues::Use::kSends));

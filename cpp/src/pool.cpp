@@ -225,6 +225,10 @@ void release(std::shared_ptr<void> object) {
   }
 }
 
+bool has_this_thread() {
+  return this_thread != nullptr;
+}
+
 void note_blocked() {
   if (this_thread == nullptr) {
     return;

@@ -13,6 +13,8 @@ namespace ucc_rs::pool {
 void submit(std::function<void()> job);
 void release(std::shared_ptr<void> object);
 
+bool has_this_thread();
+
 // Says that the calling thread is about to wait. The pool would find that out by itself, but later.
 void note_blocked();
 

@@ -73,7 +73,7 @@ class Future final : public TorchFuture, public std::enable_shared_from_this<Fut
     if (!root_) {
       fut->addCallback(
           [body](c10::ivalue::Future& /*done*/) {
-            const CallerScope scope({.callback = 0, .follows_message = true});
+            const CallerScope scope({.callback = 0, .follows_message = true, .is_foreign = false});
             body();
           },
           /*uses_future=*/false);
@@ -109,9 +109,9 @@ void bind_futures(py::module_& module) {
       .def("wait", &Future::wait);
   bind_work<Work>(module, "Work");
   bind_work<RegionWork>(module, "RegionWork");
-  module.def("call_unseen", [](const py::function& function) {
-    const UnseenScope unseen;
-    return function();
+  module.def("call_foreign", [](const py::function& callback, py::handle future) {
+    const ForeignScope foreign;
+    return callback(future);
   });
 }
 

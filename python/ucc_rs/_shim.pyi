@@ -1,6 +1,7 @@
 """The C++ shim, which `ucc_rs._loader` compiles and loads under this name."""
 
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 from torch._C import _distributed_c10d as _c10d
@@ -18,8 +19,8 @@ def create(opts: _c10d._DistributedBackendOptions, options: Options | None) -> B
 def shared_like(like: Tensor) -> Tensor:
     """A shared tensor with the shape and dtype of `like`."""
 
-def call_unseen(function: Callable[[], None]) -> None:
-    """Call `function`, which completes a future whose callbacks the backend was not told of."""
+def call_foreign(callback: Callable[[Any], Any], future: Any) -> Any:
+    """Call a callback of a future that is not ours."""
 
 def finalize() -> None:
     """Finish or fail the calls of every live backend, and stop the callback threads."""

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
-from .._user_futures import wrap_setters
+from .._foreign_futures import wrap_callbacks
 from .cache import ensure_built, shim_path
 from .errors import ShimError
 from .identity import shim_name
@@ -57,7 +57,7 @@ def is_built() -> bool:
 def _load() -> ModuleType:
     shim = _open_shipped() or _open_cached()
     atexit.register(_AfterExitHandlers(shim.finalize).arm)
-    wrap_setters(shim.call_unseen)
+    wrap_callbacks(shim.call_foreign)
     return shim
 
 

@@ -44,8 +44,11 @@ pub fn op_supports(op: ffi::ReduceOp, dtype: ffi::DType) -> bool {
 
 pub fn caller(caller: ffi::Caller) -> Caller {
     match caller {
-        ffi::Caller { callback: 0, follows_message: false } => Caller::Program,
-        ffi::Caller { callback: 0, follows_message: true } => Caller::MessageCallback,
+        ffi::Caller { callback, is_foreign: true, .. } => {
+            Caller::Foreign((callback != 0).then_some(callback))
+        }
+        ffi::Caller { callback: 0, follows_message: false, .. } => Caller::Program,
+        ffi::Caller { callback: 0, follows_message: true, .. } => Caller::MessageCallback,
         ffi::Caller { callback, .. } => Caller::Callback(callback),
     }
 }

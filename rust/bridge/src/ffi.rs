@@ -105,13 +105,15 @@ mod bridge {
         message: String,
     }
 
-    /// The code that posts a collective or attaches a callback. The program has neither field set.
+    /// The code that posts a collective or attaches a callback. The program has no field set.
     #[derive(Clone, Copy)]
     struct Caller {
         /// The id of a `Reservation`.
         callback: u64,
         /// It is a callback of a send or a receive.
         follows_message: bool,
+        /// It is a Python callback of a future that is not ours, running within `callback`.
+        is_foreign: bool,
     }
 
     struct Spec {
@@ -163,7 +165,7 @@ mod bridge {
         fn describe(&self) -> Result<String>;
         fn failure(&self) -> Result<Failure>;
         fn abort(&self) -> Result<()>;
-        fn drain(&self, limit_ms: i64) -> Result<bool>;
+        fn drain(&self, limit_ms: i64, caller: Caller) -> Result<bool>;
         fn await_device(&self) -> Result<()>;
         fn void_cause(&self) -> String;
         fn close(&self) -> Result<()>;
@@ -190,7 +192,7 @@ mod bridge {
         unsafe fn ready(&self, callback: usize) -> Result<()>;
         fn start(&self) -> Result<()>;
         fn set_runs_unseen(&self, runs_unseen: bool) -> bool;
-        fn begin_wait(&self, awaited: &FutureRoot) -> Result<()>;
+        fn begin_wait(&self, awaited: &FutureRoot, has_limit: bool) -> Result<()>;
         fn end_wait(&self);
     }
 }

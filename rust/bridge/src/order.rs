@@ -50,12 +50,12 @@ impl Reservation {
         log_panic(|| self.get().set_runs_unseen(runs_unseen)) == Some(true)
     }
 
-    pub fn begin_wait(&self, awaited: &FutureRoot) -> Result<(), String> {
-        contain(|| self.get().set_awaited(Some(&awaited.root)))
+    pub fn begin_wait(&self, awaited: &FutureRoot, has_limit: bool) -> Result<(), String> {
+        contain(|| self.get().begin_wait(&awaited.root, has_limit))
     }
 
     pub fn end_wait(&self) {
-        log_panic(|| self.get().set_awaited(None));
+        log_panic(|| self.get().end_wait());
     }
 }
 

@@ -153,8 +153,8 @@ impl Team {
         contain(|| self.team.abort())
     }
 
-    pub fn drain(&self, limit_ms: i64) -> Result<bool, String> {
-        contain(|| self.team.drain(millis(limit_ms)))
+    pub fn drain(&self, limit_ms: i64, caller: ffi::Caller) -> Result<bool, String> {
+        contain(|| self.team.drain_from(millis(limit_ms), convert::caller(caller)))
     }
 
     pub fn await_device(&self) -> Result<(), String> {

@@ -69,13 +69,14 @@ pub trait Owner: Send {
         None
     }
 
-    /// A message on a device is matched, and its copies are about to be queued.
+    /// A message on a device is matched, and its copies are about to be queued. Or a send that has
+    /// long work is to fill its buffer.
     fn start(&mut self) -> Result<(), String> {
         Ok(())
     }
 
-    /// Whether [`Plan::next_step`] or [`Owner::finish`], whichever is due, would take more than
-    /// about a millisecond. It then runs on a thread of its own, under no lock.
+    /// Whether [`Plan::next_step`], a send's [`Owner::start`] or [`Owner::finish`], whichever is due,
+    /// would take more than about a millisecond. It then runs on a thread of its own, under no lock.
     fn has_long_work(&self) -> bool {
         false
     }

@@ -96,3 +96,8 @@ pub(crate) struct Pending {
     /// The global rank that it waits for, if it waits for just one.
     pub(crate) peer: Option<usize>,
 }
+
+impl Pending {
+    /// Follows the name of a call that the staging thread has.
+    pub(crate) const STAGING: &str = ", whose tensors it is copying or adding up";
+}

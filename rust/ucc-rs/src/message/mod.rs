@@ -88,6 +88,7 @@ impl Messages {
                 self.shm_meter.count(transfer.data.len());
             }
         }
+        transfer.start_staging(&self.health);
         self.first_deadline = self.first_deadline.into_iter().chain(transfer.deadline()).min();
         self.fresh.push_back(transfer);
     }
@@ -192,7 +193,7 @@ impl Messages {
             return Err(self.health.explain(fault));
         }
         self.first_deadline = self.transfers().filter_map(Transfer::deadline).min();
-        let overdue = self.transfers().filter(|transfer| now - transfer.since >= transfer.timeout);
+        let overdue = self.transfers().filter(|t| !t.is_staging() && now - t.since >= t.timeout);
         let cause = overdue.min_by_key(|transfer| transfer.since).and_then(|late| {
             self.health.timed_out(
                 late.timeout,

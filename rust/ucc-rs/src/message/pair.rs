@@ -9,7 +9,7 @@ use super::frame::Frame;
 use super::transfer::Transfer;
 
 use crate::team::Health;
-use crate::{Buffer, Error};
+use crate::{Buffer, Error, ErrorKind};
 
 /// The largest message that is sent before its receive is posted.
 pub(super) const EAGER_LIMIT: usize = 64 << 10;
@@ -121,17 +121,22 @@ impl Pair {
         health: &Health,
     ) -> Result<bool, Error> {
         let (piece, mut wrote, mut is_out_of_credit) = (channels.piece(peer), false, false);
+        let mine = |error: Error| error.at(health.roster.label(health.roster.rank));
         let mut write = |frame: Frame, payload| {
             let mark = channels.write(peer, frame, payload);
             wrote |= matches!(mark, Ok(Some(_)));
-            mark.map_err(|error| error.at(health.roster.label(health.roster.rank)))
+            mark.map_err(mine)
         };
         while let Some(&reply) = self.replies.front()
             && write(reply, Buffer::EMPTY)?.is_some()
         {
             self.replies.pop_front();
         }
-        while let Some(send) = self.unannounced.front() {
+        while let Some(send) = self.unannounced.front_mut() {
+            send.poll_staging().map_err(|reason| mine(Error::new(ErrorKind::System, reason)))?;
+            let Some(send) = self.unannounced.front().filter(|send| !send.is_staging()) else {
+                break;
+            };
             let (tag, id, len) = (send.tag(), send.sequence(), send.data.len());
             let is_eager = self.has_credit_for(len) && send.leg.is_none();
             let mark = match is_eager {

@@ -1,13 +1,24 @@
 //! One posted send or receive.
 
 use std::sync::Arc;
+use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
 use super::ferry::Leg;
 use crate::context::Pending;
 use crate::progress::Completion;
 use crate::team::{Call, Health};
-use crate::{Buffer, Error, ErrorKind, Owner};
+use crate::{Buffer, Error, ErrorKind, Outcome, Owner};
+
+/// The owner of a send, back from the staging thread, and how its copy went.
+type Staged = (Box<dyn Owner>, Result<(), String>);
+
+/// Stands in for an owner that the staging thread has.
+struct AbsentOwner;
+
+impl Owner for AbsentOwner {
+    fn end(self: Box<Self>, _: &Outcome) {}
+}
 
 pub(crate) struct Transfer {
     pub(super) call: Call,
@@ -18,6 +29,7 @@ pub(crate) struct Transfer {
     /// When it was posted, or last moved.
     pub(super) since: Instant,
     pub(super) owner: Box<dyn Owner>,
+    staging: Option<Receiver<Staged>>,
     completion: Arc<Completion>,
     /// Set if the memory at either end is on a device.
     pub(super) leg: Option<Box<Leg>>,
@@ -32,7 +44,34 @@ impl Transfer {
         completion: Arc<Completion>,
     ) -> Self {
         let leg = owner.stream().filter(|_| !data.is_empty()).map(Leg::on);
-        Self { call, data, moved: 0, timeout, since: Instant::now(), owner, completion, leg }
+        let since = Instant::now();
+        Self { call, data, moved: 0, timeout, since, owner, staging: None, completion, leg }
+    }
+
+    /// Has the staging thread fill a send's buffer, if its owner has left that to do.
+    pub(super) fn start_staging(&mut self, health: &Health) {
+        if matches!(self.call, Call::Send { .. }) && self.owner.has_long_work() {
+            let mut owner = std::mem::replace(&mut self.owner, Box::new(AbsentOwner));
+            let (sender, staging) = channel();
+            self.staging = Some(staging);
+            health.offload(move || {
+                let result = owner.start();
+                _ = sender.send((owner, result));
+            });
+        }
+    }
+
+    pub(super) fn is_staging(&self) -> bool {
+        self.staging.is_some()
+    }
+
+    /// Takes the owner back, if the staging thread is done with it.
+    pub(super) fn poll_staging(&mut self) -> Result<(), String> {
+        let Some(Ok((owner, result))) = self.staging.as_ref().map(Receiver::try_recv) else {
+            return Ok(());
+        };
+        (self.owner, self.staging, self.since) = (owner, None, Instant::now());
+        result
     }
 
     /// The other rank, unless this receives from any.
@@ -65,6 +104,9 @@ impl Transfer {
 
     pub(super) fn pending(&self, health: &Health) -> Pending {
         let roster = &health.roster;
+        if self.is_staging() {
+            return Pending { call: roster.place(self.call) + Pending::STAGING, peer: None };
+        }
         Pending { call: roster.place(self.call), peer: self.peer().map(|peer| roster.global(peer)) }
     }
 
@@ -92,6 +134,12 @@ impl Transfer {
     }
 
     pub(super) fn fail(self, health: &Health, cause: &Error) {
-        self.completion.end(self.owner, Err(cause.at(health.roster.place(self.call))));
+        let outcome = Err(cause.at(health.roster.place(self.call)));
+        let Self { owner, staging, completion, .. } = self;
+        let Some(staging) = staging else { return completion.end(owner, outcome) };
+        // The call cannot end while another thread reads its tensor.
+        health.offload(move || {
+            completion.end(staging.recv().map_or(owner, |(owner, _)| owner), outcome);
+        });
     }
 }

@@ -8,13 +8,25 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use dlv_list::Index;
 use smallvec::SmallVec;
 
 use super::origin::Source;
-use super::{CallRef, CallbackId, Caller, Entry, GroupId, Order, position};
+use super::{CallRef, CallbackId, Caller, Entry, GroupId, Order};
 
 /// Hands a callback to a thread. It runs under the engine's locks, and must not block.
 type Start = Box<dyn FnOnce() + Send>;
+
+/// A callback that starts beside silent ones has a quarter of the stall time for each, up to this
+/// many. So a row of callbacks that wait for one later call delay it little more than one does.
+const MOST_QUARTERINGS: usize = 4;
+
+/// A callback's wait for someone else's call.
+pub(crate) struct Wait {
+    pub(crate) call: CallRef,
+    /// Whether it may give up, and post something, before that call has ended.
+    pub(crate) has_limit: bool,
+}
 
 pub(super) enum State {
     /// Its future is not complete.
@@ -30,23 +42,24 @@ pub(super) struct Callback {
     attacher: Source,
     /// False if this stands for completing the root's future.
     pub(super) is_seen: bool,
-    /// Whether what runs in its place at the moment is unseen.
+    /// Whether C++ callbacks may be running in its place at the moment.
     pub(super) runs_unseen: bool,
-    /// The groups on which it has a place.
-    pub(super) places: SmallVec<[GroupId; 2]>,
+    in_program_order: Index<CallbackId>,
+    places: SmallVec<[(GroupId, Index<Entry>); 2]>,
     pub(super) state: State,
     /// Its last sign of life.
     pub(super) since: Instant,
+    /// See [`MOST_QUARTERINGS`].
+    pub(super) quarterings: u32,
     /// Whether it has posted a call whose end has yet to count as a sign of life.
     pub(super) has_posted: bool,
-    /// Someone else's call, while it waits for that with no limit.
-    awaited: Option<CallRef>,
+    wait: Option<Wait>,
 }
 
 impl Callback {
     fn source_as(&self, is_seen: bool) -> Source {
         match self.attacher {
-            Source::Program if is_seen => Source::Collective(self.root.clone()),
+            Source::Program | Source::Message if is_seen => Source::Collective(self.root.clone()),
             _ => self.attacher.clone(),
         }
     }
@@ -56,13 +69,22 @@ impl Callback {
         self.source_as(!self.runs_unseen)
     }
 
+    pub(super) fn place_on(&self, group: GroupId) -> Option<Index<Entry>> {
+        self.places.iter().find(|(own, _)| *own == group).map(|&(_, place)| place)
+    }
+
     pub(super) fn has_stalled(&self, stall_time: Duration, now: Instant) -> bool {
-        now.saturating_duration_since(self.since) >= stall_time
+        now.saturating_duration_since(self.since) >= stall_time / 4u32.pow(self.quarterings)
+    }
+
+    pub(super) fn awaits_held_call(&self, group: GroupId) -> bool {
+        self.wait.as_ref().is_some_and(|wait| wait.call.is_held_on(group))
     }
 
     /// Whether it can post nothing before one of the group's held calls has run.
     pub(super) fn needs_held_call(&self, group: GroupId) -> bool {
-        self.root.is_held_on(group) || self.awaited.as_ref().is_some_and(|c| c.is_held_on(group))
+        self.root.is_held_on(group)
+            || self.wait.as_ref().is_some_and(|wait| !wait.has_limit && wait.call.is_held_on(group))
     }
 
     fn is_nested(&self) -> bool {
@@ -81,31 +103,33 @@ impl Order {
         now: Instant,
     ) {
         let (parent, group) = (self.callback_of(caller), root.group.id);
+        let in_program_order = match parent.map(|parent| self.callbacks[&parent].in_program_order) {
+            Some(parent) => self.program_order.insert_before(parent, id),
+            None => self.program_order.push_back(id),
+        };
         let callback = Callback {
             root,
             attacher: self.source_of(caller),
             is_seen,
             runs_unseen: !is_seen,
+            in_program_order,
             places: SmallVec::new(),
             state: State::Waiting,
             since: now,
+            quarterings: 0,
             has_posted: false,
-            awaited: None,
+            wait: None,
         };
         self.callbacks.insert(id, callback);
-        let Some(parent) = parent else {
-            self.program_order.push_back(id);
-            return self.add_place(id, group, None);
-        };
-        let at = position(&self.program_order, |&other| other == parent);
-        self.program_order.insert(at.expect("it is unfinished"), id);
+        let Some(parent) = parent else { return self.add_place(id, group, None) };
         // It is part of its parent, and so comes before all that its parent comes before.
         let inherited = self.callbacks[&parent].places.clone();
-        for &other in inherited.iter().filter(|&&other| is_seen || other == group) {
-            self.add_place(id, other, Some(parent));
+        for (other, place) in inherited.into_iter().filter(|&(other, _)| is_seen || other == group)
+        {
+            self.add_place(id, other, Some(place));
         }
-        if !inherited.contains(&group) {
-            self.place_earlier_callbacks(id, group);
+        if self.callbacks[&parent].place_on(group).is_none() {
+            self.place_earlier_callbacks(id, &self.callbacks[&id].source(), group);
             self.add_place(id, group, None);
         }
     }
@@ -132,77 +156,82 @@ impl Order {
             State::Waiting => {}
         }
         callback.since = now;
-        if let Some(queue) = self.queues.get_mut(&callback.root.group.id) {
-            queue.running.push(id);
-        }
+        let Some(queue) = self.queues.get_mut(&callback.root.group.id) else { return };
+        let silent = queue.running.iter().map(|other| &self.callbacks[other]).filter(|other| {
+            !other.has_posted && other.wait.is_none() && other.has_stalled(queue.stall_time, now)
+        });
+        let quarterings = silent.take(MOST_QUARTERINGS).count() as u32;
+        self.callbacks.entry(id).and_modify(|callback| callback.quarterings = quarterings);
+        queue.running.push(id);
     }
 
-    /// Notes that a running callback is completing a future, or has done so. Gives the old value.
+    /// Notes whether C++ callbacks may be running within a callback. Gives the old value.
     pub(crate) fn set_runs_unseen(&mut self, id: CallbackId, runs_unseen: bool) -> bool {
         let callback = self.callbacks.get_mut(&id);
         callback.is_some_and(|callback| std::mem::replace(&mut callback.runs_unseen, runs_unseen))
     }
 
-    /// Notes that a running callback cannot go on before someone else's call has ended, or that it
-    /// goes on.
-    pub(crate) fn set_awaited(&mut self, id: CallbackId, awaited: Option<CallRef>, now: Instant) {
+    /// Notes that a running callback has begun a wait, or ended it.
+    pub(crate) fn set_wait(&mut self, id: CallbackId, wait: Option<Wait>, now: Instant) {
         let Some(callback) = self.callbacks.get_mut(&id) else { return };
-        (callback.awaited, callback.since) = (awaited, now);
+        (callback.wait, callback.since) = (wait, now);
         let group = callback.root.group.id;
         self.start_next(group, now);
     }
 
     /// The callback has returned. Gives the groups that may now be able to release a call.
     pub(crate) fn finish(&mut self, id: CallbackId, now: Instant) -> SmallVec<[GroupId; 2]> {
-        let Some(Callback { mut places, .. }) = self.callbacks.remove(&id) else {
-            return SmallVec::new();
-        };
-        let at = position(&self.program_order, |&other| other == id);
-        self.program_order.remove(at.expect("it was unfinished"));
-        places.retain(|&mut group| {
-            let Some(queue) = self.queues.get_mut(&group) else { return false };
-            queue.entries.remove(queue.place_of(id).expect("it has a place"));
+        let mut holding = SmallVec::new();
+        let Some(callback) = self.callbacks.remove(&id) else { return holding };
+        self.program_order.remove(callback.in_program_order);
+        for (group, place) in callback.places {
+            let Some(queue) = self.queues.get_mut(&group) else { continue };
+            queue.entries.remove(place);
             queue.running.retain(|&other| other != id);
             queue.publish();
-            let has_held_calls = queue.held > 0;
+            holding.extend((queue.held > 0).then_some(group));
             self.start_next(group, now);
-            has_held_calls
-        });
-        places
+        }
+        holding
     }
 
     /// A callback of a closed context or of the parent process is not known here.
     pub(super) fn callback_of(&self, caller: Caller) -> Option<CallbackId> {
-        let Caller::Callback(id) = caller else { return None };
+        let (Caller::Callback(id) | Caller::Foreign(Some(id))) = caller else { return None };
         self.callbacks.contains_key(&id).then_some(id)
     }
 
     pub(super) fn source_of(&self, caller: Caller) -> Source {
-        match self.callback_of(caller) {
-            Some(id) => self.callbacks[&id].source(),
-            None if caller == Caller::MessageCallback => Source::Message,
-            None => Source::Program,
+        match caller {
+            Caller::Callback(id) => {
+                self.callbacks.get(&id).map_or(Source::Program, Callback::source)
+            }
+            Caller::MessageCallback => Source::Message,
+            Caller::Program | Caller::Foreign(_) => Source::Program,
         }
     }
 
-    fn add_place(&mut self, id: CallbackId, group: GroupId, within: Option<CallbackId>) {
+    fn add_place(&mut self, id: CallbackId, group: GroupId, within: Option<Index<Entry>>) {
         if let (Some(queue), Some(callback)) =
             (self.queues.get_mut(&group), self.callbacks.get_mut(&id))
         {
-            queue.insert(Entry::Place(id), within);
-            callback.places.push(group);
+            callback.places.push((group, queue.insert(Entry::Place(id), within)));
         }
     }
 
-    /// Callback `id` is about to add to a group on which it has no place. Reserves one there for
-    /// each unfinished callback that it must not overtake.
-    pub(super) fn place_earlier_callbacks(&mut self, id: CallbackId, group: GroupId) {
+    /// Code from `source`, in callback `id`, is about to add to a group on which that has no place.
+    /// Reserves one there for each unfinished callback that it must not overtake.
+    pub(super) fn place_earlier_callbacks(
+        &mut self,
+        id: CallbackId,
+        source: &Source,
+        group: GroupId,
+    ) {
         let Some(queue) = self.queues.get(&group) else { return };
-        let source = self.callbacks[&id].source();
         let needs_place = |other: &CallbackId| {
             let other = &self.callbacks[other];
             other.is_seen
-                && !other.places.contains(&group)
+                && other.place_on(group).is_none()
                 && source.is_ordered_with(&other.source_as(true), &queue.group)
         };
         let earlier = self.program_order.iter().copied().take_while(|&other| other != id);
@@ -211,12 +240,15 @@ impl Order {
         }
     }
 
-    /// Whether an earlier callback of the same collective still runs. Their calls have one origin,
-    /// so this one's could never pass that one, and would hold up all that follows.
+    /// Whether an earlier callback of the same collective runs, and may yet post. Their calls have
+    /// one origin, so this one's could never pass that one, and would hold up all that follows.
     pub(super) fn follows_sibling(&self, id: CallbackId) -> bool {
         let root = &self.callbacks[&id].root;
-        let is_sibling = |&other: &CallbackId| {
-            other < id && Arc::ptr_eq(&self.callbacks[&other].root.completion, &root.completion)
+        let is_sibling = |other_id: &CallbackId| {
+            let other = &self.callbacks[other_id];
+            *other_id < id
+                && Arc::ptr_eq(&other.root.completion, &root.completion)
+                && !other.needs_held_call(root.group.id)
         };
         self.queues.get(&root.group.id).is_some_and(|queue| queue.running.iter().any(is_sibling))
     }
@@ -236,7 +268,7 @@ impl Order {
         };
         let is_at_work = |id: &CallbackId| {
             let callback = &self.callbacks[id];
-            callback.awaited.is_none() && !callback.has_stalled(queue.stall_time, now)
+            callback.wait.is_none() && !callback.has_stalled(queue.stall_time, now)
         };
         let next = match first.filter(|(_, callback)| callback.root.group.id == group) {
             Some((id, Callback { state: State::Ready(_), .. })) => Some(id),

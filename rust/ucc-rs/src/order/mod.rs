@@ -12,8 +12,9 @@
 //! signature turns a wrong order there into an error. Callbacks that an origin cannot tell apart
 //! get places among themselves.
 //!
-//! A callback is *seen* if we were told when it was attached. The others run while a future is
-//! completed, so completing it has a place too, where the future was asked for.
+//! A callback is *seen* if it was attached to a future of ours. The others run while a future is
+//! completed, so completing it has a place too, where the future was asked for. Of those, we hear
+//! when a *foreign* one runs, which is Python's on another future. Of C++ ones we learn nothing.
 //!
 //! There is no I/O and no clock here: events and the time come in as arguments.
 
@@ -30,6 +31,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use callbacks::Callback;
+pub(crate) use callbacks::Wait;
+use dlv_list::{Index, VecList};
 pub(crate) use origin::{CallRef, GroupId, Membership, Origin};
 pub(crate) use release::{Executor, Hold};
 use vote::Election;
@@ -54,12 +57,17 @@ pub enum Caller {
     Callback(CallbackId),
     /// A callback of a send's or a receive's future, which has no place.
     MessageCallback,
+    /// A callback of a future that is not ours, within the callback that completes or attaches it.
+    /// It counts as the program, since that is who runs it on a rank where it is inline.
+    Foreign(Option<CallbackId>),
 }
 
 /// A collective, from its posting to its end.
 pub(crate) struct Posted {
     pub(crate) name: &'static str,
     pub(crate) origin: Origin,
+    /// Tells a [`Caller::Foreign`] from the program, in votes only.
+    is_foreign: bool,
     pub(crate) timeout: Duration,
     /// `None` once this rank has refused the call. What is left to do is to tell the others.
     pub(crate) plan: Option<Box<dyn Plan>>,
@@ -74,7 +82,8 @@ impl Posted {
         timeout: Duration,
         completion: &Arc<Completion>,
     ) -> Self {
-        Self { name, origin: Origin::Program, timeout, plan, completion: completion.clone() }
+        let completion = completion.clone();
+        Self { name, origin: Origin::Program, is_foreign: false, timeout, plan, completion }
     }
 
     pub(crate) fn end(&mut self, outcome: Outcome) {
@@ -89,7 +98,7 @@ impl Posted {
 pub(crate) struct Order {
     callbacks: HashMap<CallbackId, Callback>,
     /// As they would return on NCCL: one that was attached by another comes before that one.
-    program_order: VecDeque<CallbackId>,
+    program_order: VecList<CallbackId>,
     /// The groups that have neither failed nor closed.
     queues: HashMap<GroupId, Queue>,
 }
@@ -103,7 +112,7 @@ enum Entry {
 /// What one group has not yet handed to its [`Executor`].
 struct Queue {
     group: Arc<Membership>,
-    entries: VecDeque<Entry>,
+    entries: VecList<Entry>,
     /// How many of the entries are calls.
     held: usize,
     /// The callbacks of this group's futures that could start, oldest first, and those that have.
@@ -112,7 +121,7 @@ struct Queue {
     stall_time: Duration,
     election: Election,
     /// The call that this rank has voted to let pass. Nothing is released until the outcome.
-    candidate: Option<Arc<Completion>>,
+    candidate: Option<Index<Entry>>,
     /// When the last vote failed.
     outvoted_at: Option<Instant>,
 }
@@ -122,7 +131,7 @@ impl Order {
         let queue = Queue {
             election: Election::new(group.rank, group.members.len()),
             group,
-            entries: VecDeque::new(),
+            entries: VecList::new(),
             held: 0,
             ready: VecDeque::new(),
             running: Vec::new(),
@@ -149,27 +158,19 @@ impl Order {
 }
 
 impl Queue {
-    fn place_of(&self, id: CallbackId) -> Option<usize> {
-        position(&self.entries, |entry| matches!(entry, Entry::Place(own) if *own == id))
-    }
-
     /// Adds an entry at the end of a callback's place, or else at the end of all.
-    fn insert(&mut self, entry: Entry, within: Option<CallbackId>) {
-        let at = within.and_then(|id| self.place_of(id)).unwrap_or(self.entries.len());
+    fn insert(&mut self, entry: Entry, within: Option<Index<Entry>>) -> Index<Entry> {
         self.held += usize::from(matches!(entry, Entry::Call(_)));
-        self.entries.insert(at, entry);
+        let index = match within {
+            Some(place) => self.entries.insert_before(place, entry),
+            None => self.entries.push_back(entry),
+        };
         self.publish();
+        index
     }
 
     fn publish(&self) {
         let is_active = !self.entries.is_empty() || self.election.question().is_some();
         self.group.is_active.store(is_active, Relaxed);
     }
-}
-
-/// Searches from both ends, as callbacks that run later are near the front and inline ones near
-/// the back.
-fn position<T>(items: &VecDeque<T>, is_wanted: impl Fn(&T) -> bool) -> Option<usize> {
-    let len = items.len();
-    (0..len.div_ceil(2)).flat_map(|at| [at, len - 1 - at]).find(|&at| is_wanted(&items[at]))
 }

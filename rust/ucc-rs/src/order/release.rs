@@ -1,7 +1,8 @@
 //! When a held-back call goes to the engine.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
+
+use dlv_list::Index;
 
 use super::callbacks::State;
 use super::vote::Vote;
@@ -17,8 +18,8 @@ pub(crate) trait Executor {
     /// Whether all of them have ended.
     fn is_drained(&self) -> bool;
 
-    /// The origin of call number `sequence`, if that is released and has not ended.
-    fn origin_of(&self, sequence: u64) -> Option<Origin>;
+    /// Call number `sequence`, if that is released and has not ended.
+    fn call(&self, sequence: u64) -> Option<&Posted>;
 
     fn send(&self, rank: usize, message: VoteMessage);
 }
@@ -42,17 +43,19 @@ impl Order {
         caller: Caller,
         now: Instant,
     ) -> Result<(), Posted> {
-        let (source, mut within) = (self.source_of(caller), self.callback_of(caller));
-        if let Some((id, callback)) = within.and_then(|id| Some((id, self.callbacks.get_mut(&id)?)))
+        let (source, mut within) = (self.source_of(caller), None);
+        if let Some(id) = self.callback_of(caller)
+            && let Some(callback) = self.callbacks.get_mut(&id)
         {
-            (callback.since, callback.has_posted) = (now, true);
-            if !callback.places.contains(&group) {
-                self.place_earlier_callbacks(id, group);
-                within = None;
+            (callback.since, callback.quarterings, callback.has_posted) = (now, 0, true);
+            within = callback.place_on(group);
+            if within.is_none() {
+                self.place_earlier_callbacks(id, &source, group);
             }
         }
         let Some(queue) = self.queues.get_mut(&group) else { return Err(call) };
         call.origin = source.origin_on(&queue.group);
+        call.is_foreign = matches!(caller, Caller::Foreign(_));
         // A callback that waits for a later call must be passed before that call times out.
         queue.stall_time = STALL_TIME.min(call.timeout / 2);
         queue.insert(Entry::Call(call), within);
@@ -82,8 +85,10 @@ impl Order {
         now: Instant,
     ) -> bool {
         let Some(queue) = self.queues.get_mut(&group) else { return false };
-        while queue.candidate.is_none() && matches!(queue.entries.front(), Some(Entry::Call(_))) {
-            queue.release(0, executor);
+        while let Some(first) = queue.entries.front_index().filter(|_| queue.candidate.is_none())
+            && let Entry::Call(_) = queue.entries[first]
+        {
+            queue.release(first, executor);
         }
         self.start_next(group, now);
         let vote = self.vote(group, executor, now);
@@ -118,8 +123,7 @@ impl Order {
         let queue = &self.queues[&group];
         let question = queue.election.question();
         if let Some(sequence) = question.filter(|&sequence| sequence <= executor.released()) {
-            let origin = executor.origin_of(sequence)?;
-            return Some(Vote { sequence, origin, unseen: None });
+            return Some(Vote::new(sequence, executor.call(sequence)?, None));
         }
         let has_rested = |at: Instant| now.saturating_duration_since(at) >= queue.stall_time;
         if queue.held == 0
@@ -132,29 +136,32 @@ impl Order {
         let at = self.first_call_behind_stalls(group, now)?;
         let queue = &self.queues[&group];
         let Entry::Call(call) = &queue.entries[at] else { return None };
-        let mut unseen = None;
-        for entry in queue.entries.range(..at) {
-            let Entry::Place(id) = entry else { continue };
-            let callback = &self.callbacks[id];
-            // The votes could not tell this call from one that the callback has posted elsewhere.
-            if !callback.needs_held_call(group)
-                && callback.source().origin_on(&queue.group) == call.origin
-            {
-                if !callback.runs_unseen {
-                    return None;
-                }
-                unseen = Some(callback.root.origin_on(&queue.group));
+        let passed = queue.entries.iter().map_while(|entry| match entry {
+            Entry::Place(id) => Some(&self.callbacks[id]),
+            Entry::Call(_) => None,
+        });
+        let mut behind = None;
+        for callback in passed.filter(|callback| !callback.needs_held_call(group)) {
+            // The votes could not tell this call from one that the callback has posted elsewhere,
+            // or from that of another foreign callback, whose future it has completed there.
+            let has_its_origin = (callback.is_seen || callback.runs_unseen)
+                && callback.source().origin_on(&queue.group) == call.origin;
+            if call.is_foreign || has_its_origin && !callback.runs_unseen {
+                return None;
+            }
+            if has_its_origin {
+                behind = Some(callback.root.origin_on(&queue.group));
             }
         }
-        let vote = Vote { sequence: executor.released() + 1, origin: call.origin, unseen };
-        self.queues.get_mut(&group)?.candidate = Some(call.completion.clone());
+        let vote = Vote::new(executor.released() + 1, call, behind);
+        self.queues.get_mut(&group)?.candidate = Some(at);
         Some(vote)
     }
 
     /// Where the first held call is, if every callback before it has stalled.
-    fn first_call_behind_stalls(&mut self, group: GroupId, now: Instant) -> Option<usize> {
+    fn first_call_behind_stalls(&mut self, group: GroupId, now: Instant) -> Option<Index<Entry>> {
         let Queue { entries, stall_time, .. } = &self.queues[&group];
-        for (at, entry) in entries.iter().enumerate() {
+        for (at, entry) in entries.indices().zip(entries) {
             let Entry::Place(id) = entry else { return Some(at) };
             let follows_sibling = self.follows_sibling(*id);
             let callback = self.callbacks.get_mut(id)?;
@@ -163,7 +170,7 @@ impl Order {
                 callback.since = now;
             }
             let has_stalled = match callback.state {
-                _ if callback.needs_held_call(group) => true,
+                _ if callback.needs_held_call(group) || callback.awaits_held_call(group) => true,
                 State::Running => callback.has_stalled(*stall_time, now),
                 State::Ready(_) => follows_sibling,
                 State::Waiting => {
@@ -179,7 +186,7 @@ impl Order {
 }
 
 impl Queue {
-    fn release(&mut self, at: usize, executor: &mut impl Executor) {
+    fn release(&mut self, at: Index<Entry>, executor: &mut impl Executor) {
         if let Some(Entry::Call(call)) = self.entries.remove(at) {
             self.held -= 1;
             self.outvoted_at = None;
@@ -192,10 +199,9 @@ impl Queue {
         else {
             return;
         };
-        let is_candidate = |entry: &Entry| matches!(entry, Entry::Call(call) if Arc::ptr_eq(&call.completion, &candidate));
-        match self.entries.iter().position(is_candidate).filter(|_| passes) {
-            Some(at) => self.release(at, executor),
-            None => self.outvoted_at = Some(now),
+        match passes {
+            true => self.release(candidate, executor),
+            false => self.outvoted_at = Some(now),
         }
     }
 }

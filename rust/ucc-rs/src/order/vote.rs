@@ -3,23 +3,30 @@
 //! In a round every rank says what it would run as call number `sequence`: the call that it has
 //! released already, or else its first held one, once the callbacks before that have stalled. A
 //! rank with neither does not vote yet. The held calls go if all votes are equal, since a call that
-//! a callback had posted would show in its origin. Rank 0 counts, so a round is 3 messages a rank.
+//! a callback had posted would show in its vote. Rank 0 counts, so a round is 3 messages a rank.
 
 use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::Origin;
+use super::{Origin, Posted};
 
 const COUNTER: usize = 0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Vote {
-    pub(super) sequence: u64,
-    pub(super) origin: Origin,
-    /// The last of the unseen callbacks that the call would pass, whose calls have its own origin.
+    sequence: u64,
+    origin: Origin,
+    is_foreign: bool,
+    /// The last of the C++ callbacks that the call would pass, whose calls have its own origin.
     /// Another rank's call might be one of theirs, unless that rank is stuck behind the same one.
-    pub(super) unseen: Option<Origin>,
+    behind: Option<Origin>,
+}
+
+impl Vote {
+    pub(super) fn new(sequence: u64, call: &Posted, behind: Option<Origin>) -> Self {
+        Self { sequence, origin: call.origin, is_foreign: call.is_foreign, behind }
+    }
 }
 
 /// Messages may overtake each other, so each names its round.

@@ -28,10 +28,11 @@ pub(super) fn mismatch(roster: &Roster, signatures: &[(usize, Signature)]) -> Er
     });
     let cure = match origins_differ {
         true => {
-            "Every rank must post a call from the same place. A callback's collectives keep the \
-             program's order only on the group of its future, and elsewhere they race with other \
-             calls. Wait for the future that `then` returns before you post on this group, or give \
-             the callback a group of its own."
+            "Every rank must post a call from the same place: check that all attach the callback \
+             at the same point, and that it has raised on none. Its collectives keep the program's \
+             order only on the group of its future, and elsewhere they race with other calls. Wait \
+             for the future that `then` returns before you post there, or give the callback a \
+             group of its own."
         }
         false => {
             "Every rank must make the same call, with the same size, dtype, root and reduce op."

@@ -237,7 +237,7 @@ impl Collectives {
     fn first_pending(&self, count: usize) -> Vec<Pending> {
         let mut names = self.queue.names(count);
         if let (Some(_), Some(head)) = (&self.offloaded, names.first_mut()) {
-            *head += ", whose tensors it is copying or adding up";
+            *head += Pending::STAGING;
         }
         names.into_iter().map(|call| Pending { call, peer: None }).collect()
     }

@@ -297,6 +297,11 @@ impl Team {
     /// Callbacks first get a moment to post their calls. Receives that no message has matched by
     /// then are cancelled.
     pub fn drain(&self, limit: Duration) -> bool {
+        self.drain_from(limit, Caller::Program)
+    }
+
+    /// As [`Team::drain`]. A callback waits for no callbacks, since it would wait for itself.
+    pub fn drain_from(&self, limit: Duration, caller: Caller) -> bool {
         if !self.generation.is_current() {
             return true;
         }
@@ -304,7 +309,11 @@ impl Team {
         let began = *self.drain_began.get_or_init(|| start);
         let awaits_callbacks = || {
             self.core.collectives.lock().queue.has_held_calls()
-                || began.elapsed() < STALL_TIME && self.order.lock().has_entries(self.membership.id)
+                || matches!(
+                    caller,
+                    Caller::Program | Caller::MessageCallback | Caller::Foreign(None)
+                ) && began.elapsed() < STALL_TIME
+                    && self.order.lock().has_entries(self.membership.id)
         };
         let is_drained = || {
             if awaits_callbacks() {

@@ -11,7 +11,7 @@ use super::blame::Awaited;
 use super::health::Health;
 use super::roster::Call;
 use crate::context::Notice;
-use crate::order::{Executor, Hold, Membership, Order, Origin, Posted, VoteMessage};
+use crate::order::{Executor, Hold, Membership, Order, Posted, VoteMessage};
 use crate::{Caller, Error};
 
 /// How often a lane whose calls are all held back looks at the first one's timeout.
@@ -171,9 +171,8 @@ impl Executor for CallQueue {
         self.calls.is_empty()
     }
 
-    fn origin_of(&self, sequence: u64) -> Option<Origin> {
-        let call = self.calls.iter().find(|call| call.completion.sequence() == sequence);
-        call.map(|call| call.origin)
+    fn call(&self, sequence: u64) -> Option<&Posted> {
+        self.calls.iter().find(|call| call.completion.sequence() == sequence)
     }
 
     fn send(&self, rank: usize, message: VoteMessage) {

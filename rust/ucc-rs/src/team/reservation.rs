@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::Team;
 use crate::Request;
 use crate::context::{Generation, Hub};
-use crate::order::{CallRef, CallbackId, Caller, GroupId, Order};
+use crate::order::{CallRef, CallbackId, Caller, GroupId, Order, Wait};
 
 /// A collective that has a future. It keeps neither its tensors nor its team alive.
 #[derive(Clone)]
@@ -80,16 +80,21 @@ impl Reservation {
         self.root.update(|order, now| order.start(self.id, now));
     }
 
-    /// Says whether it is completing a future, whose callbacks are unseen. Gives the old value.
+    /// Says whether C++ callbacks may be running within it. Gives the old value.
     pub fn set_runs_unseen(&self, runs_unseen: bool) -> bool {
         self.root.update(|order, _| order.set_runs_unseen(self.id, runs_unseen)) == Some(true)
     }
 
-    /// Says that it waits, with no limit, for a call that it did not post, or that it has stopped.
-    pub fn set_awaited(&self, awaited: Option<&FutureRoot>) {
-        let call = awaited.map(|root| root.call.clone());
-        self.root.update(|order, now| order.set_awaited(self.id, call, now));
-        awaited.inspect(|root| root.poll(root.call.group.id));
+    /// Says that it waits for a call that it did not post.
+    pub fn begin_wait(&self, awaited: &FutureRoot, has_limit: bool) {
+        let wait = Wait { call: awaited.call.clone(), has_limit };
+        self.root.update(|order, now| order.set_wait(self.id, Some(wait), now));
+        awaited.poll(awaited.call.group.id);
+    }
+
+    /// Says that it goes on.
+    pub fn end_wait(&self) {
+        self.root.update(|order, now| order.set_wait(self.id, None, now));
     }
 }
 

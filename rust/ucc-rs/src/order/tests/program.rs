@@ -10,17 +10,20 @@ pub(super) enum Op {
     Post {
         call: Label,
         group: usize,
+        is_foreign: bool,
     },
     /// `get_future`, straight away followed by an unseen callback, which may be empty.
     GetFuture {
         call: Label,
         unseen: Vec<Op>,
     },
-    /// Attaches `callback` to the future of a call or of another callback.
+    /// Attaches `callback` to the future of a call or of another callback, and straight away a
+    /// foreign callback to the result.
     Then {
         callback: Label,
         parent: Label,
         body: Vec<Op>,
+        foreign: Vec<Op>,
         only_on: Option<usize>,
     },
     /// Waits for a future, or for a call that has none.
@@ -58,13 +61,24 @@ impl<'a> Writer<'a> {
             // A fresh future, so that the program cannot be waiting for this callback.
             let (root, post_root) = self.post(0);
             let callback = self.label();
-            let between = self.block(0, Vec::new());
+            let (is_visible, sibling) = (self.rng.bool(), self.label());
+            let sibling_body =
+                Vec::from_iter((is_visible && self.rng.bool()).then(|| self.post(1).1));
+            // Until the later call is posted, nobody can see what the callback waits for.
+            let between = if sibling_body.is_empty() { self.block(0, Vec::new()) } else { vec![] };
             let (later, post_later) = self.post(0);
-            let mut body = vec![Op::Wait { label: later, is_visible: self.rng.bool() }];
+            let mut body = vec![Op::Wait { label: later, is_visible }];
             let only_on = self.rng.bool().then(|| self.rng.usize(..2));
             body.extend(only_on.is_none().then(|| self.post(1).1));
             ops.extend([post_root, Op::GetFuture { call: root, unseen: Vec::new() }]);
-            ops.push(Op::Then { callback, parent: root, body, only_on });
+            let then = |callback, body, only_on| Op::Then {
+                callback,
+                parent: root,
+                body,
+                foreign: Vec::new(),
+                only_on,
+            };
+            ops.extend([then(callback, body, only_on), then(sibling, sibling_body, None)]);
             ops.extend(between.into_iter().chain([post_later]));
             ops.extend(self.block(0, Vec::new()));
         }
@@ -81,7 +95,17 @@ impl<'a> Writer<'a> {
         let groups = if depth == 0 { program_groups } else { callback_groups };
         let (call, group) = (self.label(), groups[self.rng.usize(..groups.len())]);
         self.calls.push(call);
-        (call, Op::Post { call, group })
+        (call, Op::Post { call, group, is_foreign: false })
+    }
+
+    /// What an unseen callback posts.
+    fn unseen(&mut self, depth: usize, is_foreign: bool) -> Vec<Op> {
+        let count = self.rng.usize(..=2) * usize::from(self.shape.has_unseen);
+        let mark = |op| match op {
+            Op::Post { call, group, .. } => Op::Post { call, group, is_foreign },
+            other => other,
+        };
+        (0..count).map(|_| mark(self.post(depth).1)).collect()
     }
 
     /// `futures` are those that the block can name.
@@ -93,19 +117,20 @@ impl<'a> Writer<'a> {
                 (0..=2, Some(parent), _) if depth < 3 => {
                     let callback = self.label();
                     let only_on = (self.rng.u8(..4) == 0).then(|| self.rng.usize(..2));
-                    let mut body = Vec::new();
+                    let (mut body, mut foreign) = (Vec::new(), Vec::new());
                     if only_on.is_none() {
                         body = self.block(depth + 1, futures.clone());
+                        foreign = self.unseen(depth, true);
                         futures.push(callback);
                     }
-                    ops.push(Op::Then { callback, parent, body, only_on });
+                    ops.push(Op::Then { callback, parent, body, foreign, only_on });
                 }
                 (3, Some(label), _) | (4, _, Some(label)) => {
                     ops.push(Op::Wait { label, is_visible: self.rng.bool() });
                 }
                 (5..=7, _, Some(call)) => {
-                    let count = self.rng.usize(..=2) * usize::from(self.shape.has_unseen);
-                    let unseen = (0..count).map(|_| self.post(depth).1).collect();
+                    let is_foreign = self.rng.bool();
+                    let unseen = self.unseen(depth, is_foreign);
                     ops.push(Op::GetFuture { call, unseen });
                     futures.extend(bare_calls.pop());
                 }

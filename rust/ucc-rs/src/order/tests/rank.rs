@@ -33,8 +33,8 @@ impl Executor for Lane {
         self.calls.is_empty()
     }
 
-    fn origin_of(&self, sequence: u64) -> Option<Origin> {
-        self.calls.iter().find(|call| call.completion.sequence() == sequence).map(|c| c.origin)
+    fn call(&self, sequence: u64) -> Option<&Posted> {
+        self.calls.iter().find(|call| call.completion.sequence() == sequence)
     }
 
     fn send(&self, rank: usize, message: VoteMessage) {
@@ -169,13 +169,15 @@ impl Rank {
     fn run(&mut self, op: Op, top: &mut Frame, now: Instant) -> Option<Frame> {
         let caller = top.caller;
         match op {
-            Op::Post { call, group } => {
+            Op::Post { call, group, is_foreign } => {
+                let as_foreign = Caller::Foreign(self.order.callback_of(caller));
+                let poster = if is_foreign { as_foreign } else { caller };
                 let ((membership, lane), completion) = (&mut self.groups[group], Arc::default());
                 let posted = Posted::new("call", None, Duration::MAX, &completion);
-                if caller == Caller::Program && !membership.is_active() {
+                if poster == Caller::Program && !membership.is_active() {
                     lane.release(posted);
                 } else {
-                    assert!(self.order.post(membership.id, posted, caller, now).is_ok());
+                    assert!(self.order.post(membership.id, posted, poster, now).is_ok());
                 }
                 self.roots
                     .insert(call, (CallRef { group: membership.clone(), completion }, caller));
@@ -191,9 +193,9 @@ impl Rank {
                 }
             }
             Op::Then { only_on: Some(rank), .. } if rank != self.index => {}
-            Op::Then { callback, parent, body, .. } => {
+            Op::Then { callback, parent, body, foreign, .. } => {
                 let id = self.reserve(parent, true, caller, now);
-                let frame = frame(Caller::Callback(id), &body, Some(callback));
+                let mut frame = frame(Caller::Callback(id), &body, Some(callback));
                 self.roots.insert(callback, self.roots[&parent].clone());
                 self.has_future.insert(callback);
                 // One that waits for a later call could not run inline on any backend.
@@ -201,10 +203,12 @@ impl Rank {
                     .first()
                     .is_some_and(|op| matches!(op, Op::Wait { label, .. } if *label > callback));
                 if !self.complete.contains(&parent) {
+                    frame.ops.extend(foreign);
                     self.attached.entry(parent).or_default().push(frame);
                 } else if waits_for_later {
                     self.ready(frame, now);
                 } else {
+                    foreign.into_iter().rev().for_each(|op| top.ops.push_front(op));
                     self.order.start(id, now);
                     return Some(frame);
                 }
@@ -220,7 +224,8 @@ impl Rank {
                     && std::mem::replace(&mut top.is_waiting, awaited.is_some())
                         != awaited.is_some()
                 {
-                    self.order.set_awaited(id, awaited, now);
+                    let wait = awaited.map(|call| Wait { call, has_limit: false });
+                    self.order.set_wait(id, wait, now);
                 }
                 if !is_over {
                     top.ops.push_front(op);
