@@ -30,6 +30,12 @@ constexpr std::chrono::milliseconds kWatchTime{1};
 // So many jobs may run at once for any reason, so that one that computes holds up no other group.
 constexpr int kFreeJobs = 4;
 
+// All jobs may sleep for a moment on one lock, such as malloc's while it tidies a large heap. So
+// the next few threads come slowly. Once there are more, the jobs evidently wait for something
+// else.
+constexpr int kSlowlyAddedJobs = 12;
+constexpr std::chrono::milliseconds kLongWatchTime{25};
+
 // A job may also wait by spinning. So it counts as blocked if no job has started or ended for this
 // long, times the number that are running.
 constexpr std::chrono::milliseconds kSpinTime{250};
@@ -120,7 +126,9 @@ bool leader_is_blocked(State& pool, std::unique_lock<std::mutex>& lock) {
   const uint64_t job = pool.started_jobs;
   const int64_t cpu_before = cpu_nanoseconds(leader);
   ++pool.available;
-  pool.work_arrived.wait_for(lock, kWatchTime, [&] { return !pool.leader || pool.stopped; });
+  const int extra_jobs = pool.running_jobs - kFreeJobs;
+  const auto time = extra_jobs >= 0 && extra_jobs < kSlowlyAddedJobs ? kLongWatchTime : kWatchTime;
+  pool.work_arrived.wait_for(lock, time, [&] { return !pool.leader || pool.stopped; });
   --pool.available;
   if (!pool.leader || pool.started_jobs != job || pool.running_jobs < kFreeJobs) {
     return pool.started_jobs == job;
