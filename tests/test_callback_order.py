@@ -170,26 +170,26 @@ def stall_once(rank):
 def test_ddp_with_a_two_stage_hook_matches_one_process_although_a_rank_stalls(world):
     @world.run
     def _(rank, size):
-        group, stall, steps = impatient_group(), stall_once(rank), []
+        group, stall = impatient_group(), stall_once(rank)
 
         def hook(state, bucket):
-            halves = bucket.buffer().div_(size).chunk(2)
+            halves, is_last = bucket.buffer().div_(size).chunk(2), bucket.is_last()
 
             def second_stage(done):
-                if len(steps) > 1:
+                if not is_last:
                     stall()
                 dist.all_reduce(halves[1], group=group)
                 return bucket.buffer()
 
-            steps.extend([bucket.index()] * bucket.is_last())
+            # Rank 0's future is then pending, and its next bucket is posted beside the callback.
+            time.sleep(0.02 * rank)
             work = dist.all_reduce(halves[0], group=group, async_op=True)
-            time.sleep(0.01 * rank)
             return work.get_future().then(second_stage)
 
         model = DistributedDataParallel(new_model(), process_group=group, bucket_cap_mb=1e-6)
         model.register_comm_hook(None, hook)
         train(model, rank)
-        assert max(steps) > 0
+        assert stall() == [], "no callback has stalled"
         assert_same_parameters(model.module, train(new_model(), *range(size)))
         dist.destroy_process_group(group)
 
