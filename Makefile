@@ -7,8 +7,8 @@ TORCH ?= torch
 # An environment with the oldest PyTorch that we support, on another Python.
 OLDEST := .venv-torch211
 # Slow tests of the engine and the tools, on which the version of PyTorch has no bearing.
-ENGINE_ONLY := cluster cluster_commands cluster_setups containers exec_command faults_deaths \
-	faults_silence faults_soak interference limits sizes
+ENGINE_ONLY := callback_faults cluster cluster_commands cluster_setups containers exec_command \
+	faults_deaths faults_silence faults_soak interference limits sizes
 # Passed on to the tests or the benchmark, as in ARGS='-k all_reduce'.
 ARGS ?=
 # How many inputs `make fuzz` gives each decoder.
