@@ -30,7 +30,7 @@ class Plan {
   virtual void finish() = 0;
 
   // Whether what is due next is too slow to run under the engine's lock.
-  // On an accelerator they only queue work.
+  // On an accelerator it only queues work.
   bool has_long_work() const { return device_.is_cpu() && next_cost() > kLongWork; }
 
   // What the profiler shows.

@@ -90,6 +90,13 @@ pub trait Owner: Send {
     fn end(self: Box<Self>, outcome: &Outcome);
 }
 
+/// Owns nothing, and ignores the call's end.
+pub(crate) struct NoOwner;
+
+impl Owner for NoOwner {
+    fn end(self: Box<Self>, _: &Outcome) {}
+}
+
 /// An [`Owner`] that says which collectives its call consists of.
 pub trait Plan: Owner {
     /// Who posts the call.

@@ -7,19 +7,13 @@ use super::Transfer;
 use super::frame::Frame;
 use super::matching::Matching;
 use crate::buffer::Scratch;
+use crate::call::NoOwner;
 use crate::fuzz::{damage_array, run};
 use crate::team::Call;
 use crate::team::fuzz::unconnected_health;
-use crate::{Outcome, Owner};
 
 const PEER: usize = 1;
 const MESSAGE: usize = 8;
-
-struct Nobody;
-
-impl Owner for Nobody {
-    fn end(self: Box<Self>, _: &Outcome) {}
-}
 
 #[test]
 fn frames_write_only_into_posted_receives() {
@@ -28,7 +22,7 @@ fn frames_write_only_into_posted_receives() {
         let (memory, payload) = (Scratch::zeroed(3 * MESSAGE), Scratch::new(vec![1; 2 * MESSAGE]));
         let transfer = |call| {
             let data = memory.buffer().part(MESSAGE, MESSAGE);
-            Transfer::new(call, data, Duration::MAX, Box::new(Nobody), Arc::default())
+            Transfer::new(call, data, Duration::MAX, Box::new(NoOwner), Arc::default())
         };
         let mut all_made_sense = true;
         for sequence in 0..rng.u64(..16) {

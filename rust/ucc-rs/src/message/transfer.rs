@@ -5,20 +5,14 @@ use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
 use super::ferry::Leg;
+use crate::call::NoOwner;
 use crate::context::Pending;
 use crate::progress::Completion;
 use crate::team::{Call, Health};
-use crate::{Buffer, Error, ErrorKind, Outcome, Owner};
+use crate::{Buffer, Error, ErrorKind, Owner};
 
 /// The owner of a send, back from the staging thread, and how its copy went.
 type Staged = (Box<dyn Owner>, Result<(), String>);
-
-/// Stands in for an owner that the staging thread has.
-struct AbsentOwner;
-
-impl Owner for AbsentOwner {
-    fn end(self: Box<Self>, _: &Outcome) {}
-}
 
 pub(crate) struct Transfer {
     pub(super) call: Call,
@@ -51,7 +45,7 @@ impl Transfer {
     /// Has the staging thread fill a send's buffer, if its owner has left that to do.
     pub(super) fn start_staging(&mut self, health: &Health) {
         if matches!(self.call, Call::Send { .. }) && self.owner.has_long_work() {
-            let mut owner = std::mem::replace(&mut self.owner, Box::new(AbsentOwner));
+            let mut owner = std::mem::replace(&mut self.owner, Box::new(NoOwner));
             let (sender, staging) = channel();
             self.staging = Some(staging);
             health.offload(move || {

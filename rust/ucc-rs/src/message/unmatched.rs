@@ -100,15 +100,10 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::Buffer;
+    use crate::call::NoOwner;
     use crate::team::Call;
     use crate::testing::seeded;
-    use crate::{Buffer, Outcome, Owner};
-
-    struct Nobody;
-
-    impl Owner for Nobody {
-        fn end(self: Box<Self>, _: &Outcome) {}
-    }
 
     proptest! {
         #![proptest_config(seeded(300))]
@@ -126,7 +121,7 @@ mod tests {
                     let expected = at.map(|at| arrived.remove(at)).map(|a| (a.0, a.2));
                     prop_assert_eq!(arrivals.take(peer, tag), expected);
                     if expected.is_none() {
-                        let (call, owner) = (Call::Recv { sequence, peer, tag }, Box::new(Nobody));
+                        let (call, owner) = (Call::Recv { sequence, peer, tag }, Box::new(NoOwner));
                         receives.push(Transfer::new(call, Buffer::EMPTY, Duration::MAX, owner, Arc::default()));
                         posted.push((peer, tag, sequence));
                     }

@@ -77,14 +77,14 @@ impl Callback {
         now.saturating_duration_since(self.since) >= stall_time / 4u32.pow(self.quarterings)
     }
 
-    pub(super) fn awaits_held_call(&self, group: GroupId) -> bool {
-        self.wait.as_ref().is_some_and(|wait| wait.call.is_held_on(group))
+    pub(super) fn wait_for_held_call(&self, group: GroupId) -> Option<&Wait> {
+        self.wait.as_ref().filter(|wait| wait.call.is_held_on(group))
     }
 
     /// Whether it can post nothing before one of the group's held calls has run.
     pub(super) fn needs_held_call(&self, group: GroupId) -> bool {
         self.root.is_held_on(group)
-            || self.wait.as_ref().is_some_and(|wait| !wait.has_limit && wait.call.is_held_on(group))
+            || self.wait_for_held_call(group).is_some_and(|wait| !wait.has_limit)
     }
 
     fn is_nested(&self) -> bool {
@@ -197,8 +197,7 @@ impl Order {
 
     /// A callback of a closed context or of the parent process is not known here.
     pub(super) fn callback_of(&self, caller: Caller) -> Option<CallbackId> {
-        let (Caller::Callback(id) | Caller::Foreign(Some(id))) = caller else { return None };
-        self.callbacks.contains_key(&id).then_some(id)
+        caller.callback().filter(|id| self.callbacks.contains_key(id))
     }
 
     pub(super) fn source_of(&self, caller: Caller) -> Source {

@@ -62,6 +62,16 @@ pub enum Caller {
     Foreign(Option<CallbackId>),
 }
 
+impl Caller {
+    /// The callback in whose place it runs.
+    pub(crate) fn callback(self) -> Option<CallbackId> {
+        match self {
+            Self::Callback(id) | Self::Foreign(Some(id)) => Some(id),
+            Self::Program | Self::MessageCallback | Self::Foreign(None) => None,
+        }
+    }
+}
+
 /// A collective, from its posting to its end.
 pub(crate) struct Posted {
     pub(crate) name: &'static str,

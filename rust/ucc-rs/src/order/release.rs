@@ -170,7 +170,8 @@ impl Order {
                 callback.since = now;
             }
             let has_stalled = match callback.state {
-                _ if callback.needs_held_call(group) || callback.awaits_held_call(group) => true,
+                _ if callback.root.is_held_on(group) => true,
+                _ if callback.wait_for_held_call(group).is_some() => true,
                 State::Running => callback.has_stalled(*stall_time, now),
                 State::Ready(_) => follows_sibling,
                 State::Waiting => {

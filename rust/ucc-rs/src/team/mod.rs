@@ -3,7 +3,6 @@
 mod absence;
 mod blame;
 mod blocking;
-
 mod choice;
 mod collectives;
 mod contacts;
@@ -309,10 +308,8 @@ impl Team {
         let began = *self.drain_began.get_or_init(|| start);
         let awaits_callbacks = || {
             self.core.collectives.lock().queue.has_held_calls()
-                || matches!(
-                    caller,
-                    Caller::Program | Caller::MessageCallback | Caller::Foreign(None)
-                ) && began.elapsed() < STALL_TIME
+                || caller.callback().is_none()
+                    && began.elapsed() < STALL_TIME
                     && self.order.lock().has_entries(self.membership.id)
         };
         let is_drained = || {

@@ -11,7 +11,7 @@ use program::{Label, Shape, Writer};
 use rank::Rank;
 
 use super::{Membership, STALL_TIME};
-use crate::{Outcome, Owner};
+use crate::call::NoOwner;
 
 /// Each entry splits the ranks into groups: twice all of them, two kinds of rows, and columns.
 const GROUPS: [&[&[usize]]; 5] = [
@@ -23,12 +23,6 @@ const GROUPS: [&[&[usize]]; 5] = [
 ];
 const RANKS: usize = 4;
 const MOST_TURNS: usize = 300_000;
-
-struct Nobody;
-
-impl Owner for Nobody {
-    fn end(self: Box<Self>, _: &Outcome) {}
-}
 
 fn members(group: usize, rank: usize) -> &'static [usize] {
     GROUPS[group].iter().find(|members| members.contains(&rank)).unwrap()
@@ -119,7 +113,7 @@ fn run_heads(ranks: &mut [Rank], members: &[usize], group: usize) -> Result<Opti
     assert!(heads.iter().all(|head| *head == heads[0]), "different calls paired up: {heads:?}");
     for &member in members {
         let call = ranks[member].groups[group].1.calls.pop_front().unwrap();
-        call.completion.end(Box::new(Nobody), Ok(None));
+        call.completion.end(Box::new(NoOwner), Ok(None));
     }
     Ok(Some(heads[0].1))
 }
