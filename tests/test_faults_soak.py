@@ -1,5 +1,6 @@
 """A short run of the soak, and proof that its judge can say no."""
 
+import itertools
 import subprocess
 import sys
 from dataclasses import replace
@@ -10,7 +11,7 @@ import pytest
 from harness.needs import need_all_for
 from harness.placement import on_hosts
 from soak.player import Ending
-from soak.program import draw_round
+from soak.program import Chain, draw_round
 from soak.verdict import judge
 
 
@@ -24,6 +25,17 @@ def test_random_programs_survive_random_faults():
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert "50 faults, 0 failed" in done.stdout
+
+
+def test_a_programs_own_stalls_never_add_up_to_its_timeout():
+    placement = on_hosts(0, 0, 1, 1)
+    totals = []
+    for seed in range(300):
+        round_ = draw_round(str(seed), placement)
+        calls = (call for _, calls in itertools.islice(round_.batches(), 30) for call in calls)
+        totals.append(sum(call.stall for call in calls if isinstance(call, Chain)) / round_.timeout)
+    # More than half of a stop's timeout makes the ranks vote.
+    assert 0.5 < max(totals) < 0.8
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,8 @@ from harness.operations import OPERATIONS
 KILL_TIMEOUT = 30.0
 STOP_TIMEOUT = 1.5
 
+_SHORT_STALL = 0.02
+
 # In the flag's line, eager, beyond the eager limit, and in several pieces.
 _COUNTS = [1, 1, 7, 7, 1000, 1000, 20_000, 100_000]
 
@@ -77,13 +79,24 @@ class Round:
         All ranks follow one order, so the program cannot deadlock.
         """
         draw, tags = random.Random(f"{self.seed} program"), itertools.count(1)
+        long_stalls = self._long_stalls()
         while True:
             style = draw.choice(["blocking", "wait", "future", "callback"])
             if style == "callback":
-                yield style, [self._draw_chain(draw, tags) for _ in range(draw.randint(1, 2))]
+                length = draw.randint(1, 2)
+                yield style, [self._draw_chain(draw, tags, long_stalls) for _ in range(length)]
                 continue
             length = 1 if style == "blocking" else draw.randint(1, 3)
             yield style, [self._draw_call(draw, next(tags)) for _ in range(length)]
+
+    def _long_stalls(self):
+        """The stalls that make the ranks vote, as they do after half of the timeout or after 3 s.
+
+        A rank outside a stalling group runs ahead and waits for all of its stalls in one call, so
+        together they stay well within the timeout.
+        """
+        stall = min(self.timeout / 2, 3) + 0.05
+        return itertools.repeat(stall, int(0.65 * self.timeout / stall))
 
     def _draw_call(self, draw, tag):
         group, count = draw.randrange(len(self.groups)), draw.choice(_COUNTS)
@@ -94,14 +107,15 @@ class Round:
             return Message(group, source, target, count, tag, group == 0 and draw.random() < 0.3)
         return Collective(group, _draw_case(draw, sorted(OPERATIONS), tag))
 
-    def _draw_chain(self, draw, tags):
+    def _draw_chain(self, draw, tags, long_stalls):
         group = draw.randrange(len(self.groups))
         first, later, *posted = (
             _draw_case(draw, _BESIDE_CALLBACKS, next(tags)) for _ in range(draw.randint(2, 4))
         )
         members = self.groups[group]
-        # The ranks vote after half of the timeout, or after 3 s.
-        stall = draw.choices([0, 0.02, min(self.timeout / 2, 3) + 0.05], [4, 4, 1])[0]
+        stall = draw.choices([0, _SHORT_STALL, "long"], [4, 4, 1])[0]
+        if stall == "long":
+            stall = next(long_stalls, _SHORT_STALL)
         stalling = draw.choice([members, (draw.choice(members),)])
         return Chain(group, first, tuple(posted), later, draw.random() < 0.3, stalling, stall)
 
