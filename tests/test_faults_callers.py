@@ -71,6 +71,22 @@ def test_every_rank_sees_both_sides_of_a_mismatch(fresh, placement, odd_rank):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("hosts", [(0, 0, 0, 0), (0, 1, 0, 1), (0, 1, 2, 3)], ids=str)
+def test_a_group_that_one_rank_has_formed_forms_on_all_however_soon_it_fails(fresh, hosts, engine):
+    def abort_at_once(rank, size):
+        for aborter in 10 * list(range(size)):
+            group = dist.new_group()
+            if rank == aborter:
+                group.abort()
+            with blames(aborter, "barrier #1", "aborted"):
+                dist.barrier(group)
+            dist.destroy_process_group(group)
+        check_usable()
+
+    fresh(on_hosts(*hosts, engine=engine)).run(abort_at_once)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
 def test_a_receive_of_the_wrong_size_from_another_host_gives_both_sizes(fresh, engine):
     def exchange(rank, size):
         for sent, wanted in [(9, 8), (8, 9), (300_001, 300_000), (300_000, 9), (9, 300_000)]:

@@ -54,8 +54,10 @@ pub(crate) enum Notice {
     Vote(VoteMessage),
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Departure {
+    /// Whether the rank, or one that it had heard of, had passed the barrier that ends the forming.
+    pub(crate) is_formed: bool,
     /// How many of the team's collectives the rank completed.
     pub(crate) finished: u64,
     /// The first cause, if it left because the team failed.

@@ -112,12 +112,9 @@ impl Health {
         let trouble = is_troubled(&absentee);
         mail.has_relayed = true;
         drop(mail);
-        let finished = match &absentee.going {
-            Going::Left(departure) => departure.finished,
-            _ => 0,
-        };
+        let departure = absentee.departure().cloned().unwrap_or_default();
         let going = match trouble {
-            true => Going::Left(Departure { finished, cause: Some(self.explain(&absentee)) }),
+            true => Going::Left(Departure { cause: Some(self.explain(&absentee)), ..departure }),
             false => absentee.going,
         };
         let notice = Notice::Hearsay(Absentee { rank: absentee.rank, going });
@@ -132,9 +129,21 @@ impl Mail {
         let (at, cause) = self.troubles.get(&rank)?;
         (at.elapsed() < TROUBLE_MEMORY).then_some(cause)
     }
+
+    pub(super) fn shows_a_formed_member(&self) -> bool {
+        let relayed = self.hearsay.as_ref().and_then(|(_, heard)| heard.departure());
+        self.departures.values().chain(relayed).any(|departure| departure.is_formed)
+    }
 }
 
 impl Absentee {
+    fn departure(&self) -> Option<&Departure> {
+        match &self.going {
+            Going::Left(departure) => Some(departure),
+            _ => None,
+        }
+    }
+
     pub(crate) fn is_blameless(&self) -> bool {
         matches!(&self.going, Going::Left(departure) if departure.cause.is_none())
     }

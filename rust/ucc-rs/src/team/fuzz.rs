@@ -38,7 +38,8 @@ pub(crate) fn unconnected_health() -> Health {
 
 fn any_packet(rng: &mut Rng) -> Packet {
     let cause = Error::new(ErrorKind::PeerLost, "lost");
-    let departure = Departure { finished: rng.u64(..4), cause: rng.bool().then(|| cause.clone()) };
+    let (is_formed, finished) = (rng.bool(), rng.u64(..4));
+    let departure = Departure { is_formed, finished, cause: rng.bool().then(|| cause.clone()) };
     let goings = [Going::Died, Going::Left(departure.clone()), Going::Unreachable("no".into())];
     let waiting_in = Some(Pending { call: "recv".into(), peer: Some(rng.usize(..SIZE)) });
     let notices = [

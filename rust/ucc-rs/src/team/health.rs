@@ -127,10 +127,18 @@ impl Health {
     }
 
     fn leave(&self, cause: Option<Error>) {
-        let notice = Notice::Left(Departure { finished: self.finished.load(Relaxed), cause });
+        let is_formed = self.last_agreed.lock().is_some();
+        let is_formed = is_formed || self.mailbox.open().shows_a_formed_member();
+        let finished = self.finished.load(Relaxed);
+        let notice = Notice::Left(Departure { is_formed, finished, cause });
         if self.departure.set((Instant::now(), notice.clone())).is_ok() {
             self.announce(&notice);
         }
+    }
+
+    /// Whether some member was known to have finished forming when this rank left.
+    pub(super) fn left_a_formed_team(&self) -> bool {
+        matches!(self.departure.get(), Some((_, Notice::Left(Departure { is_formed: true, .. }))))
     }
 
     /// Tells the members that another team of this process has failed.

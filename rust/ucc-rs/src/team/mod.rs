@@ -151,6 +151,9 @@ impl Team {
     }
 
     /// Opens the watch ring and passes a barrier, so that a bad network shows when the team forms.
+    ///
+    /// A rank that passes it first may fail the team at once. The slower ranks then form too, and
+    /// their first call raises, so that all go through the same program.
     fn try_network(&self, store: &dyn Store) -> Result<(), Error> {
         let Core { health, collectives, .. } = &*self.core;
         let Some(links) = &health.contacts.links else { return Ok(()) };
@@ -165,9 +168,10 @@ impl Team {
             }
         }
         match (request.outcome(), health.failure()) {
-            (Some(Err(_)), Some(cause)) => {
-                Err(Error::new(cause.kind(), format!("{cause} {NETWORK_HINT}")))
-            }
+            (Some(Err(_)), Some(cause)) if !health.left_a_formed_team() => match cause.kind() {
+                ErrorKind::Closed => Err(cause.clone()),
+                kind => Err(Error::new(kind, format!("{cause} {NETWORK_HINT}"))),
+            },
             _ => Ok(()),
         }
     }
