@@ -60,7 +60,8 @@ test: test-rust test-python ## Run every test
 
 test-rust: $(LIBRARIES) $(CUDA_HEADER)/.installed ## Run the Rust tests, and the flag protocol under loom
 	CUDA_HEADER_PREFIX=$(abspath $(CUDA_HEADER))/nvidia/cu13 cargo test --workspace
-	RUSTFLAGS="--cfg loom" cargo test -p ucc-rs --lib --release --target-dir target/loom loom
+	RUSTFLAGS="--cfg loom" CARGO_PROFILE_TEST_OPT_LEVEL=0 \
+		cargo test -p ucc-rs --lib --target-dir target/loom loom
 
 test-python: develop $(LIBRARIES) $(UCX_WHEEL)/.installed $(CUDA_HEADER)/.installed ## Run the Python tests
 	$(VENV)/bin/python -m pytest $(ARGS)
