@@ -68,7 +68,7 @@ test-python: develop $(LIBRARIES) $(UCX_WHEEL)/.installed $(CUDA_HEADER)/.instal
 
 test-oldest: oldest ## Run the Python tests on PyTorch 2.11, with Megatron's
 	$(MAKE) test-python VENV=$(OLDEST) TORCH='torch==2.11.*' \
-		ARGS="--few-placements $(ENGINE_ONLY:%=--ignore=tests/test_%.py) $(ARGS)"
+		ARGS="--few-placements $(ENGINE_ONLY:%=--ignore-glob=*/test_%.py) $(ARGS)"
 
 test-tch: $(VENV)/.dependencies ## Build and test the collectives on tch tensors, and run their example
 	$(WITH_TORCH) cargo test $(TCH)

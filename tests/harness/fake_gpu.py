@@ -1,4 +1,4 @@
-"""Builds and loads the fake GPU of tests/device, which PyTorch then knows as the device "fake"."""
+"""Builds and loads tests/gpu/fake_device, which PyTorch then knows as the device "fake"."""
 
 import ctypes
 import fcntl
@@ -12,8 +12,9 @@ from pathlib import Path
 
 import torch
 
-ROOT = Path(__file__).parents[2]
-SOURCES = ROOT / "tests" / "device"
+from harness.paths import ROOT, TESTS
+
+SOURCES = TESTS / "gpu" / "fake_device"
 CUDA_HEADERS = ROOT / ".deps" / "cuda" / "nvidia" / "cu13" / "include"
 _TORCH = Path(torch.__file__).parent
 

@@ -10,6 +10,7 @@ import pytest
 
 from harness import fake_gpu
 from harness.hosts import why_no_hosts
+from harness.paths import ROOT
 
 LEFT_OUT = "Left out: "
 
@@ -44,7 +45,7 @@ def need_libucc():
 
 def need_ucx_wheel():
     """The folder that holds the wheel's package `libucx`."""
-    folder = Path(__file__).parents[2] / ".deps" / "ucx-wheel"
+    folder = ROOT / ".deps" / "ucx-wheel"
     if not (folder / "libucx").is_dir():
         fail_or_skip("the tests of UCX's wheel, which was not found (make test installs it)")
     return folder

@@ -1,4 +1,4 @@
-//! Tests on generated machines. `tests/test_topology_samples.py` has those on real ones.
+//! Tests on generated machines. `tests/topology/test_topology_samples.py` has those on real ones.
 
 mod findings;
 mod fuzz;

@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 from datetime import timedelta
-from pathlib import Path
 
 import pytest
 import torch
@@ -20,6 +19,7 @@ from harness import training
 from harness.calls import Case, check, check_usable
 from harness.errors import blames, raises_naming
 from harness.operations import OPERATIONS
+from harness.paths import EXAMPLES
 from harness.process import everywhere, stop
 from harness.rank import join_world, meet, open_store, reach, wait_for
 
@@ -207,7 +207,7 @@ def test_torchrun_restarts_the_job_on_a_store_that_holds_the_last_attempt(tmp_pa
 
 
 def test_the_example_finishes_training_without_its_rank_0():
-    output = output_of(Path(__file__).parents[1] / "examples/survive_a_failure.py", "--victim=0")
+    output = output_of(EXAMPLES / "survive_a_failure.py", "--victim=0")
     assert re.search(r"rank 0 \(.*\) died", output)
     steps = re.findall(r"step +\d+: loss (\S+) on (\d) ranks", output)
     assert [ranks for _, ranks in steps] == ["3", "3", "2", "2", "2"]

@@ -4,11 +4,11 @@ import itertools
 import subprocess
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
 from harness.needs import need_all_for
+from harness.paths import TESTS
 from harness.placement import on_hosts
 from soak.player import Ending
 from soak.program import Chain, draw_round
@@ -19,7 +19,7 @@ def test_random_programs_survive_random_faults():
     need_all_for(on_hosts(0, 1, engine="ucc"))
     done = subprocess.run(
         [sys.executable, "-m", "soak", "--faults=50", "--jobs=4"],
-        cwd=Path(__file__).parent,
+        cwd=TESTS,
         capture_output=True,
         text=True,
     )

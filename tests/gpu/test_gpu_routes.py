@@ -4,7 +4,6 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +16,7 @@ from harness.calls import Case, check, check_usable, reduce_op
 from harness.errors import raises_naming
 from harness.model import FLOATS, dtype_name, reduced, rough_inputs
 from harness.needs import need_fake_gpu
+from harness.paths import TESTS
 from harness.placement import on_hosts
 from harness.rank import my_placement
 from harness.training import assert_same_parameters, batch, new_model, train
@@ -182,7 +182,7 @@ def test_the_doctor_says_which_route_and_why(tmp_path, fault, verdict):
     need_fake_gpu()
     (tmp_path / "sitecustomize.py").write_text("from harness import fake_gpu\nfake_gpu.load()\n")
     variables = {
-        "PYTHONPATH": f"{tmp_path}:{Path(__file__).parent}",
+        "PYTHONPATH": f"{tmp_path}:{TESTS}",
         "TEST_DEVICE": "fake-nvidia",
         "FAKE_DRIVER_FAULT": fault,
         # UCX would take the stand-in for NVIDIA's driver.

@@ -3,13 +3,11 @@
 import re
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
 
 from harness.commands import UCC_RS, run
-
-EXAMPLES = Path(__file__).parent.parent / "examples"
+from harness.paths import EXAMPLES
 
 
 def run_patched(patch, arguments, status):

@@ -4,12 +4,10 @@ import argparse
 import inspect
 import re
 from importlib import import_module
-from pathlib import Path
 
 import ucc_rs
+from harness.paths import ROOT, TESTS
 from ucc_rs._cli import _SUBCOMMANDS
-
-ROOT = Path(__file__).parent.parent
 
 
 def members(name, value):
@@ -60,7 +58,7 @@ def everything(world):
 
 
 def test_the_public_names_are_those_listed(fresh):
-    listed = Path(__file__).with_name("public_names.txt").read_text().splitlines()
+    listed = (TESTS / "public_names.txt").read_text().splitlines()
     assert everything(fresh(1)) == set(listed)
 
 

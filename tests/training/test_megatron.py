@@ -9,7 +9,6 @@ import re
 import subprocess
 import sys
 from collections import Counter
-from pathlib import Path
 
 import pytest
 import torch
@@ -19,6 +18,7 @@ import ucc_rs
 from harness import megatron_gpt as gpt
 from harness.hosts import INTERFACE
 from harness.megatron_gpt import Schedule
+from harness.paths import EXAMPLES
 from harness.placement import on_hosts, one_host
 from harness.rank import join_world
 
@@ -136,7 +136,7 @@ def test_megatron_leaves_ucx_and_libucc_the_settings_of_the_user(fresh):
 def test_the_example_learns_under_torchrun():
     torchrun = "-m torch.distributed.run --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
     ranks = "--local-addr 127.0.0.1 --nproc-per-node 2"
-    example = Path(__file__).parents[1] / "examples" / "megatron_pipeline.py"
+    example = EXAMPLES / "megatron_pipeline.py"
     result = subprocess.run(
         [sys.executable, *torchrun.split(), *ranks.split(), example],
         env={**os.environ, "CUDA_VISIBLE_DEVICES": ""},

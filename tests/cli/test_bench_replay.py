@@ -7,11 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from harness.paths import EXAMPLES
 from ucc_rs._cli.bench.schedule import Finish, Post, make_schedule
 from ucc_rs._cli.bench.trace import read_trace
 from ucc_rs._cli.errors import CommandError
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "trace.json"
+EXAMPLE = EXAMPLES / "trace.json"
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 

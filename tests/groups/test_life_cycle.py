@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 
 from harness.calls import Case, check, check_usable
 from harness.errors import blames, raises_naming
+from harness.paths import TESTS
 from harness.process import descriptors, everywhere, in_forked_child, shared_mappings, threads
 from harness.rank import has_reached, join_world, meet, reach, wait_for
 
@@ -36,7 +37,7 @@ def test_a_script_that_never_destroys_its_group_exits_promptly(fresh, placement,
     script = Path(__file__).with_name("exiting_ranks.py")
     result = subprocess.run(
         [sys.executable, script, json.dumps(hosts), tmp_path, *ENDINGS],
-        env={**os.environ, "UCC_RS_ENGINE": placement.engine},
+        env={**os.environ, "PYTHONPATH": str(TESTS), "UCC_RS_ENGINE": placement.engine},
         capture_output=True,
         text=True,
         timeout=240,
