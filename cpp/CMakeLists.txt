@@ -29,31 +29,31 @@ require(NATIVE_LIBRARY "${NATIVE_LIBRARY}")
 # Parsing PyTorch's headers takes most of the build, so the sources are compiled as two units,
 # which take about equally long.
 set(hot_sources
-    src/backend.cpp
-    src/call.cpp
-    src/callback_table.cpp
-    src/collectives.cpp
-    src/dense_plan.cpp
-    src/future_callback.cpp
-    src/lazy_views.cpp
-    src/operand.cpp
-    src/overlap.cpp
-    src/point_to_point.cpp
-    src/pool.cpp
-    src/work.cpp)
+    src/backend/backend.cpp
+    src/backend/collectives.cpp
+    src/backend/lazy_views.cpp
+    src/backend/point_to_point.cpp
+    src/bridge/callback_table.cpp
+    src/tensors/dense_plan.cpp
+    src/tensors/operand.cpp
+    src/tensors/overlap.cpp
+    src/work/call.cpp
+    src/work/future_callback.cpp
+    src/work/pool.cpp
+    src/work/work.cpp)
 set(cold_sources
-    src/module.cpp
-    src/device_callbacks.cpp
-    src/device_reduce.cpp
-    src/interpreter.cpp
-    src/life_cycle.cpp
-    src/profiling.cpp
-    src/python_future.cpp
-    src/queue.cpp
-    src/shared_tensors.cpp
-    src/sparse_plan.cpp
-    src/store_caller.cpp
-    src/stream_order.cpp)
+    src/backend/life_cycle.cpp
+    src/backend/module.cpp
+    src/backend/profiling.cpp
+    src/base/interpreter.cpp
+    src/bridge/device_callbacks.cpp
+    src/bridge/store_caller.cpp
+    src/device/reduce.cpp
+    src/device/stream.cpp
+    src/device/stream_order.cpp
+    src/tensors/shared_tensors.cpp
+    src/tensors/sparse_plan.cpp
+    src/work/python_future.cpp)
 set_source_files_properties(${hot_sources} PROPERTIES UNITY_GROUP hot)
 set_source_files_properties(${cold_sources} PROPERTIES UNITY_GROUP cold)
 
@@ -75,6 +75,7 @@ set_target_properties(
              POSITION_INDEPENDENT_CODE ON)
 target_include_directories(_shim SYSTEM PRIVATE "${TORCH_INCLUDE}" "${PYTHON_INCLUDE}"
                                                 "${BRIDGE_DIR}")
+target_include_directories(_shim PRIVATE src)
 target_compile_definitions(_shim PRIVATE NDEBUG)
 # -O1 keeps the first start short. The loops that matter are in Rust.
 target_compile_options(

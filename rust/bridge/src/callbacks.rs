@@ -12,7 +12,7 @@ use crate::stream::{ShimStream, StreamTable};
 
 type StoreWrite = unsafe extern "C" fn(usize, *const String, *const Vec<u8>, *mut String) -> bool;
 
-/// Mirrors `CallbackTable` in cpp/src/callback_table.cpp, field for field. The first argument is the
+/// Mirrors `CallbackTable` in cpp/src/bridge/callback_table.cpp, field for field. The first argument is the
 /// address of a C++ object. A function that takes an error string returns false after filling it.
 #[repr(C)]
 pub struct Table {

@@ -8,7 +8,7 @@ use crate::callbacks::attempt;
 use crate::convert::{shim_dtype, shim_op};
 use crate::ffi::Span;
 
-/// Mirrors `StreamTable` in cpp/src/device_callbacks.h, field for field. The first argument is the
+/// Mirrors `StreamTable` in cpp/src/bridge/device_callbacks.h, field for field. The first argument is the
 /// address of a C++ `Queue`, or for `free`, of what `allocate` made.
 #[repr(C)]
 pub struct StreamTable {

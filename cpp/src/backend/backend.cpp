@@ -1,0 +1,171 @@
+// The path that every call takes, and the backend's small queries.
+#include "backend/backend.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/record_function.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "tensors/shared_tensors.h"
+
+namespace ucc_rs {
+namespace {
+
+// An exception can leave a region open for ever. One that has grown this long forgets the calls
+// that succeeded, and so frees their tensors.
+constexpr size_t kLongRegion = 256;
+
+}  // namespace
+
+WorkPtr Backend::run(const Operation& operation, Posting posting,
+                     c10::function_ref<std::unique_ptr<Plan>()> describe) {
+  publish_label();
+  OurWorkPtr work;
+  const auto refuse = [&] {
+    ++collectives_;
+    team().refuse(operation.name, current_caller());
+  };
+  try {
+    work = make_work(operation, describe(), posting.blocking);
+  } catch (const Refusal& refusal) {
+    refuse();
+    reject(operation, refusal);
+  } catch (const std::exception&) {
+    refuse();
+    throw;
+  }
+  const bool waits = posting.blocking && !region_open_.load(std::memory_order_relaxed);
+  work->set_number(++collectives_);
+  work->call()->start([&](size_t handle) {
+    return team().post(operation.name, handle, posting.timeout.count(), waits, current_caller());
+  });
+  if (waits) {
+    try {
+      work->call()->wait(std::nullopt);
+    } catch (const std::exception&) {
+      // After Ctrl-C nobody has a handle on the call, so it must not write into its tensors later.
+      if (!work->call()->ended()) {
+        abort();
+      }
+      throw;
+    }
+  } else {
+    join_region(work);
+  }
+  return work;
+}
+
+WorkPtr Backend::run_dense(const Operation& operation, Posting posting,
+                           c10::function_ref<void(DensePlan&)> describe) {
+  return run(operation, posting, [&]() -> std::unique_ptr<Plan> {
+    auto plan = std::make_unique<DensePlan>(rank_, size_);
+    describe(*plan);
+    plan->seal();
+    if (!plan->device().is_cpu()) {
+      plan->place_on(queues_.get(plan->device(), Queues::Use::kCollectives));
+    }
+    return plan;
+  });
+}
+
+OurWorkPtr Backend::make_work(const Operation& operation, std::unique_ptr<Plan> plan,
+                              bool blocking) {
+  const bool profiled = at::hasCallbacks();
+  if (profiled) {
+    record_param_comms(operation, *plan, blocking);
+  }
+  auto call = std::make_shared<Call>(operation.name, std::move(plan),
+                                     c10d::isP2POp(operation.type) ? nullptr : team_);
+  auto work = c10::make_intrusive<Work>(std::move(call), rank_, operation.type,
+                                        profiled ? operation.title : nullptr);
+  if (work->call()->plan().order() != nullptr) {
+    work->depend_on(team_);
+  }
+  return work;
+}
+
+void Backend::reject(const Operation& operation, const Refusal& refusal) const {
+  C10_THROW_ERROR(ValueError,
+                  c10::str(operation.name, " on group \"", label(), "\": ", refusal.what()));
+}
+
+// Calls in a region are posted at once and return real handles, so nothing is lost if the region
+// is never closed.
+void Backend::startCoalescing() {
+  std::vector<OurWorkPtr> left_open;
+  const std::lock_guard lock(region_mutex_);
+  left_open.swap(region_);
+  region_open_ = true;
+}
+
+WorkPtr Backend::endCoalescing() {
+  const std::lock_guard lock(region_mutex_);
+  region_open_ = false;
+  return c10::make_intrusive<RegionWork>(rank_, std::exchange(region_, {}));
+}
+
+void Backend::join_region(const OurWorkPtr& work) {
+  if (!region_open_.load(std::memory_order_relaxed)) {
+    return;
+  }
+  // Destroyed after the unlock, because that may take the GIL.
+  std::vector<OurWorkPtr> earlier;
+  const std::lock_guard lock(region_mutex_);
+  if (region_.size() >= kLongRegion && std::has_single_bit(region_.size())) {
+    earlier.swap(region_);
+    std::ranges::copy_if(earlier, std::back_inserter(region_), [](const OurWorkPtr& member) {
+      return !member->isCompleted() || !member->isSuccess();
+    });
+  }
+  region_.push_back(work);
+}
+
+std::string Backend::label() const {
+  if (!pg_desc_.empty() && pg_desc_ != "undefined") {
+    return pg_desc_;
+  }
+  return pg_uid_.empty() ? options_->group_name : pg_uid_;
+}
+
+// PyTorch sets the description last, through a method that cannot be overridden.
+void Backend::publish_label() {
+  if (!label_published_.load(std::memory_order_relaxed)) {
+    label_published_ = true;
+    team().set_name(rust::String::lossy(label()));
+  }
+}
+
+void Backend::setGroupUid(const std::string& uid) {
+  c10d::Backend::setGroupUid(uid);
+  label_published_ = false;
+}
+
+void Backend::setTimeout(std::chrono::milliseconds timeout) {
+  TORCH_CHECK_VALUE(timeout.count() >= 0, "`timeout` is negative. Pass a positive duration.");
+  options_->timeout = timeout;
+  team().set_timeout(timeout.count());
+}
+
+c10d::ErrorType Backend::getError() {
+  switch (team().failure()) {
+    case bridge::Failure::None: return c10d::ErrorType::SUCCESS;
+    case bridge::Failure::Timeout: return c10d::ErrorType::TIMEOUT;
+    case bridge::Failure::PeerLost: return c10d::ErrorType::REMOTE_ERROR;
+    default: return c10d::ErrorType::COMM_ERROR;
+  }
+}
+
+at::Tensor Backend::allocateTensor(long size, at::TensorOptions options) {
+  if (!options.device().is_cpu() || options.pinned_memory()) {
+    return at::empty({size}, options);
+  }
+  return shared_empty({size}, c10::typeMetaToScalarType(options.dtype()), Lifetime::kTransient);
+}
+
+std::string Backend::describe() {
+  publish_label();
+  return std::string(team().describe());
+}
+
+}  // namespace ucc_rs

@@ -1,0 +1,169 @@
+// The c10d::Backend of one process group.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "backend/options.h"
+#include "base/torch_versions.h"
+#include "tensors/dense_plan.h"
+#include "work/work.h"
+
+namespace ucc_rs {
+
+// An operation as errors and the profiler name it. Both strings live for ever.
+struct Operation {
+  const char* name;
+  const char* title;
+  c10d::OpType type;
+};
+
+#define UCC_RS_OPERATION(name, type)         \
+  ::ucc_rs::Operation {                      \
+    name, "ucc_rs:" name, c10d::OpType::type \
+  }
+
+class Backend final : public c10d::Backend {
+ public:
+  using Tensors = std::vector<at::Tensor>;
+  using TensorLists = std::vector<Tensors>;
+
+  // life_cycle.cpp
+
+  // Forms the team, and so waits for every rank. The backend takes `options` for its own.
+  Backend(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
+          c10::intrusive_ptr<GroupOptions> options);
+  ~Backend() override;
+
+  // Closes every backend and stops the pool, before the interpreter exits.
+  static void finalize();
+
+  bool supportsSplitting() const override { return true; }
+  c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
+                                          const std::vector<int>& ranks,
+                                          const c10::intrusive_ptr<Options>& opts) override;
+  bool supportsShrinking() const override { return true; }
+  c10::intrusive_ptr<c10d::Backend> shrink(const std::vector<int64_t>& excluded, int flags,
+                                           const c10::intrusive_ptr<Options>& opts) override;
+  void abort() override;
+  void shutdown() override;
+
+  // There are no abort hooks. PyTorch's would dump the Flight Recorder before each error, which
+  // takes seconds, and a launcher ends the survivors before they have named the rank at fault.
+
+  // backend.cpp
+
+  const std::string getBackendName() const override { return kBackendName; }
+  c10::intrusive_ptr<Options> getBackendOptions() override { return options_; }
+  const c10::intrusive_ptr<GroupOptions>& options() const { return options_; }
+  void setGroupUid(const std::string& uid) override;
+  void setTimeout(std::chrono::milliseconds timeout) override;
+  c10d::ErrorType getError() override;
+  // Every rank counts from zero, so there is nothing to agree on.
+  void setSequenceNumberForGroup() override {}
+  uint64_t getSequenceNumberForGroup() override { return collectives_; }
+  // The team's state as JSON.
+  std::string describe();
+
+  // supportsCoalescing() stays false. If it were true and a call of batch_isend_irecv raised,
+  // PyTorch would queue every later all_reduce and never run it.
+  void startCoalescing() override;
+  WorkPtr endCoalescing() override;
+
+  // The index does not tell the device's type. Tensors outside the CPU come from PyTorch.
+  bool supportsTensorAlloc(c10::DeviceIndex /*index*/) override { return true; }
+  at::Tensor allocateTensor(long size, at::TensorOptions options) override;
+
+  // collectives.cpp
+
+  WorkPtr barrier(const c10d::BarrierOptions& opts) override;
+  void monitoredBarrier(const c10d::BarrierOptions& opts, bool wait_all_ranks) override;
+  WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) override;
+  WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) override;
+  WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& opts) override;
+  WorkPtr allreduce_coalesced(Tensors& tensors,
+                              const c10d::AllreduceCoalescedOptions& opts) override;
+  WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& opts) override;
+  WorkPtr allgather(TensorLists& outputs, Tensors& inputs,
+                    const c10d::AllgatherOptions& opts) override;
+  WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input,
+                          const c10d::AllgatherOptions& opts) override;
+  WorkPtr allgather_coalesced(TensorLists& outputs, Tensors& inputs,
+                              const c10d::AllgatherOptions& opts) override;
+  WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::AllgatherOptions& opts) override;
+  WorkPtr gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& opts) override;
+  WorkPtr gather_single(at::Tensor& output, at::Tensor& input,
+                        const c10d::GatherOptions& opts) UCC_RS_OVERRIDE_IF_PRESENT;
+  WorkPtr scatter(Tensors& outputs, TensorLists& inputs, const c10d::ScatterOptions& opts) override;
+  WorkPtr reduce_scatter(Tensors& outputs, TensorLists& inputs,
+                         const c10d::ReduceScatterOptions& opts) override;
+  WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                               const c10d::ReduceScatterOptions& opts) override;
+  WorkPtr reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::ReduceScatterOptions& opts) override;
+  WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& output_splits,
+                        std::vector<int64_t>& input_splits,
+                        const c10d::AllToAllOptions& opts) override;
+  WorkPtr alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& opts) override;
+
+  // point_to_point.cpp
+
+  WorkPtr send(Tensors& tensors, int destination, int tag) override;
+  WorkPtr recv(Tensors& tensors, int source, int tag) override;
+  WorkPtr recvAnysource(Tensors& tensors, int tag) override;
+
+ private:
+  // What all of c10d's options for collectives have in common.
+  struct Posting {
+    template <typename Opts>
+    Posting(const Opts& opts) : timeout(opts.timeout), blocking(!opts.asyncOp) {}
+
+    std::chrono::milliseconds timeout;
+    bool blocking;
+  };
+
+  // The path of every collective. `describe` checks the arguments and returns the plan.
+  WorkPtr run(const Operation& operation, Posting posting,
+              c10::function_ref<std::unique_ptr<Plan>()> describe);
+  WorkPtr run_dense(const Operation& operation, Posting posting,
+                    c10::function_ref<void(DensePlan&)> describe);
+  WorkPtr transfer(const Operation& operation, Tensors& tensors, std::optional<int> peer, int tag);
+
+  OurWorkPtr make_work(const Operation& operation, std::unique_ptr<Plan> plan, bool blocking);
+  // Adds the work to the coalescing region, if one is open.
+  void join_region(const OurWorkPtr& work);
+  [[noreturn]] void reject(const Operation& operation, const Refusal& refusal) const;
+  std::string label() const;
+  void publish_label();
+  const bridge::Team& team() const { return *team_; }
+  // Returns whether that was the last open team of the process.
+  bool close();
+
+  // profiling.cpp
+  void record_param_comms(const Operation& operation, const Plan& plan, bool blocking) const;
+
+  // Where the survivors meet if the group is shrunk.
+  const c10::intrusive_ptr<c10d::Store> store_;
+  const c10::intrusive_ptr<GroupOptions> options_;
+  const TeamPtr team_;
+  Queues queues_;
+  std::atomic<bool> label_published_ = false;
+  // Those that were posted or refused.
+  std::atomic<uint64_t> collectives_ = 0;
+  std::atomic<uint64_t> transfers_ = 0;
+
+  std::mutex region_mutex_;
+  std::atomic<bool> region_open_ = false;
+  std::vector<OurWorkPtr> region_;
+
+  // Some versions of PyTorch split a backend once for each device type, and keep only the first.
+  std::mutex split_mutex_;
+  c10::weak_intrusive_ptr<c10d::Store> split_store_{c10::intrusive_ptr<c10d::Store>()};
+  c10::weak_intrusive_ptr<c10d::Backend> split_child_{c10::intrusive_ptr<c10d::Backend>()};
+};
+
+}  // namespace ucc_rs

@@ -1,0 +1,231 @@
+// How backends begin and end.
+#include <c10/util/hash.h>
+#include <pthread.h>
+
+#include <algorithm>
+#include <set>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+
+#include "backend/backend.h"
+#include "base/interpreter.h"
+#include "bridge/callback_table.h"
+#include "bridge/store_caller.h"
+#include "work/future_callback.h"
+#include "work/pool.h"
+
+namespace ucc_rs {
+namespace {
+
+using std::chrono::milliseconds;
+
+// How long pending calls get when the user has not shut the group down. It trades a prompt exit
+// against delivering a last isend to a slow receiver.
+constexpr milliseconds kExitGrace{2000};
+
+// The same for a program that ends by an exception or Ctrl-C, which its peers should soon hear of.
+constexpr milliseconds kFailedExitGrace{200};
+
+// torch.distributed.distributed_c10d.SHRINK_ABORT
+constexpr int kShrinkAbort = 1;
+
+// How long running callbacks get to return.
+constexpr milliseconds kCallbackGrace{1000};
+
+// The teams that are not closed yet.
+struct OpenTeams {
+  std::mutex mutex;
+  std::set<TeamPtr> teams;
+};
+
+// Never destroyed, as backends may outlive static destructors. A forked child owns no team.
+OpenTeams& open_teams() {
+  static OpenTeams* current = [] {
+    pthread_atfork(nullptr, nullptr, [] { current = new OpenTeams; });
+    return new OpenTeams;
+  }();
+  return *current;
+}
+
+TeamPtr form(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
+             const GroupOptions& options) {
+  TORCH_CHECK_VALUE(rank >= 0 && rank < size, "Rank ", rank, " is not in a group of ", size, ".");
+  bridge::Spec spec{.name = rust::String::lossy(options.group_name),
+                    .rank = static_cast<size_t>(rank),
+                    .size = static_cast<size_t>(size),
+                    .global_ranks = {},
+                    .timeout_ms = options.timeout.count(),
+                    .engine = options.engine.value_or(""),
+                    .overrides_deterministic = options.deterministic.has_value(),
+                    .deterministic = options.deterministic.value_or(false)};
+  for (const uint64_t global_rank : options.global_ranks_in_group) {
+    spec.global_ranks.push_back(global_rank);
+  }
+  auto failure = bridge::Failure::Other;
+  const WithoutGil released;
+  StoreCaller caller(store, options.timeout);
+  try {
+    auto team =
+        bridge::form_team(spec, callback_table(), reinterpret_cast<size_t>(&caller), failure);
+    if (!caller.interruption()) {
+      const auto owner = std::make_shared<rust::Box<bridge::Team>>(std::move(team));
+      return {owner, &**owner};
+    }
+  } catch (const rust::Error& error) {
+    if (!caller.interruption()) {
+      TORCH_CHECK_VALUE(failure != bridge::Failure::Invalid, error.what());
+      C10_THROW_ERROR(DistBackendError, error.what());
+    }
+  }
+  std::rethrow_exception(caller.interruption());
+}
+
+}  // namespace
+
+Backend::Backend(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
+                 c10::intrusive_ptr<GroupOptions> options)
+    : c10d::Backend(rank, size),
+      store_(std::move(store)),
+      options_(std::move(options)),
+      team_(form(store_, rank, size, *options_)) {
+  init();
+  OpenTeams& open = open_teams();
+  const std::lock_guard lock(open.mutex);
+  open.teams.insert(team_);
+}
+
+Backend::~Backend() {
+  try {
+    team().drain(kExitGrace.count(), current_caller());
+    team().await_device();
+    close();
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "ucc_rs: closing a group failed: %s\n", error.what());
+  }
+}
+
+bool Backend::close() {
+  team().close();
+  OpenTeams& open = open_teams();
+  const std::lock_guard lock(open.mutex);
+  return open.teams.erase(team_) > 0 && open.teams.empty();
+}
+
+void Backend::shutdown() {
+  const WithoutGil released;
+  try {
+    // A `finally` clause that destroys the group must not wait again for what Ctrl-C gave up on.
+    while (!team().drain(kWaitSlice.count(), current_caller()) && !Call::any_interrupted()) {
+      check_signals();
+    }
+  } catch (const std::exception&) {
+    close();
+    throw;
+  }
+  if (close()) {
+    pool::retire(kCallbackGrace);
+  }
+}
+
+void Backend::abort() {
+  const WithoutGil released;
+  team().abort();
+}
+
+void Backend::finalize() {
+  note_exit();
+  const bool has_failed = has_uncaught_exception();
+  const milliseconds grace = has_failed ? kFailedExitGrace : kExitGrace;
+  const WithoutGil released;
+  OpenTeams& open = open_teams();
+  std::unique_lock lock(open.mutex);
+  const auto teams = std::exchange(open.teams, {});
+  lock.unlock();
+
+  const auto deadline = std::chrono::steady_clock::now() + grace;
+  for (const TeamPtr& team : teams) {
+    const auto left = std::chrono::floor<milliseconds>(deadline - std::chrono::steady_clock::now());
+    team->drain(left.count(), current_caller());
+  }
+  for (const TeamPtr& team : teams) {
+    if (!has_failed) {
+      team->await_device();
+    }
+    team->close();
+  }
+  pool::stop(kCallbackGrace);
+}
+
+c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::Store>& store,
+                                                 const std::vector<int>& ranks,
+                                                 const c10::intrusive_ptr<Options>& opts) {
+  for (const int rank : ranks) {
+    TORCH_CHECK_VALUE(rank >= 0 && rank < size_, "`split_ranks` holds ", rank,
+                      ", which is out of range. Pass ranks of the parent group, 0 to ", size_ - 1,
+                      ".");
+  }
+  const auto member = std::ranges::find(ranks, rank_);
+  if (member == ranks.end()) {
+    return nullptr;
+  }
+  const WithoutGil released;
+  const std::lock_guard lock(split_mutex_);
+  if (auto child = split_child_.lock(); child && split_store_.lock() == store) {
+    return child;
+  }
+
+  // In a group of several backends, `opts` may be meant for another one.
+  const auto* own = dynamic_cast<const GroupOptions*>(opts.get());
+  auto options = (own != nullptr ? *own : *options_).copy();
+  if (opts) {
+    options->timeout = opts->timeout;
+    options->group_name = opts->group_name;
+    options->group_desc = opts->group_desc;
+  }
+  const auto& global_ranks = options_->global_ranks_in_group;
+  options->global_ranks_in_group.clear();
+  for (const int rank : ranks) {
+    options->global_ranks_in_group.push_back(global_ranks.empty() ? rank : global_ranks[rank]);
+  }
+  c10::intrusive_ptr<c10d::Backend> child =
+      c10::make_intrusive<Backend>(store, static_cast<int>(member - ranks.begin()),
+                                   static_cast<int>(ranks.size()), std::move(options));
+  split_store_ = store;
+  split_child_ = child;
+  return child;
+}
+
+// Only the store is used, so it does not matter what state this group or the excluded ranks are in.
+c10::intrusive_ptr<c10d::Backend> Backend::shrink(const std::vector<int64_t>& excluded, int flags,
+                                                  const c10::intrusive_ptr<Options>& opts) {
+  const std::set<int64_t> leaving(excluded.begin(), excluded.end());
+  for (const int64_t rank : leaving) {
+    TORCH_CHECK_VALUE(rank >= 0 && rank < size_ && rank != rank_, "`ranks_to_exclude` holds ", rank,
+                      ". Pass ranks of the group, 0 to ", size_ - 1, ", other than the caller's.");
+  }
+  const auto* own = dynamic_cast<const GroupOptions*>(opts.get());
+  auto options = (own != nullptr ? *own : *options_).copy();
+  const bool sets_timeout = opts && opts->timeout != GroupOptions().timeout;
+  options->timeout = sets_timeout ? opts->timeout : options_->timeout;
+  options->group_name = c10::str(label(), " without ", c10::Join(", ", leaving));
+
+  // PyTorch numbers the ranks of a shrunk world anew, and errors follow it.
+  const auto& global_ranks = options_->global_ranks_in_group;
+  const bool renumbers = global_ranks.empty() || pg_desc_ == "default_pg";
+  options->global_ranks_in_group.clear();
+  for (int rank = 0; rank < size_ && !renumbers; ++rank) {
+    if (!leaving.contains(rank)) {
+      options->global_ranks_in_group.push_back(global_ranks[rank]);
+    }
+  }
+  if ((flags & kShrinkAbort) != 0) {
+    abort();
+  }
+  // Ranks that disagree on who is out never meet, and so cannot form a wrong group.
+  const std::string prefix = "shrink/" + c10::sha1(c10::Join(",", leaving)).str();
+  const auto before = std::distance(leaving.begin(), leaving.lower_bound(rank_));
+  return c10::make_intrusive<Backend>(c10::make_intrusive<c10d::PrefixStore>(prefix, store_),
+                                      rank_ - static_cast<int>(before),
+                                      size_ - static_cast<int>(leaving.size()), std::move(options));
+}
+
+}  // namespace ucc_rs

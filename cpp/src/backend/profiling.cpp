@@ -1,0 +1,75 @@
+// The "record_param_comms" event, from which PARAM and Chakra traces are made.
+#include "backend/backend.h"
+
+namespace ucc_rs {
+namespace {
+
+// Trace tools know operations by the names that NCCL's backend gives them.
+const char* trace_name(c10d::OpType type, const char* fallback) {
+  switch (type) {
+    case c10d::OpType::ALLREDUCE: return "allreduce";
+    case c10d::OpType::ALLREDUCE_COALESCED: return "allreduce_coalesced";
+    case c10d::OpType::_ALLGATHER_BASE: return "_allgather_base";
+    case c10d::OpType::_REDUCE_SCATTER_BASE: return "_reduce_scatter_base";
+    case c10d::OpType::ALLTOALL_BASE: return "all_to_allv";
+    case c10d::OpType::RECVANYSOURCE: return "recv";
+    default: return fallback;
+  }
+}
+
+int64_t total_numel(const std::vector<at::Tensor>& tensors) {
+  int64_t total = 0;
+  for (const at::Tensor& tensor : tensors) {
+    total += tensor.numel();
+  }
+  return total;
+}
+
+// The elements for each rank. Empty if the side is not divided among the ranks, or evenly cut.
+std::vector<int64_t> split_sizes(const Side& side) {
+  std::vector<int64_t> sizes = side.counts;
+  if (side.operands.size() > 1) {
+    for (const Operand& operand : side.operands) {
+      sizes.push_back(operand.numel());
+    }
+  }
+  return sizes;
+}
+
+// The distance between consecutive global ranks, or -1 if it varies.
+int rank_stride(const std::vector<uint64_t>& ranks) {
+  const auto gap = [&](size_t index) { return static_cast<int>(ranks[index] - ranks[index - 1]); };
+  for (size_t index = 2; index < ranks.size(); ++index) {
+    if (gap(index) != gap(1)) {
+      return -1;
+    }
+  }
+  return ranks.size() < 2 ? 1 : gap(1);
+}
+
+}  // namespace
+
+void Backend::record_param_comms(const Operation& operation, const Plan& plan,
+                                 bool blocking) const {
+  const Tensors inputs(plan.inputs().begin(), plan.inputs().end());
+  const Tensors outputs(plan.results().begin(), plan.results().end());
+  const Tensors& typed = inputs.empty() ? outputs : inputs;
+  const auto* dense = dynamic_cast<const DensePlan*>(&plan);
+  const auto input_splits = dense ? split_sizes(dense->first().inputs) : std::vector<int64_t>();
+  const auto output_splits = dense ? split_sizes(dense->first().outputs) : std::vector<int64_t>();
+
+  const bool is_transfer = c10d::isP2POp(operation.type);
+  const auto number = static_cast<int64_t>(is_transfer ? transfers_.load() : collectives_.load());
+  const auto sequence = std::make_tuple(number + 1, is_transfer);
+  const auto group = std::make_tuple(pg_uid_, pg_desc_);
+  const auto& ranks = options_->global_ranks_in_group;
+  const int first_rank = ranks.empty() ? 0 : static_cast<int>(ranks.front());
+  const int stride = rank_stride(ranks);
+  const char* name = trace_name(operation.type, operation.name);
+  const at::ScalarType type = typed.empty() ? at::kByte : typed.front().scalar_type();
+  UCC_RS_RECORD_PARAM_COMMS(!blocking, sequence, group, inputs, outputs, rank_, name,
+                            total_numel(inputs), total_numel(outputs), type, input_splits,
+                            output_splits, first_rank, stride, size_);
+}
+
+}  // namespace ucc_rs

@@ -1,0 +1,91 @@
+#include "device/stream_order.h"
+
+#include <ATen/Context.h>
+#include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include "base/refusal.h"
+#include "base/torch_versions.h"
+
+namespace ucc_rs {
+namespace {
+
+bool is_capturing(const c10::impl::VirtualGuardImpl& runtime, c10::Stream stream,
+                  at::TensorList tensors) {
+  const bool is_cuda =
+      stream.device().is_cuda() ||
+      (!tensors.empty() &&
+       bridge::is_cuda_memory(reinterpret_cast<size_t>(tensors.front().storage().data())));
+  return (is_cuda && bridge::is_capturing(reinterpret_cast<size_t>(stream.native_handle()))) ||
+         reports_capture(runtime, stream);
+}
+
+}  // namespace
+
+StreamOrder::StreamOrder(QueuePtr queue, at::TensorList inputs, at::TensorList outputs)
+    : queue_(std::move(queue)), ready_(queue_->device().type()), done_(queue_->device().type()) {
+  const auto guard = queue_->enter_device();
+  const c10::impl::VirtualGuardImpl runtime(queue_->device().type());
+  const c10::Stream current = runtime.getStream(queue_->device());
+  UCC_RS_REQUIRE(!is_capturing(runtime, current, inputs.empty() ? outputs : inputs),
+                 "the current stream is being captured into a CUDA graph, and ucc_rs matches calls "
+                 "on the host, which a graph cannot replay. Make the call outside the capture, or "
+                 "give this group to NCCL.");
+  for (const at::TensorList tensors : {inputs, outputs}) {
+    for (const at::Tensor& tensor : tensors) {
+      runtime.recordDataPtrOnStream(tensor.storage().data_ptr(), queue_->stream());
+      storages_.push_back(tensor.storage().getWeakStorageImpl());
+    }
+  }
+  ready_.record(current);
+}
+
+StreamOrder::~StreamOrder() {
+  queue_->discard(std::move(ready_));
+  queue_->discard(std::move(done_));
+}
+
+void StreamOrder::begin() {
+  if (!std::exchange(has_begun_, true)) {
+    const auto guard = queue_->enter_device();
+    ready_.block(queue_->stream());
+  }
+}
+
+void StreamOrder::end() {
+  if (has_begun_) {
+    const auto guard = queue_->enter_device();
+    done_.record(queue_->stream());
+  }
+}
+
+bool StreamOrder::is_done() const {
+  const auto guard = queue_->enter_device();
+  return done_.query();
+}
+
+void StreamOrder::hold_current_stream() const {
+  const auto guard = queue_->enter_device();
+  done_.block(c10::impl::VirtualGuardImpl(queue_->device().type()).getStream(queue_->device()));
+}
+
+// The allocator is asked first, because any question to the runtime would load its driver.
+std::optional<c10::Device> named_device(const c10d::BarrierOptions& opts) {
+  const auto& device = opts.device;
+  if (!device || device->is_cpu() || device->type() != at::getAccelerator()) {
+    return std::nullopt;
+  }
+  auto* allocator = dynamic_cast<c10::DeviceAllocator*>(c10::GetAllocator(device->type()));
+  if (allocator == nullptr || !allocator->initialized()) {
+    return std::nullopt;
+  }
+  const c10::impl::VirtualGuardImpl runtime(device->type());
+  const c10::Device named = device->has_index() ? *device : runtime.getDevice();
+  const bool is_used =
+      named.index() < runtime.deviceCount() && at::globalContext()
+                                                   .getAcceleratorHooksInterface(named.type())
+                                                   .hasPrimaryContext(named.index());
+  return is_used ? std::optional(named) : std::nullopt;
+}
+
+}  // namespace ucc_rs

@@ -1,0 +1,108 @@
+#include "tensors/operand.h"
+
+#include <ATen/ops/empty.h>
+
+#include "base/dtype.h"
+#include "base/plain_aten.h"
+#include "device/stream.h"
+
+namespace ucc_rs {
+
+Operand::Operand(const at::Tensor& tensor, Argument argument, Access access) : argument_(argument) {
+  UCC_RS_REQUIRE(tensor.defined(), argument, " is undefined. Pass a tensor.");
+  device_ = tensor.device();
+  UCC_RS_REQUIRE(!device_.is_meta(), argument, " is on meta, and has no data. Pass a real tensor.");
+  UCC_RS_REQUIRE(tensor.layout() == at::kStrided, argument, " has the layout ", tensor.layout(),
+                 ", but only all_reduce takes sparse tensors, and only in COO layout. Convert it "
+                 "with to_dense().");
+  UCC_RS_REQUIRE(!tensor.is_nested() && tensor.has_storage(), argument,
+                 " is nested or has no storage. Pass an ordinary dense tensor.");
+  type_ = copy_type_ = tensor.scalar_type();
+  numel_ = tensor.numel();
+  if (numel_ == 0) {
+    return;
+  }
+
+  int64_t reach = numel_;
+  if (!tensor.is_contiguous() || tensor.is_conj() || tensor.is_neg()) {
+    layout_ = std::make_unique<Layout>(Layout{at::DimVector(tensor.sizes()),
+                                              at::DimVector(tensor.strides()), tensor.is_conj(),
+                                              tensor.is_neg()});
+    staged_ = true;
+    reach = 1;
+    for (size_t dim = 0; dim < layout_->sizes.size(); ++dim) {
+      reach += (layout_->sizes[dim] - 1) * layout_->strides[dim];
+    }
+  }
+  extent_ = reach * tensor.itemsize();
+
+  const at::Storage& storage = tensor.storage();
+  const size_t offset = tensor.storage_offset() * tensor.itemsize();
+  UCC_RS_REQUIRE(storage.data() != nullptr && offset + extent_ <= storage.nbytes(), argument,
+                 " reaches past its storage, which was freed or resized. Allocate it again.");
+  // Asking for mutable data gives a copy-on-write tensor memory of its own.
+  void* base =
+      access == Access::kWrite ? storage.mutable_data() : const_cast<void*>(storage.data());
+  data_ = static_cast<uint8_t*>(base) + offset;
+}
+
+void Operand::stage_as(at::ScalarType type) {
+  copy_type_ = type;
+  staged_ = true;
+}
+
+void Operand::allocate() {
+  if (staged_ && numel_ > 0 && !copy_.defined()) {
+    const PlainAten guard;
+    copy_ = at::empty({numel_ * static_cast<int64_t>(c10::elementSize(copy_type_))},
+                      at::TensorOptions(at::kByte).device(device_));
+  }
+}
+
+void Operand::copy_in(const std::optional<at::Scalar>& factor) {
+  allocate();
+  if (copy_.defined()) {
+    const PlainAten guard;
+    const auto [user, copy] = both();
+    copy.copy_(user);
+    if (factor) {
+      view_of(copy.data_ptr(), {numel_}, std::nullopt, copy_type_, device_).mul_(*factor);
+    }
+  }
+}
+
+void Operand::copy_out() {
+  if (copy_.defined()) {
+    const PlainAten guard;
+    const auto [user, copy] = both();
+    user.copy_(copy);
+  }
+}
+
+bridge::Span Operand::span(int64_t first, int64_t count) const {
+  const size_t width = c10::elementSize(copy_type_);
+  uint8_t* base = copy_.defined() ? static_cast<uint8_t*>(copy_.data_ptr()) : data_;
+  return {base + first * width, count * width};
+}
+
+at::Tensor Operand::alias(at::ScalarType type) const {
+  if (!layout_) {
+    return view_of(data_, {numel_}, std::nullopt, type, device_);
+  }
+  at::Tensor tensor =
+      view_of(data_, layout_->sizes, at::IntArrayRef(layout_->strides), type, device_);
+  tensor._set_conj(layout_->conjugated);
+  tensor._set_neg(layout_->negated);
+  return tensor;
+}
+
+std::pair<at::Tensor, at::Tensor> Operand::both() const {
+  const bool bitwise =
+      copy_type_ == type_ && !(layout_ && (layout_->conjugated || layout_->negated));
+  at::Tensor user = alias(bitwise ? bitwise_type(type_) : type_);
+  at::Tensor copy = view_of(copy_.data_ptr(), user.sizes(), std::nullopt,
+                            bitwise ? user.scalar_type() : copy_type_, device_);
+  return {std::move(user), std::move(copy)};
+}
+
+}  // namespace ucc_rs

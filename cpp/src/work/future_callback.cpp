@@ -1,0 +1,94 @@
+#include "work/future_callback.h"
+
+#include <utility>
+
+#include "base/interpreter.h"
+#include "work/pool.h"
+
+namespace ucc_rs {
+namespace {
+
+thread_local bridge::Caller running_caller{};
+// Null unless `running_caller` is a callback with a place.
+thread_local const bridge::Reservation* running_reservation = nullptr;
+
+}  // namespace
+
+bridge::Caller current_caller() {
+  return running_caller;
+}
+
+FutureCallback::FutureCallback(const FutureRoot& root, bool is_seen, std::function<void()> body)
+    : body_(std::move(body)), reservation_(root.call->reserve(is_seen, running_caller)) {}
+
+void FutureCallback::run() {
+  (*reservation_)->start();
+  run_body();
+}
+
+void FutureCallback::run_in_turn() {
+  engine_reference_ = shared_from_this();
+  (*reservation_)->ready(reinterpret_cast<size_t>(this));
+}
+
+void FutureCallback::start() {
+  pool::submit([self = std::move(engine_reference_)] { self->run_body(); });
+}
+
+void FutureCallback::run_body() {
+  // The place is given up first, since destroying the body may wait for the GIL.
+  const auto body = std::exchange(body_, nullptr);
+  const auto reservation = std::move(*reservation_);
+  const CallerScope scope(
+      {.callback = reservation->id(), .follows_message = false, .is_foreign = false},
+      &*reservation);
+  body();
+}
+
+CallerScope::CallerScope(bridge::Caller caller, const bridge::Reservation* reservation)
+    : outer_caller_(std::exchange(running_caller, caller)),
+      outer_reservation_(std::exchange(running_reservation, reservation)) {}
+
+CallerScope::~CallerScope() {
+  running_caller = outer_caller_;
+  running_reservation = outer_reservation_;
+}
+
+UnseenScope::UnseenScope(bool runs_unseen) {
+  if (running_reservation != nullptr) {
+    was_unseen_ = running_reservation->set_runs_unseen(runs_unseen);
+  } else {
+    as_program_.emplace(bridge::Caller{});
+  }
+}
+
+UnseenScope::~UnseenScope() {
+  if (!as_program_) {
+    running_reservation->set_runs_unseen(was_unseen_);
+  }
+}
+
+ForeignScope::ForeignScope()
+    : caller_({.callback = running_caller.callback, .follows_message = false, .is_foreign = true},
+              running_reservation) {}
+
+WaitScope::WaitScope(const FutureRoot* awaited, bool has_limit) {
+  pool::note_blocked();
+  if (running_reservation != nullptr && awaited != nullptr &&
+      awaited->poster.callback != running_caller.callback) {
+    running_reservation->begin_wait(*awaited->call, has_limit);
+    reservation_ = running_reservation;
+  }
+}
+
+WaitScope::~WaitScope() {
+  if (reservation_ != nullptr) {
+    reservation_->end_wait();
+  }
+  // The exit waits for the pool.
+  if (!pool::has_this_thread()) {
+    stop_if_exiting();
+  }
+}
+
+}  // namespace ucc_rs

@@ -1,0 +1,68 @@
+// The handles that torch.distributed gives to users.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "base/torch_versions.h"
+#include "work/call.h"
+
+namespace ucc_rs {
+
+using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+
+// The handle of one call. Dropping it does not cancel the call.
+class Work final : public c10d::Work {
+ public:
+  // With a `title`, the profiler gets an event that lasts until the call ends.
+  Work(std::shared_ptr<Call> call, int rank, c10d::OpType type, const char* title);
+  ~Work() override;
+
+  const std::shared_ptr<Call>& call() const { return call_; }
+  RootPtr future_root() const { return call_->future_root(); }
+  void set_number(uint64_t number) { number_ = number; }
+  // A call on an accelerator ends before its work has run, and a fault in `group` can still void
+  // it.
+  void depend_on(TeamPtr group) { group_ = std::move(group); }
+
+  bool isCompleted() override;
+  bool isSuccess() const override;
+  std::exception_ptr exception() const override;
+  int sourceRank() const override;
+  std::vector<at::Tensor> result() override;
+  bool wait(std::chrono::milliseconds timeout = kNoTimeout) override;
+  FuturePtr getFuture() override;
+  FuturePtr getFutureResult() override;
+  bool hasFutureResult() const UCC_RS_OVERRIDE_IF_PRESENT { return true; }
+  uint64_t getSequencenumber() const override { return number_; }
+
+ private:
+  const std::shared_ptr<Call> call_;
+  TeamPtr group_;
+  uint64_t number_ = 0;
+};
+
+using OurWorkPtr = c10::intrusive_ptr<Work>;
+
+// The handle of all calls of a coalescing region.
+class RegionWork final : public c10d::Work {
+ public:
+  RegionWork(int rank, std::vector<OurWorkPtr> works)
+      : c10d::Work(rank, c10d::OpType::COALESCED), works_(std::move(works)) {}
+
+  // That of the last collective, if there is one.
+  RootPtr future_root() const;
+
+  bool isCompleted() override;
+  bool isSuccess() const override;
+  std::exception_ptr exception() const override;
+  std::vector<at::Tensor> result() override;
+  bool wait(std::chrono::milliseconds timeout = kNoTimeout) override;
+  FuturePtr getFuture() override;
+  uint64_t getSequencenumber() const override;
+
+ private:
+  const std::vector<OurWorkPtr> works_;
+};
+
+}  // namespace ucc_rs
