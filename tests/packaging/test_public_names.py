@@ -40,7 +40,7 @@ def flags():
 
 
 def variables():
-    source = (ROOT / "rust/ucc-rs/src/settings.rs").read_text().partition("#[cfg(test)]")[0]
+    source = (ROOT / "rust/ucc-rs/src/base/settings.rs").read_text().partition("#[cfg(test)]")[0]
     return re.findall(r'"(UCC_RS_\w+)"', source)
 
 

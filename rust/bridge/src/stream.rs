@@ -19,7 +19,7 @@ pub struct StreamTable {
     free: unsafe extern "C" fn(usize),
     copy: unsafe extern "C" fn(usize, *const Span, bool, *const Span, bool, *mut String) -> bool,
     reduce: unsafe extern "C" fn(usize, *const Span, usize, u8, u8, *mut String) -> bool,
-    mark: unsafe extern "C" fn(usize, *mut u64, *mut String) -> bool,
+    event: unsafe extern "C" fn(usize, *mut u64, *mut String) -> bool,
     has_passed: unsafe extern "C" fn(usize, u64, *mut bool, *mut String) -> bool,
 }
 
@@ -108,18 +108,18 @@ impl Stream for ShimStream {
         })
     }
 
-    fn mark(&self) -> Result<u64, String> {
-        let mut mark = 0;
+    fn record_event(&self) -> Result<u64, String> {
+        let mut event = 0;
         // SAFETY: the queue is alive, and the arguments outlive the call.
-        attempt(|error| unsafe { (self.table.mark)(self.queue, &mut mark, error) })?;
-        Ok(mark)
+        attempt(|error| unsafe { (self.table.event)(self.queue, &mut event, error) })?;
+        Ok(event)
     }
 
-    fn has_passed(&self, mark: u64) -> Result<bool, String> {
+    fn is_complete(&self, event: u64) -> Result<bool, String> {
         let mut has_passed = false;
         // SAFETY: the queue is alive, and the arguments outlive the call.
         attempt(|error| unsafe {
-            (self.table.has_passed)(self.queue, mark, &mut has_passed, error)
+            (self.table.has_passed)(self.queue, event, &mut has_passed, error)
         })?;
         Ok(has_passed)
     }

@@ -163,7 +163,7 @@ impl Team {
 
     /// Empty unless work on a device was cut short.
     pub fn void_cause(&self) -> String {
-        self.team.void_cause().map(Error::to_string).unwrap_or_default()
+        self.team.async_error().map(Error::to_string).unwrap_or_default()
     }
 
     pub fn close(&self) -> Result<(), String> {

@@ -12,10 +12,13 @@ use std::task::{Context, Poll, Waker};
 use fastrand::Rng;
 use parking_lot::Mutex;
 
-use crate::across::{Channel, Circle, Fold, Totals, Wire, agree};
-use crate::parcel::Parcel;
-use crate::signature::Signature;
+use crate::call::signature::Signature;
+use crate::coll::internode::Fold;
+use crate::coll::internode::agreement::{Totals, agree};
+use crate::coll::internode::subgroup::Subgroup;
+use crate::memory::bounce::BounceBuffer;
 use crate::testing::{Case, OPERATIONS};
+use crate::transport::ucx::tagged::{Channel, Tagged};
 
 /// Runs `case` many times. It returns whether its input was accepted, and both must happen.
 pub(crate) fn run(mut case: impl FnMut(&mut Rng) -> bool) {
@@ -92,16 +95,16 @@ struct Tape {
     reply: Option<Vec<u8>>,
 }
 
-impl Wire for Tape {
-    type Transfer = Ready<Parcel>;
+impl Tagged for Tape {
+    type Transfer = Ready<BounceBuffer>;
 
-    fn send(&self, _: Channel, _: usize, parcel: Parcel) -> Self::Transfer {
-        *self.sent.lock() = parcel.buffer().to_vec();
-        ready(parcel)
+    fn send(&self, _: Channel, _: usize, bounce: BounceBuffer) -> Self::Transfer {
+        *self.sent.lock() = bounce.buffer().to_vec();
+        ready(bounce)
     }
 
     fn receive(&self, _: Channel, _: usize, _: usize) -> Self::Transfer {
-        ready(Parcel::from_bytes(self.reply.as_ref().unwrap_or(&self.sent.lock())))
+        ready(BounceBuffer::from_bytes(self.reply.as_ref().unwrap_or(&self.sent.lock())))
     }
 }
 
@@ -111,21 +114,21 @@ fn an_agreement_record_is_never_read_past_its_end() {
     run(|rng| {
         let case = any_case(rng);
         let meet = |rank: usize, reply: Option<Vec<u8>>| {
-            let (posed, wire) = (case.pose(rank), Tape { sent: Mutex::default(), reply });
+            let (posed, transport) = (case.pose(rank), Tape { sent: Mutex::default(), reply });
             let (step, channel) = (&posed.step, Channel::Signatures);
             let signature = Signature::of(step, 1, rank);
             let totals = Totals { balance: signature.balance(), longest: 0 };
             let fold = step.collective.reduce_op().map(|op| Fold::new(step.dtype, op, 2, true));
-            let circle = Circle { wire: &wire, channel, members: &[0, 1], rank };
-            let step = wire.reply.as_ref().map(|_| (step, fold));
+            let subgroup = Subgroup { transport: &transport, channel, members: &[0, 1], rank };
+            let step = transport.reply.as_ref().map(|_| (step, fold));
             let outcome = catch_unwind(AssertUnwindSafe(|| {
-                let agreement = pin!(agree(circle, signature, totals, step));
+                let agreement = pin!(agree(subgroup, signature, totals, step));
                 match agreement.poll(&mut Context::from_waker(Waker::noop())) {
                     Poll::Ready(agreed) => agreed.is_ok_and(|agreed| agreed.is_done),
                     Poll::Pending => unreachable!("this wire never waits"),
                 }
             }));
-            (outcome, wire.sent.into_inner(), posed)
+            (outcome, transport.sent.into_inner(), posed)
         };
         // Hearing a record without cargo, rank 1 sends its own and computes nothing.
         let record = meet(1, Some(meet(0, None).1)).1;

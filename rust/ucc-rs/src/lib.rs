@@ -16,57 +16,55 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-mod across;
-mod algorithm;
-mod buffer;
+mod base;
 mod call;
-mod cluster;
+mod coll;
 mod context;
-mod copy;
-mod device;
-mod dtype;
-mod error;
 #[cfg(all(test, not(loom)))]
 mod fuzz;
 mod group;
-mod lending;
-mod libucc;
-mod message;
-mod network;
+mod memory;
 mod order;
-mod parcel;
+mod p2p;
 mod progress;
 mod reduce;
-mod settings;
-mod shm;
-mod signature;
 mod team;
 #[cfg(all(test, not(loom)))]
 mod testing;
+mod transport;
 
-use engine::*;
-pub use error::{Error, ErrorKind};
-pub use group::{Builder, Element, FileStore, Group};
 pub use half::{bf16, f16};
-pub use reduce::ReduceOp;
-pub use team::Store;
+
+pub use crate::base::error::{Error, ErrorKind};
+pub use crate::group::Group;
+pub use crate::group::builder::Builder;
+pub use crate::group::element::Element;
+pub use crate::group::file_store::FileStore;
+pub use crate::reduce::op::ReduceOp;
+pub use crate::team::bootstrap::rendezvous::Store;
 
 /// What the PyTorch backend is built on. It may change in any release.
 ///
 /// The nouns are UCC's. A process has one *context*, which holds its connections and its
-/// background thread. A `Team` is an ordered group of processes, and each call posted on it gives
+/// progress thread. A `Team` is an ordered group of processes, and each call posted on it gives
 /// a `Request`.
 #[doc(hidden)]
 pub mod engine {
-    pub use crate::buffer::{Buffer, Buffers};
-    pub use crate::call::{Collective, Mode, Outcome, Owner, Plan, Step};
-    pub use crate::device::{Allocation, Place, Stream, is_capturing, is_cuda_memory};
-    pub use crate::dtype::DType;
-    pub use crate::lending::SharedMemory;
-    pub use crate::network::{NetworkReport, add_fallback_library_folder, network_report};
-    pub use crate::order::{CallbackId, Caller};
-    pub use crate::progress::Request;
+    pub use crate::base::dtype::DType;
+    pub use crate::base::settings::{DeviceRouteSetting, Engine, Settings};
+    pub use crate::call::origin::{CallbackId, Caller};
+    pub use crate::call::owner::{Outcome, Owner, Plan};
+    pub use crate::call::{Collective, Step};
+    pub use crate::memory::buffer::{Buffer, Buffers};
+    pub use crate::memory::shared_heap::SharedMemory;
+    pub use crate::memory::stream::{Allocation, Place, Stream};
+    pub use crate::progress::lane::Mode;
+    pub use crate::progress::request::Request;
     pub use crate::reduce::vector_instructions;
-    pub use crate::settings::{DeviceRoute, Engine, Settings};
-    pub use crate::team::{Description, FutureRoot, Reservation, Team, TeamSpec};
+    pub use crate::team::describe::Description;
+    pub use crate::team::reservation::{FutureRoot, Reservation};
+    pub use crate::team::{Team, TeamSpec};
+    pub use crate::transport::cuda::driver::{is_capturing, is_cuda_memory};
+    pub use crate::transport::ucx::config::add_fallback_library_folder;
+    pub use crate::transport::ucx::report::{NetworkReport, network_report};
 }

@@ -8,9 +8,12 @@ use std::task::{Context, Poll, Waker};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
-use crate::buffer::Scratch;
-use crate::shm::{Host, Layout, Neighbour, Segment};
-use crate::{Buffers, Collective, DType, ReduceOp, Step};
+use crate::base::dtype::DType;
+use crate::call::{Collective, Step};
+use crate::memory::buffer::{Buffer, Buffers, Scratch};
+use crate::memory::segment::Segment;
+use crate::reduce::op::ReduceOp;
+use crate::transport::shm::team::{Layout, Member, ShmTeam};
 
 /// Property tests draw the same cases in every run. `MOST_CASES` cuts them short under valgrind.
 pub(crate) fn seeded(cases: u32) -> Config {
@@ -20,11 +23,11 @@ pub(crate) fn seeded(cases: u32) -> Config {
 }
 
 /// Each rank's view of one host, all in this process.
-pub(crate) fn host_views(layout: Layout, size: usize) -> Vec<Arc<Host>> {
+pub(crate) fn host_views(layout: Layout, size: usize) -> Vec<Arc<ShmTeam>> {
     let segments =
         Vec::from_iter((0..size).map(|_| Arc::new(Segment::create(layout.len()).unwrap().0)));
-    let neighbour = |segment: &Arc<Segment>| Neighbour { segment: segment.clone(), peer: None };
-    let view = |rank| Host { rank, layout, neighbours: segments.iter().map(neighbour).collect() };
+    let neighbour = |segment: &Arc<Segment>| Member { segment: segment.clone(), peer: None };
+    let view = |rank| ShmTeam { rank, layout, members: segments.iter().map(neighbour).collect() };
     (0..size).map(view).map(Arc::new).collect()
 }
 
@@ -161,7 +164,7 @@ impl Case {
         let outputs = Vec::from_iter(self.output_values(rank).iter().map(poisoned));
         let buffers = |all: &[Scratch]| Buffers::from_iter(all.iter().map(Scratch::buffer));
         let (ins, outs, root, op) = (buffers(&inputs), buffers(&outputs), self.root, ReduceOp::Sum);
-        let first = |all: &Buffers| all.first().copied().unwrap_or(crate::Buffer::EMPTY);
+        let first = |all: &Buffers| all.first().copied().unwrap_or(Buffer::EMPTY);
         let (mut input, output) = (first(&ins), first(&outs));
         if self.operation == "broadcast" && rank == root
             || self.operation == "all_reduce" && self.is_in_place

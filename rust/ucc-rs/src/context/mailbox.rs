@@ -1,4 +1,4 @@
-//! What a team has heard from its members. The background thread fills it.
+//! What a team has heard from its members. The progress thread fills it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::OwnedFd;
@@ -9,9 +9,9 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use rustix::io::Errno;
 
-use super::packet::{Absentee, Departure, Notice, Status};
-use crate::Error;
-use crate::shm::Segment;
+use super::message::{Absentee, Departure, Notice, Status};
+use crate::base::error::Error;
+use crate::memory::segment::Segment;
 
 /// Everything is kept by the sender's rank in the team.
 #[derive(Default)]

@@ -1,82 +1,128 @@
-//! What the teams of one process share: its connections and its background thread.
+//! What the teams of one process share: its connections and its progress thread.
 //!
-//! The context lives from the first team's forming to the last team's closing.
+//! The context lives from the first team's bootstrap to the last team's closing.
 
-mod background;
-mod fork;
-mod hub;
-mod mailbox;
-mod packet;
-mod peer;
-mod socket;
+pub(crate) mod mailbox;
+pub(crate) mod message;
+mod progress_thread;
+pub(crate) mod team_table;
 
-use std::sync::{Arc, Weak};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock, Weak};
 use std::thread::{self, JoinHandle};
 
-pub(crate) use background::block_signals;
-pub(crate) use fork::{Generation, PrivateFd};
-pub(crate) use hub::{Client, Hub};
-pub(crate) use mailbox::{Mail, Mailbox};
-pub(crate) use packet::{
-    Absentee, Address, Departure, Going, Notice, Packet, Pending, Port, ProcessId, Status,
-};
 use parking_lot::Mutex;
-pub(crate) use peer::Peer;
 
-use crate::{Error, ErrorKind};
+use self::team_table::TeamTable;
+use crate::base::error::{Error, ErrorKind};
+use crate::base::fork::ForkGuard;
+use crate::base::id::TeamId;
+use crate::coll::libucc::library::Library;
+use crate::order::Order;
+use crate::progress::reactor::Reactor;
+use crate::transport::local::listener::Listener;
+use crate::transport::ucx::{Network, config};
 
-/// Owns the background thread, which shares the [`Hub`] but never this.
+/// UCX does not say so when it lacks descriptors. Starting it and libucc, and a team's first
+/// connections, take fewer than this.
+const NETWORK_DESCRIPTORS: usize = 64;
+
 pub(crate) struct Context {
-    pub(crate) hub: Arc<Hub>,
-    thread: Option<JoinHandle<()>>,
-    generation: Generation,
+    pub(crate) reactor: Arc<Reactor>,
+    pub(crate) listener: Listener,
+    pub(crate) teams: TeamTable,
+    /// It is locked after a lane, and never before one.
+    pub(crate) order: Arc<Mutex<Order>>,
+    network: OnceLock<Arc<Network>>,
+    opening_network: Mutex<()>,
+    libucc: Mutex<Option<Arc<Library>>>,
+    is_stopped: AtomicBool,
 }
 
 impl Context {
+    fn new() -> rustix::io::Result<Self> {
+        let reactor = Arc::new(Reactor::new()?);
+        let listener = Listener::new(reactor.clone())?;
+        let (teams, order, network, opening_network, libucc, is_stopped) = Default::default();
+        Ok(Self { reactor, listener, teams, order, network, opening_network, libucc, is_stopped })
+    }
+
+    /// The network, started if need be, and ready to keep the frames of team `team_id`.
+    pub(crate) fn open_network(&self, team_id: TeamId) -> Result<Arc<Network>, Error> {
+        let _only_one = self.opening_network.lock();
+        let spare = self.reactor.require_descriptors(NETWORK_DESCRIPTORS);
+        spare.map_err(|errno| Error::os("connect to other hosts", errno))?;
+        let network = match self.network.get() {
+            Some(network) => network.clone(),
+            None => Arc::new(Network::open(&self.reactor).map_err(Error::with_memory_limits)?),
+        };
+        self.network.get_or_init(|| network.clone()).add_team(team_id);
+        self.reactor.wake();
+        Ok(network)
+    }
+
+    /// This process's libucc, started on first use.
+    pub(crate) fn libucc(&self) -> Result<Arc<Library>, Error> {
+        let mut libucc = self.libucc.lock();
+        if let Some(library) = &*libucc {
+            return Ok(library.clone());
+        }
+        let missing = |reason: &String| Error::new(ErrorKind::System, reason.as_str());
+        let library = Library::open(config::libraries()?.ucc.as_ref().map_err(missing)?)?;
+        Ok(libucc.insert(library).clone())
+    }
+
+    pub(crate) fn remove_team(&self, team_id: TeamId) {
+        self.teams.remove(team_id);
+        self.network.get().inspect(|network| network.remove_team(team_id));
+    }
+}
+
+/// Keeps a [`Context`]'s progress thread running. The thread itself never holds one.
+pub(crate) struct ContextGuard {
+    pub(crate) context: Arc<Context>,
+    thread: Option<JoinHandle<()>>,
+    fork_guard: ForkGuard,
+}
+
+impl ContextGuard {
     /// This process's context, started if need be.
     pub(crate) fn shared() -> Result<Arc<Self>, Error> {
-        static CURRENT: Mutex<Weak<Context>> = Mutex::new(Weak::new());
+        static CURRENT: Mutex<Weak<ContextGuard>> = Mutex::new(Weak::new());
         let mut current = CURRENT.lock();
-        if let Some(context) = current.upgrade().filter(|c| c.generation.is_current()) {
-            return Ok(context);
+        if let Some(guard) = current.upgrade().filter(|c| c.fork_guard.is_current()) {
+            return Ok(guard);
         }
-        let context = Self::start()?;
-        *current = Arc::downgrade(&context);
-        Ok(context)
+        Self::start().inspect(|guard| *current = Arc::downgrade(guard))
     }
 
     /// A context of its own, which its peers cannot tell from another process.
     pub(crate) fn start() -> Result<Arc<Self>, Error> {
-        let hub = Arc::new(Hub::new().map_err(|errno| Error::os("open a socket", errno))?);
-        let shared = hub.clone();
+        let context = Arc::new(Context::new().map_err(|errno| Error::os("open a socket", errno))?);
+        let shared = context.clone();
         let thread = thread::Builder::new()
             .name("ucc_rs".to_owned())
-            .spawn(move || background::run(&shared))
+            .spawn(move || progress_thread::run(&shared))
             .map_err(|error| {
                 let cure = "Raise `ulimit -u`, `ulimit -v` or the container's pids limit.";
                 Error::new(ErrorKind::System, format!("cannot start a thread: {error}. {cure}"))
             })?;
-        Ok(Arc::new(Self { hub, thread: Some(thread), generation: Generation::current() }))
+        Ok(Arc::new(Self { context, thread: Some(thread), fork_guard: ForkGuard::current() }))
     }
 }
 
-impl Drop for Context {
+impl Drop for ContextGuard {
     fn drop(&mut self) {
-        let thread = self.thread.take();
-        if self.generation.is_current() {
-            self.hub.stop();
+        let (context, thread) = (&self.context, self.thread.take());
+        if self.fork_guard.is_current() {
+            context.is_stopped.store(true, Relaxed);
+            context.reactor.wake();
             _ = thread.map(JoinHandle::join);
-            self.hub.network().inspect(|network| network.shut_down());
+            context.libucc.lock().take();
+            context.network.get().inspect(|network| network.shut_down());
         } else {
-            // The thread did not survive the fork. Its reference keeps the hub from being dropped.
+            // The thread did not survive the fork. Its reference keeps the context from being dropped.
             std::mem::forget(thread);
         }
     }
-}
-
-/// Sixteen bytes from the kernel's generator.
-pub(crate) fn random() -> rustix::io::Result<u128> {
-    let mut bytes = [0; 16];
-    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
-    Ok(u128::from_le_bytes(bytes))
 }

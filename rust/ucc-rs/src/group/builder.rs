@@ -5,7 +5,9 @@ use std::time::Duration;
 use ucc_rs_topology::{Launch, process};
 
 use super::Group;
-use crate::{Error, ErrorKind, Store, Team, TeamSpec};
+use crate::base::error::{Error, ErrorKind};
+use crate::team::bootstrap::rendezvous::Store;
+use crate::team::{Team, TeamSpec};
 
 /// Says how to join a [`Group`].
 #[derive(Clone, Debug)]

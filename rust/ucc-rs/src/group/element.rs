@@ -2,7 +2,8 @@
 
 use half::{bf16, f16};
 
-use crate::{Buffer, Buffers, DType};
+use crate::base::dtype::DType;
+use crate::memory::buffer::{Buffer, Buffers};
 
 /// An integer of 8 to 64 bits, or a float of 16 to 64.
 pub trait Element: Copy + sealed::Plain {}
@@ -10,7 +11,7 @@ pub trait Element: Copy + sealed::Plain {}
 mod sealed {
     /// It has no padding, and any bytes are a valid value.
     pub trait Plain {
-        const DTYPE: crate::DType;
+        const DTYPE: super::DType;
     }
 }
 

@@ -5,7 +5,8 @@ use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::PathBuf;
 
-use crate::{Error, ErrorKind, Store};
+use crate::base::error::{Error, ErrorKind};
+use crate::team::bootstrap::rendezvous::Store;
 
 /// Lets ranks meet in a folder that all of them see, on a file system that has locks.
 ///

@@ -1,18 +1,19 @@
 //! The safe interface: blocking calls on slices.
 
-mod builder;
-mod element;
-mod file_store;
+pub(crate) mod builder;
+pub(crate) mod element;
+pub(crate) mod file_store;
 
 use std::fmt;
 use std::time::Duration;
 
-pub use builder::Builder;
-pub use element::Element;
-use element::{equal_parts, read, written};
-pub use file_store::FileStore;
-
-use crate::{Buffer, Buffers, Collective, Error, ErrorKind, ReduceOp, Step, Team};
+use self::builder::Builder;
+use self::element::{Element, equal_parts, read, written};
+use crate::base::error::{Error, ErrorKind};
+use crate::call::{Collective, Step};
+use crate::memory::buffer::{Buffer, Buffers};
+use crate::reduce::op::ReduceOp;
+use crate::team::Team;
 
 /// How long a group that is dropped waits for its last messages to leave.
 const FAREWELL_TIME: Duration = Duration::from_secs(2);

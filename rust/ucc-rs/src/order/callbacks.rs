@@ -11,8 +11,10 @@ use std::time::{Duration, Instant};
 use dlv_list::Index;
 use smallvec::SmallVec;
 
-use super::origin::Source;
-use super::{CallRef, CallbackId, Caller, Entry, GroupId, Order};
+use super::membership::{CallRef, Source};
+use super::{Entry, Order};
+use crate::base::id::TeamId;
+use crate::call::origin::{CallbackId, Caller};
 
 /// Hands a callback to a thread. It runs under the engine's locks, and must not block.
 type Start = Box<dyn FnOnce() + Send>;
@@ -45,7 +47,7 @@ pub(super) struct Callback {
     /// Whether C++ callbacks may be running in its place at the moment.
     pub(super) runs_unseen: bool,
     in_program_order: Index<CallbackId>,
-    places: SmallVec<[(GroupId, Index<Entry>); 2]>,
+    places: SmallVec<[(TeamId, Index<Entry>); 2]>,
     pub(super) state: State,
     /// Its last sign of life.
     pub(super) since: Instant,
@@ -69,7 +71,7 @@ impl Callback {
         self.source_as(!self.runs_unseen)
     }
 
-    pub(super) fn place_on(&self, group: GroupId) -> Option<Index<Entry>> {
+    pub(super) fn place_on(&self, group: TeamId) -> Option<Index<Entry>> {
         self.places.iter().find(|(own, _)| *own == group).map(|&(_, place)| place)
     }
 
@@ -77,12 +79,12 @@ impl Callback {
         now.saturating_duration_since(self.since) >= stall_time / 4u32.pow(self.quarterings)
     }
 
-    pub(super) fn wait_for_held_call(&self, group: GroupId) -> Option<&Wait> {
+    pub(super) fn wait_for_held_call(&self, group: TeamId) -> Option<&Wait> {
         self.wait.as_ref().filter(|wait| wait.call.is_held_on(group))
     }
 
     /// Whether it can post nothing before one of the group's held calls has run.
-    pub(super) fn needs_held_call(&self, group: GroupId) -> bool {
+    pub(super) fn needs_held_call(&self, group: TeamId) -> bool {
         self.root.is_held_on(group)
             || self.wait_for_held_call(group).is_some_and(|wait| !wait.has_limit)
     }
@@ -180,7 +182,7 @@ impl Order {
     }
 
     /// The callback has returned. Gives the groups that may now be able to release a call.
-    pub(crate) fn finish(&mut self, id: CallbackId, now: Instant) -> SmallVec<[GroupId; 2]> {
+    pub(crate) fn finish(&mut self, id: CallbackId, now: Instant) -> SmallVec<[TeamId; 2]> {
         let mut holding = SmallVec::new();
         let Some(callback) = self.callbacks.remove(&id) else { return holding };
         self.program_order.remove(callback.in_program_order);
@@ -210,7 +212,7 @@ impl Order {
         }
     }
 
-    fn add_place(&mut self, id: CallbackId, group: GroupId, within: Option<Index<Entry>>) {
+    fn add_place(&mut self, id: CallbackId, group: TeamId, within: Option<Index<Entry>>) {
         if let (Some(queue), Some(callback)) =
             (self.queues.get_mut(&group), self.callbacks.get_mut(&id))
         {
@@ -224,7 +226,7 @@ impl Order {
         &mut self,
         id: CallbackId,
         source: &Source,
-        group: GroupId,
+        group: TeamId,
     ) {
         let Some(queue) = self.queues.get(&group) else { return };
         let needs_place = |other: &CallbackId| {
@@ -254,7 +256,7 @@ impl Order {
 
     /// Starts the callback that has the group's first place, and the oldest ready one if no other
     /// is at work.
-    pub(super) fn start_next(&mut self, group: GroupId, now: Instant) {
+    pub(super) fn start_next(&mut self, group: TeamId, now: Instant) {
         let Some(queue) = self.queues.get(&group).filter(|queue| !queue.ready.is_empty()) else {
             return;
         };

@@ -18,59 +18,31 @@
 //!
 //! There is no I/O and no clock here: events and the time come in as arguments.
 
-mod callbacks;
-mod origin;
-mod release;
+pub(crate) mod callbacks;
+pub(crate) mod membership;
+pub(crate) mod release;
 #[cfg(all(test, not(loom)))]
 mod tests;
-mod vote;
+pub(crate) mod vote;
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use callbacks::Callback;
-pub(crate) use callbacks::Wait;
 use dlv_list::{Index, VecList};
-pub(crate) use origin::{CallRef, GroupId, Membership, Origin};
-pub(crate) use release::{Executor, Hold};
-use vote::Election;
-pub(crate) use vote::VoteMessage;
 
-use crate::progress::Completion;
-use crate::{Outcome, Plan};
+use self::callbacks::Callback;
+use self::membership::Membership;
+use self::vote::Election;
+use crate::base::id::TeamId;
+use crate::call::origin::{CallbackId, Origin};
+use crate::call::owner::{Outcome, Plan};
+use crate::progress::request::Completion;
 
 /// A callback that has posted nothing for this long has stalled. It trades the delay of one that
 /// waits for a later call against keeping NCCL's order for one that is only slow.
 pub(crate) const STALL_TIME: Duration = Duration::from_secs(3);
-
-/// Numbers a callback. Later ones have higher numbers.
-pub type CallbackId = u64;
-
-/// The code that posts a collective, or attaches a callback.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Caller {
-    /// No callback that we know of.
-    Program,
-    /// A callback of a collective's future.
-    Callback(CallbackId),
-    /// A callback of a send's or a receive's future, which has no place.
-    MessageCallback,
-    /// A callback of a future that is not ours, within the callback that completes or attaches it.
-    /// It counts as the program, since that is who runs it on a rank where it is inline.
-    Foreign(Option<CallbackId>),
-}
-
-impl Caller {
-    /// The callback in whose place it runs.
-    pub(crate) fn callback(self) -> Option<CallbackId> {
-        match self {
-            Self::Callback(id) | Self::Foreign(Some(id)) => Some(id),
-            Self::Program | Self::MessageCallback | Self::Foreign(None) => None,
-        }
-    }
-}
 
 /// A collective, from its posting to its end.
 pub(crate) struct Posted {
@@ -110,7 +82,7 @@ pub(crate) struct Order {
     /// As they would return on NCCL: one that was attached by another comes before that one.
     program_order: VecList<CallbackId>,
     /// The groups that have neither failed nor closed.
-    queues: HashMap<GroupId, Queue>,
+    queues: HashMap<TeamId, Queue>,
 }
 
 enum Entry {
@@ -153,7 +125,7 @@ impl Order {
     }
 
     /// Gives back the group's held calls. Its callbacks now start as soon as they are ready.
-    pub(crate) fn close(&mut self, group: GroupId, now: Instant) -> Vec<Posted> {
+    pub(crate) fn close(&mut self, group: TeamId, now: Instant) -> Vec<Posted> {
         let Some(queue) = self.queues.remove(&group) else { return Vec::new() };
         queue.group.is_active.store(false, Relaxed);
         queue.ready.iter().for_each(|&id| self.start(id, now));
@@ -162,7 +134,7 @@ impl Order {
     }
 
     /// Whether the group has a held call or an unfinished callback.
-    pub(crate) fn has_entries(&self, group: GroupId) -> bool {
+    pub(crate) fn has_entries(&self, group: TeamId) -> bool {
         self.queues.get(&group).is_some_and(|queue| !queue.entries.is_empty())
     }
 }

@@ -5,8 +5,10 @@ use std::time::{Duration, Instant};
 use dlv_list::Index;
 
 use super::callbacks::State;
-use super::vote::Vote;
-use super::{Caller, Entry, GroupId, Order, Origin, Posted, Queue, STALL_TIME, VoteMessage};
+use super::vote::{Vote, VoteMessage};
+use super::{Entry, Order, Posted, Queue, STALL_TIME};
+use crate::base::id::TeamId;
+use crate::call::origin::{Caller, Origin};
 
 /// What runs one group's collectives, in the order in which it gets them.
 pub(crate) trait Executor {
@@ -38,7 +40,7 @@ impl Order {
     /// Puts a call into its caller's place, and sets its origin. A poll must follow.
     pub(crate) fn post(
         &mut self,
-        group: GroupId,
+        group: TeamId,
         mut call: Posted,
         caller: Caller,
         now: Instant,
@@ -65,7 +67,7 @@ impl Order {
     /// Acts on a message from rank `from`. A poll must follow.
     pub(crate) fn receive(
         &mut self,
-        group: GroupId,
+        group: TeamId,
         from: usize,
         message: VoteMessage,
         executor: &mut impl Executor,
@@ -80,7 +82,7 @@ impl Order {
     /// Releases calls, starts callbacks and votes. True if a call is still held back.
     pub(crate) fn poll(
         &mut self,
-        group: GroupId,
+        group: TeamId,
         executor: &mut impl Executor,
         now: Instant,
     ) -> bool {
@@ -102,7 +104,7 @@ impl Order {
     }
 
     /// The group's held calls, the first one first.
-    pub(crate) fn holds(&self, group: GroupId) -> impl Iterator<Item = Hold> {
+    pub(crate) fn holds(&self, group: TeamId) -> impl Iterator<Item = Hold> {
         self.queues.get(&group).into_iter().flat_map(|queue| {
             let callback = queue.entries.front().and_then(|entry| match entry {
                 Entry::Place(id) => Some(self.callbacks[id].root.origin_on(&queue.group)),
@@ -119,7 +121,7 @@ impl Order {
     }
 
     /// This rank's vote, if it has one to cast now.
-    fn vote(&mut self, group: GroupId, executor: &impl Executor, now: Instant) -> Option<Vote> {
+    fn vote(&mut self, group: TeamId, executor: &impl Executor, now: Instant) -> Option<Vote> {
         let queue = &self.queues[&group];
         let question = queue.election.question();
         if let Some(sequence) = question.filter(|&sequence| sequence <= executor.released()) {
@@ -159,7 +161,7 @@ impl Order {
     }
 
     /// Where the first held call is, if every callback before it has stalled.
-    fn first_call_behind_stalls(&mut self, group: GroupId, now: Instant) -> Option<Index<Entry>> {
+    fn first_call_behind_stalls(&mut self, group: TeamId, now: Instant) -> Option<Index<Entry>> {
         let Queue { entries, stall_time, .. } = &self.queues[&group];
         for (at, entry) in entries.indices().zip(entries) {
             let Entry::Place(id) = entry else { return Some(at) };

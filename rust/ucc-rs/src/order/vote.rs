@@ -9,7 +9,8 @@ use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Origin, Posted};
+use super::Posted;
+use crate::call::origin::Origin;
 
 const COUNTER: usize = 0;
 

@@ -6,19 +6,43 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Instant;
 
 use parking_lot::{Mutex, MutexGuard};
+use serde::{Deserialize, Serialize};
 
-use super::Patience;
-use crate::context::{Generation, Hub, Pending};
-use crate::{Error, ErrorKind, Mode};
+use super::reactor::Reactor;
+use super::wait_policy::WaitPolicy;
+use crate::base::error::{Error, ErrorKind};
+use crate::base::fork::ForkGuard;
+
+/// Who drives a call that has just been posted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// The caller waits for it next, so the progress thread is left asleep.
+    Blocking,
+    /// The progress thread, until somebody waits.
+    Background,
+}
+
+/// A call that has not ended.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct PendingCall {
+    pub(crate) call: String,
+    /// The global rank that it waits for, if it waits for just one.
+    pub(crate) peer: Option<usize>,
+}
+
+impl PendingCall {
+    /// Follows the name of a call that the staging thread has.
+    pub(crate) const STAGING: &str = ", whose tensors it is copying or adding up";
+}
 
 /// What one poll achieved, from least to most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Progress {
     /// No call is pending.
     Idle,
-    /// Waiting for a peer, which rings the bell if that is set.
+    /// Waiting for a peer, which rings the doorbell if that is set.
     Blocked,
-    /// Waiting for something that rings no bell.
+    /// Waiting for something that rings no doorbell.
     Polling,
     /// Some work was done, and more may be possible at once.
     Advanced,
@@ -32,50 +56,50 @@ pub(crate) trait Driver: Send {
     fn is_idle(&self) -> bool;
 
     /// Whether nobody is held up if the pending calls lie until they are asked about, or until the
-    /// background thread's next round.
-    fn can_lie(&self) -> bool {
+    /// progress thread's next round.
+    fn can_defer(&self) -> bool {
         self.is_idle()
     }
 
-    /// Asks the peers to wake the background thread when they write, or stops asking.
-    fn set_bell(&mut self, wanted: bool);
+    /// Asks the peers to wake the progress thread when they write, or stops asking.
+    fn set_doorbell(&mut self, wanted: bool);
 
     /// Fails the team and every pending call.
     fn fail(&mut self, cause: Error);
 
     /// The calls that have not ended, the oldest first.
-    fn pending(&self) -> Vec<Pending>;
+    fn pending(&self) -> Vec<PendingCall>;
 
     /// The first of those, without the cost of naming all.
-    fn oldest(&self) -> Option<Pending>;
+    fn oldest(&self) -> Option<PendingCall>;
 }
 
 pub(crate) struct Lane<D: ?Sized = dyn Driver> {
-    hub: Weak<Hub>,
-    patience: Patience,
-    pub(super) generation: Generation,
-    /// The threads in [`Lane::attend`]. The last to leave hands the lane to the background thread.
+    reactor: Weak<Reactor>,
+    wait_policy: WaitPolicy,
+    pub(super) fork_guard: ForkGuard,
+    /// The threads in [`Lane::wait`]. The last to leave hands the lane to the progress thread.
     waiters: AtomicUsize,
     driver: Mutex<D>,
 }
 
 impl<D: Driver> Lane<D> {
-    pub(crate) fn new(driver: D, hub: Weak<Hub>, patience: Patience) -> Self {
-        let (generation, waiters) = (Generation::current(), AtomicUsize::new(0));
-        Self { hub, patience, generation, waiters, driver: Mutex::new(driver) }
+    pub(crate) fn new(driver: D, reactor: Weak<Reactor>, wait_policy: WaitPolicy) -> Self {
+        let (fork_guard, waiters) = (ForkGuard::current(), AtomicUsize::new(0));
+        Self { reactor, wait_policy, fork_guard, waiters, driver: Mutex::new(driver) }
     }
 }
 
 impl<D: Driver + ?Sized> Lane<D> {
-    pub(crate) fn patience(&self) -> Patience {
-        self.patience
+    pub(crate) fn wait_policy(&self) -> WaitPolicy {
+        self.wait_policy
     }
 
     pub(crate) fn lock(&self) -> MutexGuard<'_, D> {
         self.driver.lock()
     }
 
-    pub(crate) fn pending(&self) -> Vec<Pending> {
+    pub(crate) fn pending(&self) -> Vec<PendingCall> {
         self.lock().pending()
     }
 
@@ -84,19 +108,19 @@ impl<D: Driver + ?Sized> Lane<D> {
         let mut driver = self.lock();
         let added = add(&mut driver);
         poll(&mut *driver);
-        if mode == Mode::Background && !driver.can_lie() {
+        if mode == Mode::Background && !driver.can_defer() {
             self.hand_over(driver);
         }
         added
     }
 
     /// Drives the lane until `is_done`, or until it is time to sleep or to give up.
-    pub(super) fn attend(&self, is_done: impl Fn() -> bool, deadline: Option<Instant>) {
+    pub(super) fn wait(&self, is_done: impl Fn() -> bool, deadline: Option<Instant>) {
         self.waiters.fetch_add(1, SeqCst);
         let mut blocked_since = None;
         while !is_done() {
             let progress = self.driver.try_lock().map(|mut driver| {
-                driver.set_bell(false);
+                driver.set_doorbell(false);
                 poll(&mut *driver)
             });
             if is_done() {
@@ -108,7 +132,7 @@ impl<D: Driver + ?Sized> Lane<D> {
             }
             if progress == Some(Progress::Advanced) {
                 blocked_since = None;
-            } else if !self.patience.bide(now - *blocked_since.get_or_insert(now)) {
+            } else if !self.wait_policy.idle(now - *blocked_since.get_or_insert(now)) {
                 break;
             }
         }
@@ -118,39 +142,39 @@ impl<D: Driver + ?Sized> Lane<D> {
     }
 
     /// Drives the lane one step, unless another thread is doing so.
-    pub(super) fn nudge(&self) {
+    pub(super) fn test(&self) {
         if let Some(driver) = self.driver.try_lock() {
             self.hand_over(driver);
         }
     }
 
-    /// Leaves what is pending to the background thread, which is woken only if it has work now.
+    /// Leaves what is pending to the progress thread, which is woken only if it has work now.
     fn hand_over(&self, mut driver: MutexGuard<'_, D>) {
         if driver.is_idle() || self.waiters.load(SeqCst) > 0 {
             return;
         }
-        let progress = rest(&mut *driver);
+        let progress = arm(&mut *driver);
         let has_work = progress >= Progress::Polling && !driver.is_idle();
         drop(driver);
-        if has_work && let Some(hub) = self.hub.upgrade() {
-            hub.kick();
+        if has_work && let Some(reactor) = self.reactor.upgrade() {
+            reactor.wake();
         }
     }
 
-    /// One step by the background thread. To it, a lane that has a waiter is idle.
-    pub(crate) fn drive_unattended(&self) -> Progress {
-        self.if_unattended(|driver| {
-            driver.set_bell(false);
+    /// One step by the progress thread. To it, a lane that has a waiter is idle.
+    pub(crate) fn poll_in_background(&self) -> Progress {
+        self.if_no_waiter(|driver| {
+            driver.set_doorbell(false);
             poll(driver)
         })
     }
 
-    /// The background thread's last step before it sleeps.
-    pub(crate) fn rest(&self) -> Progress {
-        self.if_unattended(|driver| if driver.is_idle() { Progress::Idle } else { rest(driver) })
+    /// The progress thread's last step before it sleeps.
+    pub(crate) fn arm(&self) -> Progress {
+        self.if_no_waiter(|driver| if driver.is_idle() { Progress::Idle } else { arm(driver) })
     }
 
-    fn if_unattended(&self, step: impl FnOnce(&mut D) -> Progress) -> Progress {
+    fn if_no_waiter(&self, step: impl FnOnce(&mut D) -> Progress) -> Progress {
         if self.waiters.load(SeqCst) > 0 {
             return Progress::Idle;
         }
@@ -162,12 +186,12 @@ impl<D: Driver + ?Sized> Lane<D> {
     }
 }
 
-/// Sets the bell and looks once more, so that nothing written in between is slept through.
-fn rest(driver: &mut (impl Driver + ?Sized)) -> Progress {
-    driver.set_bell(true);
+/// Sets the doorbell and looks once more, so that nothing written in between is slept through.
+fn arm(driver: &mut (impl Driver + ?Sized)) -> Progress {
+    driver.set_doorbell(true);
     let progress = poll(driver);
     if driver.is_idle() {
-        driver.set_bell(false);
+        driver.set_doorbell(false);
     }
     progress
 }

@@ -7,7 +7,7 @@ use std::thread::{self, JoinHandle};
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::context::block_signals;
+use crate::base::signals::block_signals;
 
 type Job = Box<dyn FnOnce() + Send>;
 

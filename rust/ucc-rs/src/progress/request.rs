@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-use super::Lane;
-use crate::{Error, ErrorKind, Outcome, Owner};
+use super::lane::Lane;
+use crate::base::error::{Error, ErrorKind};
+use crate::call::owner::{Outcome, Owner};
 
 /// Where the driver leaves a call's outcome.
 #[derive(Default)]
@@ -56,7 +57,7 @@ impl Request {
 
     /// How the call ended, if it has.
     pub fn outcome(&self) -> Option<&Outcome> {
-        if !self.lane.generation.is_current() {
+        if !self.lane.fork_guard.is_current() {
             self.completion.outcome.get_or_init(|| Err(in_forked_child()));
         }
         self.completion.outcome.get()
@@ -65,7 +66,7 @@ impl Request {
     /// Whether the call has ended. It makes some progress, and never waits for a peer.
     pub fn test(&self) -> bool {
         if self.outcome().is_none() {
-            self.lane.nudge();
+            self.lane.test();
         }
         self.completion.has_ended()
     }
@@ -78,7 +79,7 @@ impl Request {
         }
         let deadline = Instant::now().checked_add(limit);
         if !self.is_slow.load(Relaxed) {
-            self.lane.attend(|| completion.has_ended(), deadline);
+            self.lane.wait(|| completion.has_ended(), deadline);
         }
         let mut sleepers = completion.sleepers.lock();
         while !completion.has_ended() {

@@ -12,14 +12,14 @@ use std::task::{Context, Poll, Wake, Waker};
 
 use std::time::{Duration, Instant};
 
-use super::Progress;
+use super::lane::Progress;
 
 /// How long [`backoff`] keeps its core. Every rank is known to be in the call by then, so only a
 /// slow network or a fault takes longer.
 const EAGER_POLLING: Duration = Duration::from_millis(50);
 
 thread_local! {
-    /// Set by a task that waits for something that rings no bell.
+    /// Set by a task that waits for something that rings no doorbell.
     static IS_POLLING: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -87,7 +87,7 @@ pub(crate) async fn backoff(since: Instant) {
     nap().await;
 }
 
-/// Waits for something that rings no bell and may take long, such as a device.
+/// Waits for something that rings no doorbell and may take long, such as a device.
 pub(crate) async fn until<E>(mut is_done: impl FnMut() -> Result<bool, E>) -> Result<(), E> {
     let mut has_waited = false;
     while !is_done()? {

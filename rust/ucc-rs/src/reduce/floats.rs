@@ -6,9 +6,9 @@ use std::ops::{Add, Div, Mul};
 
 use half::{bf16, f16};
 
-use super::ReduceOp;
 use super::fold::{Loops, Rule};
 use super::isa::Isa;
+use super::op::ReduceOp;
 use super::vector::{Lane, Vector};
 
 pub(super) fn loops<F: Format>(isa: Isa, op: ReduceOp) -> Option<Loops> {

@@ -4,9 +4,9 @@ use std::marker::PhantomData;
 use std::num::NonZeroUsize;
 use std::ops::{BitAnd, BitOr, BitXor};
 
-use super::ReduceOp;
 use super::fold::{Loops, Rule};
 use super::isa::Isa;
+use super::op::ReduceOp;
 use super::vector::{Lane, Vector};
 
 pub(super) fn loops<T: Integer>(isa: Isa, op: ReduceOp) -> Option<Loops> {

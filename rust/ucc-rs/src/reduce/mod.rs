@@ -11,7 +11,7 @@ mod integers;
 mod isa;
 #[cfg(target_arch = "aarch64")]
 mod neon;
-mod op;
+pub(crate) mod op;
 #[cfg(test)]
 mod reference;
 #[cfg(test)]
@@ -24,8 +24,8 @@ use std::num::NonZeroUsize;
 
 use self::fold::{BULK_STEP, Job, Loops};
 use self::isa::Isa;
-pub use self::op::ReduceOp;
-use crate::dtype::DType;
+use self::op::ReduceOp;
+use crate::base::dtype::DType;
 
 /// The instruction set that reductions use on this CPU: `avx512`, `avx2`, `neon` or `scalar`.
 pub fn vector_instructions() -> &'static str {

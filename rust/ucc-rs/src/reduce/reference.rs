@@ -1,8 +1,8 @@
 //! A slow scalar model of the reductions for the tests. It shares no arithmetic with the kernels:
 //! integers are `i128`s, and 16-bit floats are decoded and rounded from their definitions.
 
-use super::ReduceOp;
-use crate::dtype::DType;
+use super::op::ReduceOp;
+use crate::base::dtype::DType;
 
 #[derive(Clone, Copy)]
 pub(super) enum Scalar {

@@ -1,9 +1,10 @@
 use fastrand::Rng;
 
+use super::Kernel;
 use super::isa::Isa;
+use super::op::ReduceOp;
 use super::reference::Scalar;
-use super::{Kernel, ReduceOp};
-use crate::dtype::DType;
+use crate::base::dtype::DType;
 
 const GUARD: usize = 64;
 

@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use super::blame;
 use super::health::Health;
-use crate::Error;
-use crate::context::{Absentee, Departure, Going, Mail, Notice};
+use crate::base::error::Error;
+use crate::context::mailbox::Mail;
+use crate::context::message::{Absentee, Departure, Going, Notice};
 
 /// A broken connection, or word from a third rank, may overtake what the absent rank itself sent:
 /// its last messages, or the notice that it left in good order. So it counts only after this long.
@@ -37,13 +38,13 @@ impl Health {
             } else if let Some(peer) = &self.contacts.peers[rank] {
                 return peer.is_gone().then_some(Going::Died);
             }
-            let links = self.contacts.links_to(rank)?;
+            let ucx = self.contacts.ucx_to(rank)?;
             if let Some((since, hearsay)) =
                 mail.hearsay.as_ref().filter(|(_, heard)| heard.rank == rank)
             {
                 return (since.elapsed() >= HEARSAY_DELAY).then(|| hearsay.going.clone());
             }
-            let (since, reason) = links.endpoint(rank)?.lost()?;
+            let (since, reason) = ucx.endpoint(rank)?.lost()?;
             (since.elapsed() >= HEARSAY_DELAY).then(|| Going::Unreachable(reason.clone()))
         };
         let absentee = |rank| Some(Absentee { rank, going: going(rank)? });
@@ -91,7 +92,7 @@ impl Health {
 
     /// Whether `rank` is sure to tell this rank when it leaves.
     pub(crate) fn is_in_touch(&self, rank: usize) -> bool {
-        self.contacts.links_to(rank).is_none() || self.mailbox.open().watchers.contains(&rank)
+        self.contacts.ucx_to(rank).is_none() || self.mailbox.open().watchers.contains(&rank)
     }
 
     /// A leader passes the team's first fault on: along the watch ring, and to its own host.
@@ -118,7 +119,7 @@ impl Health {
             false => absentee.going,
         };
         let notice = Notice::Hearsay(Absentee { rank: absentee.rank, going });
-        let neighbours = contacts.hosts.neighbours(contacts.rank).iter().copied();
+        let neighbours = contacts.hosts.local_ranks(contacts.rank).iter().copied();
         contacts.watch_ring().chain(neighbours).for_each(|rank| contacts.tell(rank, &notice));
     }
 }

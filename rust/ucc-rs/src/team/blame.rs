@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::roster::{MOST_NAMED, Roster};
-use crate::context::Status;
-use crate::order::Origin;
-use crate::signature::Signature;
-use crate::{Error, ErrorKind};
+use crate::base::error::{Error, ErrorKind};
+use crate::call::origin::Origin;
+use crate::call::signature::Signature;
+use crate::context::message::Status;
 
 /// Shows each side of a disagreement, the smallest first.
 pub(super) fn mismatch(roster: &Roster, signatures: &[(usize, Signature)]) -> Error {

@@ -14,10 +14,15 @@ use std::time::Duration;
 
 use super::Team;
 use super::collectives::Ended;
-use super::route::Route;
+use super::dispatch::Route;
+use crate::base::error::Error;
+use crate::call::Step;
+use crate::call::owner::{Outcome, Owner, Plan};
+use crate::memory::buffer::Buffer;
 use crate::order::Posted;
-use crate::progress::{Completion, Task};
-use crate::{Buffer, Error, Mode, Outcome, Owner, Plan, Request, Step};
+use crate::progress::lane::Mode;
+use crate::progress::request::{Completion, Request};
+use crate::progress::task::Task;
 
 /// The plan of a call whose caller keeps the memory, and has given its step, if any.
 struct Waited(Option<Step>);
@@ -52,8 +57,8 @@ impl Team {
             let plan = Box::new(Waited(Some(step.clone())));
             return finish(self.post(name, plan, None, Mode::Blocking)).map(drop);
         };
-        if let Route::OneHost(board) = &mut route {
-            board.spin_for(lane.patience().looks());
+        if let Route::OneHost(slots) = &mut route {
+            slots.spin_for(lane.wait_policy().spins());
         }
         let mut task = pin!(async move {
             let result = route.run(health, Some(step), call).await;
@@ -61,7 +66,7 @@ impl Team {
         });
         let polled = catch_unwind(AssertUnwindSafe(|| {
             let mut context = Context::from_waker(Waker::noop());
-            for _ in 0..lane.patience().looks() {
+            for _ in 0..lane.wait_policy().spins() {
                 if let Poll::Ready(ended) = task.as_mut().poll(&mut context) {
                     return Some(ended);
                 }
@@ -107,7 +112,7 @@ impl Team {
         self.admit("recv")?;
         let lane = &self.core.messages;
         if let Some(peer) = peer
-            && lane.lock().receive_at_once(data, peer, tag, lane.patience().looks())
+            && lane.lock().receive_at_once(data, peer, tag, lane.wait_policy().spins())
         {
             return Ok(peer);
         }

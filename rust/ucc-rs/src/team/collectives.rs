@@ -7,19 +7,28 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::absence::STRANDED_TIME;
 use super::blame::Awaited;
+use super::dispatch::{CallId, Route};
 use super::health::Health;
 use super::queue::{CallQueue, call_of};
 use super::roster::Call;
-use super::route::{CallId, Route};
-use super::{Meter, STRANDED_TIME};
-use crate::context::{Absentee, Pending};
-use crate::device::DeviceCollectives;
-use crate::network::NetBell;
-use crate::order::{Origin, Posted};
-use crate::progress::{Completion, Driver, Poller, Progress, Task};
-use crate::shm::{Host, Topic};
-use crate::{Collective, DType, Error, ErrorKind, Outcome, Owner, Plan, Step, Stream};
+use crate::base::counter::TrafficCounter;
+use crate::base::dtype::DType;
+use crate::base::error::{Error, ErrorKind};
+use crate::call::origin::Origin;
+use crate::call::owner::{Outcome, Owner, Plan};
+use crate::call::{Collective, Step};
+use crate::coll::device::DeviceCollectives;
+use crate::context::message::Absentee;
+use crate::memory::stream::Stream;
+use crate::order::Posted;
+use crate::progress::lane::{Driver, PendingCall, Progress};
+use crate::progress::request::Completion;
+use crate::progress::task::{Poller, Task};
+use crate::transport::LaneKind;
+use crate::transport::shm::team::ShmTeam;
+use crate::transport::ucx::team::NetworkDoorbell;
 
 /// libucc can fail on a broken connection before the team knows whose it was. Its error is held
 /// back for this long, and stands only if no member turns out to have gone.
@@ -47,8 +56,8 @@ enum Offloaded {
 pub(super) struct Collectives {
     health: Arc<Health>,
     /// `None` once the team has failed or closed.
-    host: Option<Arc<Host>>,
-    bell: Option<NetBell>,
+    shm: Option<Arc<ShmTeam>>,
+    doorbell: Option<NetworkDoorbell>,
     route: Option<Route>,
     /// Made by the first call on a device. A running step takes it, as it does the route.
     devices: Arc<Mutex<Option<Box<DeviceCollectives>>>>,
@@ -59,33 +68,33 @@ pub(super) struct Collectives {
     pub(super) queue: CallQueue,
     poller: Poller,
     /// `None` if no collective goes through shared memory.
-    shm_meter: Option<Arc<Meter>>,
+    shm_traffic: Option<Arc<TrafficCounter>>,
 }
 
 impl Collectives {
     pub(super) fn new(
         health: Arc<Health>,
         queue: CallQueue,
-        host: Arc<Host>,
+        shm: Arc<ShmTeam>,
         route: Route,
-        shm_meter: Arc<Meter>,
+        shm_traffic: Arc<TrafficCounter>,
     ) -> Self {
         let uses_shm = match &route {
             Route::OneHost(_) => true,
-            Route::Cluster(cluster) => cluster.board.is_some() && host.neighbours.len() > 1,
+            Route::Cluster(cluster) => cluster.slots.is_some() && shm.members.len() > 1,
         };
         Self {
-            bell: health.contacts.links.as_deref().map(NetBell::new),
+            doorbell: health.contacts.ucx.as_deref().map(NetworkDoorbell::new),
             health,
             route: Some(route),
-            host: Some(host),
+            shm: Some(shm),
             devices: Arc::default(),
             running: None,
             inquest: None,
             offloaded: None,
             queue,
             poller: Poller::new(),
-            shm_meter: uses_shm.then_some(shm_meter),
+            shm_traffic: uses_shm.then_some(shm_traffic),
         }
     }
 
@@ -102,7 +111,7 @@ impl Collectives {
             && step.remaining == 0
             && step.check(roster.rank, roster.size()).is_ok();
         let route = self.route.take_if(|route| is_plain && matches!(route, Route::OneHost(_)))?;
-        self.shm_meter.iter().for_each(|meter| meter.count(step.collective.bytes()));
+        self.shm_traffic.iter().for_each(|traffic| traffic.count(step.collective.bytes()));
         Some((route, CallId { sequence: self.queue.number(name), origin: Origin::Program }))
     }
 
@@ -140,7 +149,7 @@ impl Collectives {
     }
 
     pub(super) fn shared_bytes(&self) -> usize {
-        self.host.as_ref().map_or(0, |host| host.layout.fixed_bytes())
+        self.shm.as_ref().map_or(0, |shm| shm.layout.fixed_bytes())
     }
 
     /// Asks the first call for its next step, and starts that. `None` if there is none to run yet.
@@ -186,8 +195,8 @@ impl Collectives {
         {
             return self.start_on_device(stream, step, call);
         }
-        if let (Some(step), Some(meter), 1..) = (&step, &self.shm_meter, call.sequence) {
-            meter.count(step.collective.bytes());
+        if let (Some(step), Some(traffic), 1..) = (&step, &self.shm_traffic, call.sequence) {
+            traffic.count(step.collective.bytes());
         }
         let is_last = step.as_ref().is_none_or(|step| step.remaining == 0);
         let (mut route, health) = (self.route.take()?, self.health.clone());
@@ -204,12 +213,11 @@ impl Collectives {
         step: Step,
         call: CallId,
     ) -> Option<Running> {
-        let (mut route, health, host) =
-            (self.route.take()?, self.health.clone(), self.host.clone()?);
+        let (mut route, health, shm) = (self.route.take()?, self.health.clone(), self.shm.clone()?);
         let (home, is_last) = (self.devices.clone(), step.remaining == 0);
         let taken = home.lock().take();
         let mut devices =
-            taken.unwrap_or_else(|| DeviceCollectives::new(health.clone(), host).into());
+            taken.unwrap_or_else(|| DeviceCollectives::new(health.clone(), shm).into());
         let task = Box::pin(async move {
             let result = devices.run(&mut route.during(&health, call), &stream, &step).await;
             *home.lock() = Some(devices);
@@ -234,12 +242,12 @@ impl Collectives {
         }
     }
 
-    fn first_pending(&self, count: usize) -> Vec<Pending> {
+    fn first_pending(&self, count: usize) -> Vec<PendingCall> {
         let mut names = self.queue.names(count);
         if let (Some(_), Some(head)) = (&self.offloaded, names.first_mut()) {
-            *head += Pending::STAGING;
+            *head += PendingCall::STAGING;
         }
-        names.into_iter().map(|call| Pending { call, peer: None }).collect()
+        names.into_iter().map(|call| PendingCall { call, peer: None }).collect()
     }
 
     fn advance(&mut self) -> Result<Progress, Error> {
@@ -273,16 +281,16 @@ impl Collectives {
         };
         let absentees = self.health.absentees();
         if running.has_started
-            && let Some(bell) = &self.bell
+            && let Some(doorbell) = &self.doorbell
         {
-            bell.network.drive();
+            doorbell.network.drive();
         }
         running.has_started = true;
         let progress = match self.poller.poll(&mut running.task) {
             Ok((route, result)) => {
                 self.route = Some(route);
                 match result {
-                    Err(error) if error.kind() == ErrorKind::System && self.bell.is_some() => {
+                    Err(error) if error.kind() == ErrorKind::System && self.doorbell.is_some() => {
                         self.inquest = Some((Instant::now(), error));
                         return Ok(Progress::Advanced);
                     }
@@ -301,7 +309,7 @@ impl Collectives {
             let head = &self.queue.calls[0];
             let (sequence, timeout) = (head.completion.sequence(), head.timeout);
             let blocked = running.blocked_since.get_or_insert_with(Instant::now).elapsed();
-            let is_stranded = self.bell.is_some() && blocked >= STRANDED_TIME;
+            let is_stranded = self.doorbell.is_some() && blocked >= STRANDED_TIME;
             let is_cause = |absentee: &&Absentee| {
                 !absentee.has_finished(sequence) || is_stranded && !absentee.is_blameless()
             };
@@ -332,14 +340,14 @@ impl Driver for Collectives {
         self.queue.calls.is_empty() && !self.queue.has_held_calls()
     }
 
-    fn set_bell(&mut self, wanted: bool) {
-        self.host.iter().for_each(|host| host.set_bell(Topic::Collectives, wanted));
-        self.bell.iter_mut().for_each(|bell| bell.set(wanted));
+    fn set_doorbell(&mut self, wanted: bool) {
+        self.shm.iter().for_each(|shm| shm.set_doorbell(LaneKind::Collectives, wanted));
+        self.doorbell.iter_mut().for_each(|doorbell| doorbell.set(wanted));
     }
 
     fn fail(&mut self, cause: Error) {
         let cause = self.health.fail(cause);
-        (self.running, self.route, self.host, self.bell) = (None, None, None, None);
+        (self.running, self.route, self.shm, self.doorbell) = (None, None, None, None);
         self.devices.lock().take();
         let mut offloaded = self.offloaded.take();
         for mut call in self.queue.close() {
@@ -355,11 +363,11 @@ impl Driver for Collectives {
         }
     }
 
-    fn pending(&self) -> Vec<Pending> {
+    fn pending(&self) -> Vec<PendingCall> {
         self.first_pending(usize::MAX)
     }
 
-    fn oldest(&self) -> Option<Pending> {
+    fn oldest(&self) -> Option<PendingCall> {
         self.first_pending(1).pop()
     }
 }

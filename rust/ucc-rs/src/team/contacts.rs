@@ -2,40 +2,42 @@
 
 use std::sync::Arc;
 
-use crate::cluster::Hosts;
-use crate::context::{Notice, Packet, Peer, Port};
-use crate::network::Links;
+use crate::base::host_map::HostMap;
+use crate::base::id::TeamId;
+use crate::context::message::Notice;
+use crate::transport::local::connection::{Connection, Packet};
+use crate::transport::ucx::team::UcxTeam;
 
 pub(crate) struct Contacts {
     pub(super) rank: usize,
-    pub(crate) hosts: Arc<Hosts>,
-    pub(super) ports: Vec<Port>,
+    pub(crate) hosts: Arc<HostMap>,
+    pub(super) team_ids: Vec<TeamId>,
     /// The sockets to the other ranks of this host.
-    pub(super) peers: Vec<Option<Arc<Peer>>>,
+    pub(super) peers: Vec<Option<Arc<Connection>>>,
     /// `None` for a team that never leaves shared memory.
-    pub(crate) links: Option<Arc<Links>>,
+    pub(crate) ucx: Option<Arc<UcxTeam>>,
 }
 
 impl Contacts {
-    pub(super) fn packet_for(&self, rank: usize, notice: Notice) -> Packet {
-        Packet::Team { port: self.ports[rank], from: self.rank, notice }
+    pub(super) fn packet_for(&self, rank: usize, notice: &Notice) -> Packet {
+        Packet::Team { team_id: self.team_ids[rank], from: self.rank, message: notice.encode() }
     }
 
     /// The links, if `rank` is on another host.
-    pub(super) fn links_to(&self, rank: usize) -> Option<&Links> {
-        self.links.as_deref().filter(|_| self.hosts.place_beside(self.rank, rank).is_none())
+    pub(super) fn ucx_to(&self, rank: usize) -> Option<&UcxTeam> {
+        self.ucx.as_deref().filter(|_| self.hosts.local_peer(self.rank, rank).is_none())
     }
 
     pub(super) fn tell(&self, rank: usize, notice: &Notice) {
         if let Some(peer) = &self.peers[rank] {
-            peer.send(&self.packet_for(rank, notice.clone()));
-        } else if let Some(links) = self.links_to(rank) {
-            links.tell(rank, notice);
+            peer.send(&self.packet_for(rank, notice));
+        } else if let Some(ucx) = self.ucx_to(rank) {
+            ucx.send_control(rank, &notice.encode());
         }
     }
 
     pub(super) fn is_leader(&self) -> bool {
-        self.hosts.place_of(self.rank) == 0
+        self.hosts.local_rank(self.rank) == 0
     }
 
     /// If this rank leads its host, the leaders before and after it. Each leader watches those two,

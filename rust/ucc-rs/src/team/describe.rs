@@ -1,13 +1,14 @@
 //! A snapshot of a team, for people and for tests that must prove which route ran.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use serde::Serialize;
 
 use super::Team;
-use crate::device::DeviceReport;
-use crate::{Engine, vector_instructions};
+use crate::base::counter::Traffic;
+use crate::base::settings::Engine;
+use crate::reduce::vector_instructions;
+use crate::transport::cuda::report::DeviceReport;
 
 /// What [`Team::describe`] returns. Read it by serialising it, to JSON for example.
 #[derive(Clone, Debug, Serialize)]
@@ -48,39 +49,15 @@ struct SharedMemory {
     messages: usize,
 }
 
-#[derive(Clone, Debug, Serialize)]
-struct Traffic {
-    calls: u64,
-    bytes: u64,
-}
-
-/// Counts the calls that this rank has made on a route, and the size of their buffers.
-#[derive(Default)]
-pub(crate) struct Meter {
-    calls: AtomicU64,
-    bytes: AtomicU64,
-}
-
-impl Meter {
-    pub(crate) fn count(&self, bytes: usize) {
-        self.calls.fetch_add(1, Relaxed);
-        self.bytes.fetch_add(bytes as u64, Relaxed);
-    }
-
-    fn read(&self) -> Traffic {
-        Traffic { calls: self.calls.load(Relaxed), bytes: self.bytes.load(Relaxed) }
-    }
-}
-
 impl Team {
     /// The team's routes, their traffic and its pending calls. Any thread may ask at any time.
     pub fn describe(&self) -> Description {
         let (health, chosen) = (&self.core.health, &self.chosen);
         let roster = &health.roster;
         let uses_libucc = chosen.reason_for_native.is_none();
-        let mut routes = BTreeMap::from([("shm", self.shm_meter.read())]);
-        routes.extend(health.contacts.links.as_ref().map(|links| ("ucx", links.meter.read())));
-        routes.extend(uses_libucc.then(|| ("ucc", chosen.libucc_meter.read())));
+        let mut routes = BTreeMap::from([("shm", self.shm_traffic.read())]);
+        routes.extend(health.contacts.ucx.as_ref().map(|ucx| ("ucx", ucx.traffic.read())));
+        routes.extend(uses_libucc.then(|| ("ucc", chosen.libucc_traffic.read())));
         let peers = (0..roster.size()).filter(|&rank| rank != roster.rank);
         let mut description = Description {
             group: roster.name.lock().clone(),
@@ -91,14 +68,14 @@ impl Team {
             deterministic: chosen.is_deterministic,
             peers: peers.map(|rank| self.route_to(rank)).collect(),
             routes,
-            shared_tensors: health.loan_meter.read(),
+            shared_tensors: health.zero_copy_traffic.read(),
             shared_memory: SharedMemory::default(),
             devices: None,
             pending: Vec::new(),
             error: self.error().map(|error| error.to_string()),
         };
         // In a forked child the lanes may be locked for good.
-        if self.generation.is_current() {
+        if self.fork_guard.is_current() {
             let (collectives, messages) = (&self.core.collectives, &self.core.messages);
             let pending = collectives.pending().into_iter().chain(messages.pending());
             description.pending = pending.map(|pending| pending.call).collect();
@@ -113,7 +90,7 @@ impl Team {
         let (member, contacts) =
             (&self.core.health.roster.members[rank], &self.core.health.contacts);
         let apart = "it cannot share memory with this rank";
-        let (route, reason) = match (contacts.links_to(rank), &self.chosen.reason_for_native) {
+        let (route, reason) = match (contacts.ucx_to(rank), &self.chosen.reason_for_native) {
             (Some(_), Some(reason)) => ("ucx", format!("{apart}, and {reason}")),
             (Some(_), None) => ("ucc", format!("{apart}, and every rank has libucc")),
             (None, None) if contacts.hosts.count() == 1 => {
@@ -121,8 +98,8 @@ impl Team {
             }
             (None, _) => ("shm", "it shares this host".to_owned()),
         };
-        let links = contacts.links.as_ref().filter(|_| self.generation.is_current());
-        let transports = links.map(|links| links.transports(rank)).unwrap_or_default();
+        let ucx = contacts.ucx.as_ref().filter(|_| self.fork_guard.is_current());
+        let transports = ucx.map(|ucx| ucx.transports(rank)).unwrap_or_default();
         PeerRoute { rank, host: member.host.clone(), pid: member.pid, route, reason, transports }
     }
 }

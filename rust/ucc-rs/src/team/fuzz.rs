@@ -7,18 +7,23 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::choice::Wish;
+use super::blame::Awaited;
+use super::bootstrap::cores::Cores;
+use super::bootstrap::engine_choice::EngineConfig;
+use super::bootstrap::rendezvous::{Rendezvous, Store};
 use super::contacts::Contacts;
-use super::cores::Cores;
-use super::rendezvous::Rendezvous;
+use super::health::Health;
 use super::roster::{Identity, Roster};
-use super::{Awaited, Health, Store, Team, TeamSpec};
-use crate::cluster::Hosts;
-use crate::context::{
-    Absentee, Context, Departure, Going, Mailbox, Notice, Packet, Pending, Status,
-};
+use super::{Team, TeamSpec};
+use crate::base::error::{Error, ErrorKind};
+use crate::base::host_map::HostMap;
+use crate::base::settings::Engine;
+use crate::context::ContextGuard;
+use crate::context::mailbox::Mailbox;
+use crate::context::message::{Absentee, Departure, Going, Notice, Status};
 use crate::fuzz::{damage, run};
-use crate::{Engine, Error, ErrorKind};
+use crate::progress::lane::PendingCall;
+use crate::transport::local::connection::Packet;
 
 const SIZE: usize = 4;
 
@@ -30,9 +35,9 @@ fn identity(rank: usize) -> Identity {
 pub(crate) fn unconnected_health() -> Health {
     let members = (0..SIZE).map(identity).collect();
     let roster = Roster { rank: 0, name: "dp".to_owned().into(), members };
-    let hosts = Arc::new(Hosts::new([0, 0, 1, 1]));
-    let (ports, peers) = (vec![0; SIZE], vec![None; SIZE]);
-    let contacts = Contacts { rank: 0, hosts, ports, peers, links: None };
+    let hosts = Arc::new(HostMap::new([0, 0, 1, 1]));
+    let (team_ids, peers) = (vec![0; SIZE], vec![None; SIZE]);
+    let contacts = Contacts { rank: 0, hosts, team_ids, peers, ucx: None };
     Health::new(roster, contacts, Arc::new(Mailbox::new(SIZE)), Weak::new())
 }
 
@@ -41,7 +46,7 @@ fn any_packet(rng: &mut Rng) -> Packet {
     let (is_formed, finished) = (rng.bool(), rng.u64(..4));
     let departure = Departure { is_formed, finished, cause: rng.bool().then(|| cause.clone()) };
     let goings = [Going::Died, Going::Left(departure.clone()), Going::Unreachable("no".into())];
-    let waiting_in = Some(Pending { call: "recv".into(), peer: Some(rng.usize(..SIZE)) });
+    let waiting_in = Some(PendingCall { call: "recv".into(), peer: Some(rng.usize(..SIZE)) });
     let notices = [
         Notice::Segment,
         Notice::Mapped,
@@ -55,9 +60,11 @@ fn any_packet(rng: &mut Rng) -> Packet {
     ];
     match rng.u8(..10) {
         0 => Packet::Hello { caller: rng.u128(..), token: rng.u128(..) },
-        _ => {
-            Packet::Team { port: 0, from: rng.usize(..SIZE), notice: rng.choice(notices).unwrap() }
-        }
+        _ => Packet::Team {
+            team_id: 0,
+            from: rng.usize(..SIZE),
+            message: rng.choice(notices).unwrap().encode(),
+        },
     }
 }
 
@@ -71,8 +78,9 @@ fn whatever_notices_come_a_failure_can_be_explained() {
         time_out();
         for _ in 0..rng.usize(..30) {
             let packet = postcard::to_stdvec(&any_packet(rng)).unwrap();
-            if let Ok(Packet::Team { from, notice, .. }) =
+            if let Ok(Packet::Team { from, message, .. }) =
                 postcard::from_bytes(&damage(rng, packet))
+                && let Ok(notice) = postcard::from_bytes::<Notice>(&message)
                 && health.mailbox.file(from, notice.clone(), None)
             {
                 health.acknowledge(from, &notice);
@@ -142,24 +150,27 @@ fn a_list_from_the_store_gives_a_value_for_each_rank_or_an_error() {
     let cores = Cores::mine();
     run(|rng| {
         let (store, spec) = FaultyStore::with_spec(rng, SIZE);
-        let card =
-            (identity(0), cores.clone(), Wish { engine: Engine::Auto, is_deterministic: true });
-        let Ok(cards) = Rendezvous::open(&store, &spec).unwrap().all_gather(&card) else {
+        let info = (
+            identity(0),
+            cores.clone(),
+            EngineConfig { engine: Engine::Auto, is_deterministic: true },
+        );
+        let Ok(infos) = Rendezvous::open(&store, &spec).unwrap().all_gather(&info) else {
             return false;
         };
-        assert_eq!(cards.len(), SIZE);
-        let members = cards.iter().map(|card| card.0.clone()).collect();
+        assert_eq!(infos.len(), SIZE);
+        let members = infos.iter().map(|info| info.0.clone()).collect();
         let roster = Roster { rank: 0, name: String::new().into(), members };
         roster.label_all(&[0, 1, 2, 3]);
-        Cores::patience(&Vec::from_iter(cards.iter().map(|card| &card.1)), SIZE);
-        Wish::common(&roster, &Vec::from_iter(cards.iter().map(|card| card.2))).is_ok()
+        Cores::wait_policy(&Vec::from_iter(infos.iter().map(|info| &info.1)), SIZE);
+        EngineConfig::common(&roster, &Vec::from_iter(infos.iter().map(|info| info.2))).is_ok()
     });
 }
 
 /// One rank, because a damaged address must not make a test connect to anything.
 #[test]
 fn damaged_cards_form_a_team_or_give_an_error() {
-    let context = Context::start();
+    let context = ContextGuard::start();
     run(|rng| {
         let (store, spec) = FaultyStore::with_spec(rng, 1);
         let formed = Team::form_in(context.clone(), &spec, &store);

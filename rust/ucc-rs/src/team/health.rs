@@ -6,17 +6,19 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::Meter;
 use super::absence::TROUBLE_MEMORY;
 use super::blame::{self, Awaited};
 use super::contacts::Contacts;
 use super::roster::{Call, Roster};
-use crate::context::{Departure, Hub, Mail, Mailbox, Notice, Status};
-use crate::device::Devices;
-use crate::progress::Offload;
-use crate::{Error, ErrorKind};
+use crate::base::counter::TrafficCounter;
+use crate::base::error::{Error, ErrorKind};
+use crate::context::Context;
+use crate::context::mailbox::{Mail, Mailbox};
+use crate::context::message::{Departure, Notice, Status};
+use crate::progress::offload::Offload;
+use crate::transport::cuda::report::Devices;
 
-/// How long members get to answer a roll call. Their background threads answer, so a rank that is
+/// How long members get to answer a roll call. Their progress threads answer, so a rank that is
 /// merely busy is in time.
 const ROLL_CALL_TIME: Duration = Duration::from_millis(500);
 
@@ -32,7 +34,7 @@ pub(crate) struct Health {
     pub(crate) contacts: Contacts,
     pub(crate) devices: Devices,
     pub(super) mailbox: Arc<Mailbox>,
-    pub(super) hub: Weak<Hub>,
+    pub(super) context: Weak<Context>,
     pub(super) offload: Arc<Offload>,
     failure: OnceLock<Error>,
     departure: OnceLock<(Instant, Notice)>,
@@ -45,7 +47,7 @@ pub(crate) struct Health {
     was_message: AtomicBool,
     roll_called: Mutex<Option<Instant>>,
     /// Counts the collectives that ran on shared tensors, with no staging copy.
-    pub(super) loan_meter: Meter,
+    pub(super) zero_copy_traffic: TrafficCounter,
 }
 
 impl Health {
@@ -53,14 +55,14 @@ impl Health {
         roster: Roster,
         contacts: Contacts,
         mailbox: Arc<Mailbox>,
-        hub: Weak<Hub>,
+        context: Weak<Context>,
     ) -> Self {
         Self {
             roster,
             contacts,
             devices: Devices::default(),
             mailbox,
-            hub,
+            context,
             offload: Arc::default(),
             failure: OnceLock::new(),
             departure: OnceLock::new(),
@@ -69,7 +71,7 @@ impl Health {
             last_agreed: Mutex::new(None),
             was_message: AtomicBool::new(false),
             roll_called: Mutex::new(None),
-            loan_meter: Meter::default(),
+            zero_copy_traffic: TrafficCounter::default(),
         }
     }
 
@@ -85,10 +87,10 @@ impl Health {
 
     /// Runs a call's long work under no lock, and then has its lane polled.
     pub(crate) fn offload(&self, job: impl FnOnce() + Send + 'static) {
-        let hub = self.hub.clone();
+        let context = self.context.clone();
         self.offload.submit(move || {
             job();
-            hub.upgrade().inspect(|hub| hub.kick());
+            context.upgrade().inspect(|context| context.reactor.wake());
         });
     }
 
@@ -106,12 +108,12 @@ impl Health {
         if self.failure.set(cause.clone()).is_ok() {
             log::info!("group {:?} has failed: {cause}", self.roster.name.lock());
             self.leave(Some(cause.clone()));
-            if let Some(hub) = self.hub.upgrade() {
+            if let Some(context) = self.context.upgrade() {
                 if cause.kind() != ErrorKind::Closed {
-                    hub.clients().iter().for_each(|client| client.warn(&cause));
+                    context.teams.all().iter().for_each(|team| team.warn(&cause));
                 }
                 // The other lane's calls must end too.
-                hub.kick();
+                context.reactor.wake();
             }
         }
         self.failure.get_or_init(|| cause)
@@ -152,17 +154,15 @@ impl Health {
     /// The ranks of other hosts that would notice this process's end.
     fn acquaintances(&self, mail: &Mail) -> Vec<usize> {
         let knows = |&rank: &usize| {
-            let links = self.contacts.links_to(rank);
-            links.is_some_and(|links| {
-                links.endpoint(rank).is_some() || mail.watchers.contains(&rank)
-            })
+            let ucx = self.contacts.ucx_to(rank);
+            ucx.is_some_and(|ucx| ucx.endpoint(rank).is_some() || mail.watchers.contains(&rank))
         };
         (0..self.roster.size()).filter(knows).collect()
     }
 
     /// Tells all that would notice this process's end.
     fn announce(&self, notice: &Notice) {
-        let neighbours = self.contacts.hosts.neighbours(self.roster.rank).iter().copied();
+        let neighbours = self.contacts.hosts.local_ranks(self.roster.rank).iter().copied();
         let acquaintances = self.acquaintances(&self.mailbox.open());
         neighbours.chain(acquaintances).for_each(|rank| self.contacts.tell(rank, notice));
     }
@@ -172,14 +172,14 @@ impl Health {
         match (notice, self.departure.get()) {
             (Notice::Watching, left) => {
                 // Watching back shows the other rank that this one is still there to be watched.
-                self.contacts.links_to(from).inspect(|links| links.watch(from));
+                self.contacts.ucx_to(from).inspect(|ucx| ucx.watch(from));
                 let trouble = self.trouble.lock().clone();
                 if let Some((_, cause)) = trouble.filter(|(at, _)| at.elapsed() < TROUBLE_MEMORY) {
                     self.contacts.tell(from, &Notice::Troubled(cause));
                 }
                 left.inspect(|(_, left)| self.contacts.tell(from, left));
             }
-            (Notice::Left(_), None) if self.contacts.links_to(from).is_some() => {
+            (Notice::Left(_), None) if self.contacts.ucx_to(from).is_some() => {
                 self.contacts.tell(from, &Notice::Farewell);
             }
             _ => {}
@@ -192,11 +192,8 @@ impl Health {
         let Some((start, _)) = self.departure.get() else { return };
         let mut mail = self.mailbox.open();
         let is_owed = |mail: &Mail, rank: usize| {
-            let is_lost = self
-                .contacts
-                .links_to(rank)
-                .and_then(|links| links.endpoint(rank)?.lost())
-                .is_some();
+            let is_lost =
+                self.contacts.ucx_to(rank).and_then(|ucx| ucx.endpoint(rank)?.lost()).is_some();
             !(is_lost || mail.farewells.contains(&rank) || mail.departures.contains_key(&rank))
         };
         while self.acquaintances(&mail).into_iter().any(|rank| is_owed(&mail, rank)) {

@@ -1,24 +1,19 @@
 //! A group of processes that communicate.
 
-mod absence;
-mod blame;
+pub(crate) mod absence;
+pub(crate) mod blame;
 mod blocking;
-mod choice;
+pub(crate) mod bootstrap;
 mod collectives;
 mod contacts;
-mod cores;
-mod crowding;
-mod describe;
-mod form;
+pub(crate) mod describe;
+mod dispatch;
 #[cfg(all(test, not(loom)))]
 pub(crate) mod fuzz;
-mod health;
+pub(crate) mod health;
 mod queue;
-mod rendezvous;
-mod reservation;
-mod roster;
-mod route;
-mod segments;
+pub(crate) mod reservation;
+pub(crate) mod roster;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
@@ -26,24 +21,30 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-pub(crate) use absence::STRANDED_TIME;
-pub(crate) use blame::Awaited;
-use collectives::Collectives;
-pub use describe::Description;
-pub(crate) use describe::Meter;
-use form::{Chosen, Formed, Seat};
-pub(crate) use health::Health;
 use parking_lot::Mutex;
-use queue::CallQueue;
-pub use rendezvous::Store;
-pub use reservation::{FutureRoot, Reservation};
-pub(crate) use roster::Call;
 
-use crate::context::{Client, Context, Generation, Notice, Pending, Status};
-use crate::message::{Messages, Transfer};
-use crate::order::{Membership, Order, Posted, STALL_TIME};
-use crate::progress::{Completion, Lane, in_forked_child};
-use crate::{Buffer, Caller, Engine, Error, ErrorKind, Mode, Owner, Plan, Request};
+use self::bootstrap::rendezvous::Store;
+use self::bootstrap::{EngineChoice, Formed, Registration};
+use self::collectives::Collectives;
+use self::health::Health;
+use self::queue::CallQueue;
+use self::roster::Call;
+use crate::base::counter::TrafficCounter;
+use crate::base::error::{Error, ErrorKind};
+use crate::base::fork::ForkGuard;
+use crate::base::settings::Engine;
+use crate::call::origin::Caller;
+use crate::call::owner::{Owner, Plan};
+use crate::context::ContextGuard;
+use crate::context::message::{Notice, Status};
+use crate::context::team_table::TeamHandle;
+use crate::memory::buffer::Buffer;
+use crate::order::membership::Membership;
+use crate::order::{Order, Posted, STALL_TIME};
+use crate::p2p::Messages;
+use crate::p2p::transfer::Transfer;
+use crate::progress::lane::{Lane, Mode, PendingCall};
+use crate::progress::request::{Completion, Request, in_forked_child};
 
 const NETWORK_HINT: &str = "If that rank is running, UCX has no working path to it: name an interface that connects the hosts in UCX_NET_DEVICES, and check the firewall.";
 
@@ -88,15 +89,15 @@ impl TeamSpec {
 pub struct Team {
     core: Arc<Core>,
     /// `None` once closed.
-    seat: Mutex<Option<Seat>>,
-    chosen: Chosen,
-    shm_meter: Arc<Meter>,
+    registration: Mutex<Option<Registration>>,
+    chosen: EngineChoice,
+    shm_traffic: Arc<TrafficCounter>,
     timeout: Mutex<Duration>,
     order: Arc<Mutex<Order>>,
     membership: Arc<Membership>,
     drain_began: OnceLock<Instant>,
     is_draining: AtomicBool,
-    generation: Generation,
+    fork_guard: ForkGuard,
 }
 
 /// The part of a team that its context shares.
@@ -109,41 +110,45 @@ struct Core {
 impl Team {
     /// Joins a team. It returns when every rank has called it with the same store.
     pub fn form(spec: TeamSpec, store: &dyn Store) -> Result<Self, Error> {
-        Self::form_in(Context::shared(), &spec, store)
+        Self::form_in(ContextGuard::shared(), &spec, store)
     }
 
     fn form_in(
-        context: Result<Arc<Context>, Error>,
+        context: Result<Arc<ContextGuard>, Error>,
         spec: &TeamSpec,
         store: &dyn Store,
     ) -> Result<Self, Error> {
         let place = || format!("forming group {:?}", spec.name);
-        let Formed { seat, health, host, route, chosen, patience, membership } =
-            form::form(spec, store, context).map_err(|error| error.at(place()))?;
-        let (health, hub, shm_meter) =
-            (Arc::new(health), &seat.context.hub, Arc::<Meter>::default());
-        let (order, membership) = (hub.order.clone(), Arc::new(membership));
+        let Formed { registration, health, host, route, chosen, wait_policy, membership } =
+            bootstrap::run(spec, store, context).map_err(|error| error.at(place()))?;
+        let (health, context, shm_traffic) =
+            (Arc::new(health), &registration.guard.context, Arc::<TrafficCounter>::default());
+        let (order, membership) = (context.order.clone(), Arc::new(membership));
         let queue = CallQueue::new(health.clone(), order.clone(), membership.clone());
         let collectives =
-            Collectives::new(health.clone(), queue, host.clone(), route, shm_meter.clone());
-        let messages = Messages::new(health.clone(), host, shm_meter.clone());
+            Collectives::new(health.clone(), queue, host.clone(), route, shm_traffic.clone());
+        let messages = Messages::new(health.clone(), host, shm_traffic.clone());
         let core = Arc::new(Core {
             health,
-            collectives: Arc::new(Lane::new(collectives, Arc::downgrade(hub), patience)),
-            messages: Arc::new(Lane::new(messages, Arc::downgrade(hub), patience)),
+            collectives: Arc::new(Lane::new(
+                collectives,
+                Arc::downgrade(&context.reactor),
+                wait_policy,
+            )),
+            messages: Arc::new(Lane::new(messages, Arc::downgrade(&context.reactor), wait_policy)),
         });
-        hub.attach(seat.port, core.clone());
+        context.teams.attach(registration.team_id, core.clone());
         let team = Self {
             core,
-            seat: Mutex::new(Some(seat)),
+            registration: Mutex::new(Some(registration)),
             chosen,
-            shm_meter,
+            shm_traffic,
             timeout: Mutex::new(spec.timeout),
             order,
             membership,
             drain_began: OnceLock::new(),
             is_draining: AtomicBool::new(false),
-            generation: Generation::current(),
+            fork_guard: ForkGuard::current(),
         };
         team.try_network(store).map_err(|error| error.at(place()))?;
         log::info!("rank {} of {} has joined group {:?}", spec.rank, spec.size, spec.name);
@@ -156,8 +161,8 @@ impl Team {
     /// their first call raises, so that all go through the same program.
     fn try_network(&self, store: &dyn Store) -> Result<(), Error> {
         let Core { health, collectives, .. } = &*self.core;
-        let Some(links) = &health.contacts.links else { return Ok(()) };
-        health.contacts.watch_ring().for_each(|rank| links.watch(rank));
+        let Some(ucx) = &health.contacts.ucx else { return Ok(()) };
+        health.contacts.watch_ring().for_each(|rank| ucx.watch(rank));
         let (completion, timeout) = (Arc::<Completion>::default(), *self.timeout.lock());
         collectives.post(Mode::Blocking, |driver| driver.push_first(timeout, &completion));
         let request = Request::new(collectives.clone(), completion);
@@ -262,7 +267,7 @@ impl Team {
     /// Whether a new call may go to its lane at all.
     #[inline]
     fn admit(&self, name: &str) -> Result<(), Error> {
-        if !self.generation.is_current() {
+        if !self.fork_guard.is_current() {
             Err(in_forked_child().at(name))
         } else if self.is_draining.load(Relaxed) {
             let place = format!("{name} on group {:?}", self.core.health.roster.name.lock());
@@ -290,7 +295,7 @@ impl Team {
 
     /// Fails the team. Its pending calls have ended when this returns.
     pub fn abort(&self) {
-        if self.generation.is_current() {
+        if self.fork_guard.is_current() {
             self.core.end_calls(self.core.health.fail(blame::aborted(&self.core.health.roster)));
         }
     }
@@ -305,7 +310,7 @@ impl Team {
 
     /// As [`Team::drain`]. A callback waits for no callbacks, since it would wait for itself.
     pub fn drain_from(&self, limit: Duration, caller: Caller) -> bool {
-        if !self.generation.is_current() {
+        if !self.fork_guard.is_current() {
             return true;
         }
         let start = Instant::now();
@@ -340,7 +345,7 @@ impl Team {
     /// Waits, up to the timeout, for the device to do what peers need of calls that have ended.
     pub fn await_device(&self) {
         let (start, limit) = (Instant::now(), *self.timeout.lock());
-        while self.generation.is_current() && !self.is_flushed() && start.elapsed() < limit {
+        while self.fork_guard.is_current() && !self.is_flushed() && start.elapsed() < limit {
             std::thread::sleep(Duration::from_millis(1));
         }
     }
@@ -350,19 +355,19 @@ impl Team {
     }
 
     /// Why calls on a device may have no result although they ended well, if that is so.
-    pub fn void_cause(&self) -> Option<&Error> {
-        self.core.health.devices.void_cause.get()
+    pub fn async_error(&self) -> Option<&Error> {
+        self.core.health.devices.async_error.get()
     }
 
     /// Leaves the team and frees its resources. Calls that are still pending fail.
     pub fn close(&self) {
-        if self.generation.is_current() {
-            let mut seat = self.seat.lock();
+        if self.fork_guard.is_current() {
+            let mut registration = self.registration.lock();
             self.core.end_calls(self.core.health.close());
-            if seat.is_some() {
+            if registration.is_some() {
                 self.core.health.await_farewells();
             }
-            *seat = None;
+            *registration = None;
         }
     }
 }
@@ -371,7 +376,7 @@ impl Drop for Team {
     fn drop(&mut self) {
         self.close();
         // Only a forked child still has its seat, and must not touch the parent's context.
-        std::mem::forget(self.seat.get_mut().take());
+        std::mem::forget(self.registration.get_mut().take());
     }
 }
 
@@ -382,7 +387,7 @@ impl Core {
     }
 }
 
-impl Client for Core {
+impl TeamHandle for Core {
     fn lanes(&self) -> [Arc<Lane>; 2] {
         [self.collectives.clone(), self.messages.clone()]
     }
@@ -391,7 +396,7 @@ impl Client for Core {
         self.collectives.post(Mode::Background, |_| ());
     }
 
-    fn answer_roll_call(&self, asker: usize, waiting_in: Option<Pending>) {
+    fn answer_roll_call(&self, asker: usize, waiting_in: Option<PendingCall>) {
         let (posted, collective) = {
             let collectives = self.collectives.lock();
             (collectives.entered(), collectives.queue.last_call())

@@ -10,9 +10,13 @@ use parking_lot::Mutex;
 use super::blame::Awaited;
 use super::health::Health;
 use super::roster::Call;
-use crate::context::Notice;
-use crate::order::{Executor, Hold, Membership, Order, Posted, VoteMessage};
-use crate::{Caller, Error};
+use crate::base::error::Error;
+use crate::call::origin::Caller;
+use crate::context::message::Notice;
+use crate::order::membership::Membership;
+use crate::order::release::{Executor, Hold};
+use crate::order::vote::VoteMessage;
+use crate::order::{Order, Posted};
 
 /// How often a lane whose calls are all held back looks at the first one's timeout.
 const TIMEOUT_CHECK: Duration = Duration::from_millis(10);

@@ -7,17 +7,22 @@ use std::time::Instant;
 use parking_lot::Mutex;
 
 use super::Team;
-use crate::Request;
-use crate::context::{Generation, Hub};
-use crate::order::{CallRef, CallbackId, Caller, GroupId, Order, Wait};
+use crate::base::fork::ForkGuard;
+use crate::base::id::TeamId;
+use crate::call::origin::{CallbackId, Caller};
+use crate::context::Context;
+use crate::order::Order;
+use crate::order::callbacks::Wait;
+use crate::order::membership::CallRef;
+use crate::progress::request::Request;
 
 /// A collective that has a future. It keeps neither its tensors nor its team alive.
 #[derive(Clone)]
 pub struct FutureRoot {
     call: CallRef,
     order: Arc<Mutex<Order>>,
-    hub: Weak<Hub>,
-    generation: Generation,
+    context: Weak<Context>,
+    fork_guard: ForkGuard,
 }
 
 /// A callback's place among the collectives. Dropping this says that the callback has returned, and
@@ -37,8 +42,8 @@ impl Team {
                 completion: request.completion.clone(),
             },
             order: self.order.clone(),
-            hub: health.hub.clone(),
-            generation: self.generation,
+            context: health.context.clone(),
+            fork_guard: self.fork_guard,
         }
     }
 }
@@ -55,12 +60,15 @@ impl FutureRoot {
 
     /// In a forked child the order is the parent's, and may be locked for good.
     fn update<T>(&self, change: impl FnOnce(&mut Order, Instant) -> T) -> Option<T> {
-        self.generation.is_current().then(|| change(&mut self.order.lock(), Instant::now()))
+        self.fork_guard.is_current().then(|| change(&mut self.order.lock(), Instant::now()))
     }
 
-    fn poll(&self, group: GroupId) {
-        let hub = self.hub.upgrade().filter(|_| self.generation.is_current());
-        hub.as_ref().and_then(|hub| hub.client(group)).inspect(|client| client.poll_collectives());
+    fn poll(&self, group: TeamId) {
+        let context = self.context.upgrade().filter(|_| self.fork_guard.is_current());
+        context
+            .as_ref()
+            .and_then(|context| context.teams.team(group))
+            .inspect(|team| team.poll_collectives());
     }
 }
 

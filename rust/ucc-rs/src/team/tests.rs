@@ -8,9 +8,12 @@ use parking_lot::Mutex;
 use proptest::prelude::*;
 
 use super::*;
-use crate::buffer::Scratch;
+use crate::base::dtype::DType;
+use crate::call::owner::Outcome;
+use crate::call::{Collective, Step};
+use crate::context::ContextGuard;
+use crate::memory::buffer::Scratch;
 use crate::testing::{Case, Posed, seeded};
-use crate::{Collective, DType, Outcome, Step};
 
 const LONG: Duration = Duration::from_secs(60);
 
@@ -54,7 +57,7 @@ fn join(store: &MapStore, rank: usize, size: usize, timeout: Duration) -> Result
     let (name, global_ranks) = ("dp".to_owned(), Vec::new());
     let spec =
         TeamSpec { name, rank, size, global_ranks, timeout, engine: None, deterministic: None };
-    Team::form_in(Context::start(), &spec, store)
+    Team::form_in(ContextGuard::start(), &spec, store)
 }
 
 fn on_threads<T: Send>(size: usize, body: impl Fn(usize) -> T + Sync) -> Vec<T> {

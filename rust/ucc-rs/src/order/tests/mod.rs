@@ -7,11 +7,12 @@ mod rank;
 use std::time::Instant;
 
 use fastrand::Rng;
-use program::{Label, Shape, Writer};
-use rank::Rank;
 
-use super::{Membership, STALL_TIME};
-use crate::call::NoOwner;
+use self::program::{Label, Shape, Writer};
+use self::rank::Rank;
+use crate::call::owner::NoOwner;
+use crate::order::STALL_TIME;
+use crate::order::membership::Membership;
 
 /// Each entry splits the ranks into groups: twice all of them, two kinds of rows, and columns.
 const GROUPS: [&[&[usize]]; 5] = [
@@ -90,9 +91,9 @@ fn simulate(seed: u64, shape: Shape, has_clock: bool) -> Ending {
 
 /// Delivers any one of a rank's messages.
 fn deliver(ranks: &mut [Rank], from: usize, group: usize, rng: &mut Rng, now: Instant) {
-    let outbox = ranks[from].groups[group].1.outbox.get_mut();
-    if !outbox.is_empty() {
-        let (to, message) = outbox.swap_remove(rng.usize(..outbox.len()));
+    let send_slot = ranks[from].groups[group].1.send_slot.get_mut();
+    if !send_slot.is_empty() {
+        let (to, message) = send_slot.swap_remove(rng.usize(..send_slot.len()));
         let Rank { order, groups, .. } = &mut ranks[members(group, from)[to]];
         let (membership, lane) = &mut groups[group];
         order.receive(membership.id, rank_in(group, from), message, lane, now);

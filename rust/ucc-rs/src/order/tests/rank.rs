@@ -8,6 +8,11 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::program::{Label, Op};
+use crate::call::origin::{CallbackId, Caller};
+use crate::order::callbacks::Wait;
+use crate::order::membership::CallRef;
+use crate::order::release::Executor;
+use crate::order::vote::VoteMessage;
 use crate::order::*;
 
 /// One group's released calls, and the messages that it has yet to deliver.
@@ -15,7 +20,7 @@ use crate::order::*;
 pub(super) struct Lane {
     pub(super) calls: VecDeque<Posted>,
     released: u64,
-    pub(super) outbox: RefCell<Vec<(usize, VoteMessage)>>,
+    pub(super) send_slot: RefCell<Vec<(usize, VoteMessage)>>,
 }
 
 impl Executor for Lane {
@@ -38,7 +43,7 @@ impl Executor for Lane {
     }
 
     fn send(&self, rank: usize, message: VoteMessage) {
-        self.outbox.borrow_mut().push((rank, message));
+        self.send_slot.borrow_mut().push((rank, message));
     }
 }
 

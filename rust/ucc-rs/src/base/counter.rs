@@ -1,0 +1,29 @@
+//! The counts of traffic that `describe` reports.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use serde::Serialize;
+
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Traffic {
+    calls: u64,
+    bytes: u64,
+}
+
+/// Counts the calls that this rank has made on a route, and the size of their buffers.
+#[derive(Default)]
+pub(crate) struct TrafficCounter {
+    calls: AtomicU64,
+    bytes: AtomicU64,
+}
+
+impl TrafficCounter {
+    pub(crate) fn count(&self, bytes: usize) {
+        self.calls.fetch_add(1, Relaxed);
+        self.bytes.fetch_add(bytes as u64, Relaxed);
+    }
+
+    pub(crate) fn read(&self) -> Traffic {
+        Traffic { calls: self.calls.load(Relaxed), bytes: self.bytes.load(Relaxed) }
+    }
+}

@@ -1,0 +1,63 @@
+//! Which ranks of a team share a host.
+
+pub(crate) struct HostMap {
+    /// Each host's ranks, ascending. Hosts are in the order of their first ranks.
+    members: Vec<Vec<usize>>,
+    /// Each rank's host, and its place there.
+    places: Vec<(usize, usize)>,
+    /// Each host's first rank, which speaks for it between hosts.
+    pub(crate) leaders: Vec<usize>,
+    pub(crate) everyone: Vec<usize>,
+}
+
+impl HostMap {
+    /// Puts ranks that have the same label on one host.
+    pub(crate) fn new(labels: impl IntoIterator<Item = usize>) -> Self {
+        let mut numbers = std::collections::HashMap::new();
+        let (mut members, mut places) = (Vec::<Vec<usize>>::new(), Vec::new());
+        for (rank, label) in labels.into_iter().enumerate() {
+            let host = *numbers.entry(label).or_insert(members.len());
+            members.resize_with(numbers.len(), Vec::new);
+            places.push((host, members[host].len()));
+            members[host].push(rank);
+        }
+        let leaders = members.iter().map(|ranks| ranks[0]).collect();
+        Self { members, everyone: (0..places.len()).collect(), places, leaders }
+    }
+
+    pub(crate) fn count(&self) -> usize {
+        self.members.len()
+    }
+
+    pub(crate) fn host_of(&self, rank: usize) -> usize {
+        self.places[rank].0
+    }
+
+    /// A rank's number among the ranks of its host.
+    pub(crate) fn local_rank(&self, rank: usize) -> usize {
+        self.places[rank].1
+    }
+
+    /// `other`'s number on `rank`'s host, if it is there.
+    pub(crate) fn local_peer(&self, rank: usize, other: usize) -> Option<usize> {
+        (self.host_of(other) == self.host_of(rank)).then(|| self.local_rank(other))
+    }
+
+    pub(crate) fn ranks_of(&self, host: usize) -> &[usize] {
+        &self.members[host]
+    }
+
+    /// The ranks of `rank`'s host, itself included.
+    pub(crate) fn local_ranks(&self, rank: usize) -> &[usize] {
+        self.ranks_of(self.host_of(rank))
+    }
+
+    /// Whether every host has as many ranks as the others.
+    pub(crate) fn are_alike(&self) -> bool {
+        self.members.iter().all(|ranks| ranks.len() == self.members[0].len())
+    }
+
+    pub(crate) fn is_one_rank_each(&self) -> bool {
+        self.count() == self.places.len()
+    }
+}

@@ -1,0 +1,62 @@
+//! What keeps a call's memory alive, supplies its steps and hears how it ended.
+
+use std::sync::Arc;
+
+use super::Step;
+use super::origin::Caller;
+use crate::base::error::Error;
+use crate::memory::stream::Stream;
+
+/// How a call ended. A receive that succeeded gives the sender's rank.
+pub type Outcome = Result<Option<usize>, Error>;
+
+/// Keeps a call's memory alive, and hears how the call ended.
+///
+/// The methods run under an engine lock, on whichever thread drives progress, unless the owner
+/// [has long work](Owner::has_long_work). They must not block or use the team.
+pub trait Owner: Send {
+    /// The stream to work on, if the call's memory is on a device. The call then ends once all of
+    /// its work is queued there.
+    fn stream(&self) -> Option<Arc<dyn Stream>> {
+        None
+    }
+
+    /// A message on a device is matched, and its copies are about to be queued. Or a send that has
+    /// long work is to fill its buffer.
+    fn start(&mut self) -> Result<(), String> {
+        Ok(())
+    }
+
+    /// Whether [`Plan::next_step`], a send's [`Owner::start`] or [`Owner::finish`], whichever is due,
+    /// would take more than about a millisecond. It then runs on a thread of its own, under no lock.
+    fn has_long_work(&self) -> bool {
+        false
+    }
+
+    /// All data has arrived. Runs before the team's next collective starts.
+    fn finish(&mut self) -> Result<(), String> {
+        Ok(())
+    }
+
+    /// The engine is done with the buffers. Runs once per call, before any wait for it returns.
+    fn end(self: Box<Self>, outcome: &Outcome);
+}
+
+/// Owns nothing, and ignores the call's end.
+pub(crate) struct NoOwner;
+
+impl Owner for NoOwner {
+    fn end(self: Box<Self>, _: &Outcome) {}
+}
+
+/// An [`Owner`] that says which collectives its call consists of.
+pub trait Plan: Owner {
+    /// Who posts the call.
+    fn caller(&self) -> Caller {
+        Caller::Program
+    }
+
+    /// The next step. First asked when all earlier calls of the team have ended, and again after
+    /// each step that has more [`remaining`](Step::remaining). An error fails the team, and every rank reports it.
+    fn next_step(&mut self) -> Result<Step, String>;
+}

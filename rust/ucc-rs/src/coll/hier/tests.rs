@@ -1,0 +1,315 @@
+//! The algorithms between hosts on a simulated network, checked for their results and their costs.
+
+use std::collections::{HashMap, VecDeque};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use parking_lot::Mutex;
+use proptest::prelude::*;
+
+use super::{Cluster, Hierarchy, Stop};
+use crate::base::host_map::HostMap;
+use crate::call::signature::Signature;
+use crate::memory::bounce::BounceBuffer;
+use crate::testing::{Case, OPERATIONS, host_views, run_shuffled, seeded};
+use crate::transport::shm::slots::Slots;
+use crate::transport::shm::team::Layout;
+use crate::transport::ucx::tagged::{Channel, Tagged};
+
+/// What a rank has cost the network.
+#[derive(Clone, Copy, Debug, Default)]
+struct Cost {
+    bytes_sent: usize,
+    /// The longest chain of messages, each sent after the last arrived, that ends at this rank.
+    steps: usize,
+}
+
+/// A message, and the length of the chain that it ends.
+type Letter = (BounceBuffer, usize);
+type Slot = Arc<Mutex<Option<Letter>>>;
+
+/// One direction of a pair. As in UCX, the nth send meets the nth receive.
+#[derive(Default)]
+struct Lane {
+    unreceived: VecDeque<Slot>,
+    unsent: VecDeque<Slot>,
+}
+
+struct Ether {
+    lanes: Mutex<HashMap<(Channel, usize, usize), Lane>>,
+    costs: Mutex<Vec<Cost>>,
+    /// Whether a send ends at once, or only when it has been received, as a large one does.
+    is_eager: bool,
+}
+
+struct Tap(Arc<Ether>, usize);
+
+enum Transfer {
+    Send(Option<Slot>),
+    Receive { slot: Slot, len: usize, ether: Arc<Ether>, rank: usize },
+}
+
+impl Future for Transfer {
+    type Output = BounceBuffer;
+
+    fn poll(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<BounceBuffer> {
+        match &*self {
+            Self::Send(Some(slot)) if slot.lock().is_some() => Poll::Pending,
+            Self::Send(_) => Poll::Ready(BounceBuffer::new(0)),
+            Self::Receive { slot, len, ether, rank } => {
+                let fits = |letter: &mut Letter| letter.0.buffer().len() <= *len;
+                let Some((bounce, chain)) = slot.lock().take_if(fits) else { return Poll::Pending };
+                let cost = &mut ether.costs.lock()[*rank];
+                cost.steps = cost.steps.max(chain);
+                Poll::Ready(bounce)
+            }
+        }
+    }
+}
+
+impl Tap {
+    /// The slot of the next message of a pair, from the side of its sender or of its receiver.
+    fn slot(&self, key: (Channel, usize, usize), is_sender: bool) -> Slot {
+        let mut lanes = self.0.lanes.lock();
+        let Lane { unreceived, unsent } = lanes.entry(key).or_default();
+        let (theirs, mine) = if is_sender { (unsent, unreceived) } else { (unreceived, unsent) };
+        let slot = theirs.pop_front().unwrap_or_else(|| {
+            mine.push_back(Slot::default());
+            mine[mine.len() - 1].clone()
+        });
+        if theirs.is_empty() && mine.is_empty() {
+            lanes.remove(&key);
+        }
+        slot
+    }
+}
+
+impl Tagged for Tap {
+    type Transfer = Transfer;
+
+    fn send(&self, channel: Channel, to: usize, bounce: BounceBuffer) -> Transfer {
+        let cost = &mut self.0.costs.lock()[self.1];
+        cost.bytes_sent += bounce.buffer().len();
+        let slot = self.slot((channel, self.1, to), true);
+        *slot.lock() = Some((bounce, cost.steps + 1));
+        Transfer::Send(Some(slot).filter(|_| !self.0.is_eager))
+    }
+
+    fn receive(&self, channel: Channel, from: usize, len: usize) -> Transfer {
+        let slot = self.slot((channel, from, self.1), false);
+        Transfer::Receive { slot, len, ether: self.0.clone(), rank: self.1 }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+struct World {
+    /// Each rank's host.
+    labels: Vec<usize>,
+    stage: Option<usize>,
+    is_deterministic: bool,
+    is_eager: bool,
+    seed: u64,
+}
+
+impl World {
+    fn of(hosts: usize, ranks_each: usize) -> Self {
+        Self {
+            labels: (0..hosts * ranks_each).map(|rank| rank / ranks_each).collect(),
+            ..Self::default()
+        }
+    }
+
+    /// Runs `program(rank)` on each rank, checks each result that a rank accepts, and gives how many
+    /// calls each rank completed. Once one rank has stopped, the others are told, as in a team.
+    fn run(&self, program: impl Fn(usize) -> Vec<Case>) -> (Vec<usize>, Vec<Cost>) {
+        let (size, hosts) = (self.labels.len(), Arc::new(HostMap::new(self.labels.clone())));
+        let costs = Mutex::new(vec![Cost::default(); size]);
+        let ether = Arc::new(Ether { lanes: Mutex::default(), costs, is_eager: self.is_eager });
+        let views = Vec::from_iter((0..hosts.count()).map(|host| {
+            let ranks = hosts.ranks_of(host).len();
+            host_views(Layout::new(ranks, false).with_capacity(4096 * ranks), ranks)
+        }));
+        let has_stopped = &Mutex::new(false);
+        let ranks = (0..size).map(|rank| {
+            let slots = Slots::new(views[hosts.host_of(rank)][hosts.local_rank(rank)].clone());
+            let mut cluster = Cluster {
+                hierarchy: Hierarchy {
+                    transport: Tap(ether.clone(), rank),
+                    hosts: hosts.clone(),
+                    rank,
+                },
+                slots: (!hosts.is_one_rank_each()).then_some(slots),
+                is_deterministic: self.is_deterministic,
+                libucc: None,
+                stage: self.stage,
+            };
+            let program = program(rank);
+            Box::pin(async move {
+                for (done, case) in program.iter().enumerate() {
+                    let posed = case.pose(rank);
+                    let mut call = Box::pin(
+                        cluster.run(Some(&posed.step), Signature::of(&posed.step, 0, rank)),
+                    );
+                    let ended = std::future::poll_fn(|context| match call.as_mut().poll(context) {
+                        Poll::Ready(Ok(())) => Poll::Ready(true),
+                        Poll::Ready(Err(Stop::Libucc(error))) => panic!("{error}"),
+                        Poll::Pending if !*has_stopped.lock() => Poll::Pending,
+                        _ => Poll::Ready(false),
+                    });
+                    if !ended.await {
+                        *has_stopped.lock() = true;
+                        return done;
+                    }
+                    case.verify(rank, &posed);
+                }
+                program.len()
+            }) as Pin<Box<dyn Future<Output = usize>>>
+        });
+        let completed = run_shuffled(ranks.collect(), self.seed);
+        (completed, ether.costs.lock().clone())
+    }
+
+    /// The most bytes that any host sent, and the most steps, for one right call.
+    fn cost(&self, operation: &'static str, count: usize) -> Cost {
+        let size = self.labels.len();
+        let case = Case {
+            operation,
+            size,
+            root: size - 1,
+            count,
+            is_uneven: false,
+            is_in_place: true,
+            is_exact: true,
+        };
+        let (completed, costs) = self.run(|_| vec![case.clone()]);
+        assert_eq!(completed, vec![1; size]);
+        let mut by_host = HashMap::<usize, usize>::new();
+        self.labels
+            .iter()
+            .zip(&costs)
+            .for_each(|(&host, cost)| *by_host.entry(host).or_default() += cost.bytes_sent);
+        let steps = costs.iter().map(|cost| cost.steps).max().unwrap();
+        Cost { bytes_sent: by_host.into_values().max().unwrap(), steps }
+    }
+}
+
+/// Hosts of any sizes, whose ranks are numbered in any order, and calls for them.
+fn world_and_calls(max_count: usize) -> impl Strategy<Value = (World, Vec<Case>)> {
+    let labels = prop_oneof![
+        prop::collection::vec(0..5usize, 2..10),
+        (2..5usize, 2..4usize)
+            .prop_flat_map(|(hosts, each)| Just(World::of(hosts, each).labels).prop_shuffle()),
+        (2..8usize).prop_map(|n| (0..n).collect())
+    ];
+    labels
+        .prop_filter("one host", |labels: &Vec<usize>| labels.iter().any(|&host| host != labels[0]))
+        .prop_flat_map(move |labels| {
+            let calls = prop::collection::vec(Case::any(labels.len(), max_count), 1..4);
+            let stage = prop::option::of(max_count / 4..max_count * 4);
+            (stage, any::<[bool; 2]>(), any::<u64>(), calls).prop_map(
+                move |(stage, [is_deterministic, is_eager], seed, mut calls)| {
+                    // Only the deterministic mode promises the bits of the sum in rank order.
+                    calls.iter_mut().for_each(|case| case.is_exact = !is_deterministic);
+                    (
+                        World { labels: labels.clone(), stage, is_deterministic, is_eager, seed },
+                        calls,
+                    )
+                },
+            )
+        })
+}
+
+proptest! {
+    #![proptest_config(seeded(600))]
+
+    #[test]
+    fn any_program_is_right_on_any_hosts_under_any_timing((world, calls) in world_and_calls(30_000)) {
+        prop_assert_eq!(world.run(|_| calls.clone()).0, vec![calls.len(); world.labels.len()]);
+    }
+
+    #[test]
+    fn no_rank_completes_a_call_that_one_rank_makes_differently(
+        (world, calls) in world_and_calls(30_000),
+        odd_rank: prop::sample::Index,
+        other_operation in prop::option::of(prop::sample::select(&OPERATIONS[..])),
+    ) {
+        let (case, size) = (&calls[0], world.labels.len());
+        let odd = match other_operation {
+            Some(operation) => Case { operation, ..case.clone() },
+            None => Case { count: 2 * case.count + 8, ..case.clone() },
+        };
+        prop_assume!(odd.operation != case.operation || odd.count != case.count && case.operation != "barrier");
+        let program = |rank| vec![if rank == odd_rank.index(size) { odd.clone() } else { case.clone() }];
+        prop_assert_eq!(world.run(program).0, vec![0; size]);
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(30))]
+
+    #[test]
+    fn parts_of_many_pieces_and_slabs_are_right((world, calls) in world_and_calls(700_000)) {
+        prop_assert_eq!(world.run(|_| calls[..1].to_vec()).0, vec![1; world.labels.len()]);
+    }
+}
+
+/// 128 hosts of 8 ranks. The bounds are the textbook's for 128 nodes: the ranks of a host add nothing.
+mod at_1024_ranks {
+    use super::World;
+
+    const HOSTS: usize = 128;
+    const LOG: usize = 7;
+
+    /// What a signature takes on the network.
+    const RECORD: usize = 52;
+
+    /// The steps and the bytes per host, beyond those that give each host every other's signature.
+    fn cost(operation: &'static str, count: usize) -> (usize, usize) {
+        let cost = World::of(HOSTS, 8).cost(operation, count);
+        (cost.steps - LOG, cost.bytes_sent - (HOSTS - 1) * RECORD)
+    }
+
+    #[test]
+    fn the_shortest_calls_ride_with_their_signatures() {
+        assert_eq!(cost("barrier", 0), (0, 0));
+        // A part travels after four bytes that give its length.
+        assert_eq!(cost("all_reduce", 16), (0, (HOSTS - 1) * (4 + 64)));
+        assert_eq!(cost("all_gather", 2), (0, (HOSTS - 1) * (4 + 8 * 8)));
+    }
+
+    #[test]
+    fn short_calls_take_log_steps() {
+        assert_eq!(cost("all_reduce", 256), (LOG, LOG * 1024));
+        assert_eq!(cost("all_gather", 8), (LOG, (HOSTS - 1) * 8 * 32));
+        assert_eq!(cost("reduce_scatter", 1), (LOG, LOG * 1024 * 4));
+        assert_within(cost("reduce", 256), (LOG, LOG * 1024));
+        assert_within(cost("broadcast", 256), (LOG, LOG * 1024));
+    }
+
+    #[test]
+    fn long_calls_send_the_fewest_bytes_possible() {
+        let bytes = 128 << 10;
+        let all_gather = bytes / HOSTS * (HOSTS - 1);
+        assert_eq!(cost("all_reduce", bytes / 4), (2 * (HOSTS - 1), 2 * all_gather));
+        assert_eq!(cost("all_gather", bytes / 4 / 1024), (HOSTS - 1, all_gather));
+        assert_eq!(cost("reduce_scatter", bytes / 4 / 1024), (HOSTS - 1, all_gather));
+        assert_within(cost("reduce", bytes / 4), (HOSTS, bytes));
+        assert_within(cost("broadcast", bytes / 4), (HOSTS - 1, bytes));
+    }
+
+    #[test]
+    fn personal_parts_cross_the_network_once() {
+        assert_within(cost("gather", 64), (1, 8 * 256));
+        assert_within(cost("scatter", 64), (1, (HOSTS - 1) * 8 * 256));
+        let (steps, bytes) = cost("all_to_all", 1);
+        assert!(steps < 1024);
+        assert_eq!(bytes, 8 * (1024 - 8) * 4);
+    }
+
+    /// In a rooted call, the hosts that have nothing to send still say so, in four bytes each.
+    fn assert_within((steps, bytes): (usize, usize), bound: (usize, usize)) {
+        assert_eq!(steps, bound.0);
+        assert!((bound.1..=bound.1 + 4 * HOSTS).contains(&bytes), "{bytes} against {}", bound.1);
+    }
+}

@@ -1,0 +1,105 @@
+//! The thread that drives the calls that nobody is waiting for, and hears from the peers.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use super::Context;
+use super::team_table::TeamTable;
+use crate::base::signals::block_signals;
+use crate::memory::shared_heap::Sweeper;
+use crate::progress::lane::{Lane, Progress};
+use crate::transport::local::listener::Incoming;
+use crate::transport::local::socket::MAX_PACKET;
+use crate::transport::ucx::Network;
+
+/// The longest sleep, which bounds how late a timeout is noticed.
+const TICK: Duration = Duration::from_millis(100);
+
+/// The sleep while some call waits for something that cannot wake this thread.
+const SHORT_TICK: Duration = Duration::from_millis(1);
+
+/// The sleep while other threads use the network, and this one does not listen to it.
+const BUSY_NETWORK_TICK: Duration = Duration::from_millis(10);
+
+/// How long the thread drives calls before it looks at its sockets again.
+const TIME_SLICE: Duration = Duration::from_micros(500);
+
+pub(super) fn run(context: &Context) {
+    block_signals();
+    let Context { reactor, listener, teams, network, is_stopped, .. } = context;
+    let (mut events, mut packet) = (Vec::with_capacity(64), vec![0; MAX_PACKET]);
+    let (mut cleaned, sweeper) = (Instant::now(), Sweeper::new());
+    let report = |incoming| match incoming {
+        Incoming::Connected => teams.mailboxes().iter().for_each(|mailbox| mailbox.update(|_| ())),
+        Incoming::Disconnected => teams.mailboxes().iter().for_each(|m| m.raise_alarm()),
+        Incoming::Message { team_id, from, message, fd } => {
+            teams.deliver(team_id, from, &message, fd)
+        }
+    };
+    while !is_stopped.load(Relaxed) {
+        let has_moved = network.get().is_some_and(|network| serve_network(network, teams));
+        let lanes = teams.lanes();
+        let progress = match drive(&lanes) {
+            Progress::Advanced => Progress::Advanced,
+            _ => lanes.iter().map(|lane| lane.arm()).max().unwrap_or(Progress::Idle),
+        };
+        drop(lanes);
+        let sleep = match progress {
+            Progress::Advanced => Duration::ZERO,
+            _ if has_moved => Duration::ZERO,
+            Progress::Polling => SHORT_TICK,
+            _ if network.get().is_some_and(|network| !network.prepare_to_sleep()) => {
+                BUSY_NETWORK_TICK
+            }
+            Progress::Blocked | Progress::Idle => TICK,
+        };
+        reactor.wait(sleep, &mut events).for_each(|key| listener.serve(key, &mut packet, &report));
+        if cleaned.elapsed() >= TICK {
+            listener.clean_up(&mut packet, &report);
+            network.get().inspect(|network| network.clean_up());
+            sweeper.sweep();
+            cleaned = Instant::now();
+        }
+    }
+}
+
+/// Drives the network and delivers what has come from other hosts. True if anything moved.
+fn serve_network(network: &Network, teams: &TeamTable) -> bool {
+    let (events, moved) = network.serve();
+    for (team_id, from, message) in events.control_messages {
+        teams.deliver(team_id, from, &message, None);
+    }
+    if events.has_loss {
+        teams.mailboxes().iter().for_each(|mailbox| mailbox.raise_alarm());
+    }
+    teams.all().iter().for_each(|team| team.relay());
+    moved
+}
+
+/// Drives the lanes for one shift, or until they have all been stuck for a moment.
+fn drive(lanes: &[Arc<Lane>]) -> Progress {
+    let mut busy: Vec<&Lane> = lanes.iter().map(|lane| &**lane).collect();
+    let start = Instant::now();
+    let mut advanced = None;
+    loop {
+        let mut progress = Progress::Idle;
+        busy.retain(|lane| {
+            let own = lane.poll_in_background();
+            progress = progress.max(own);
+            own != Progress::Idle
+        });
+        let now = Instant::now();
+        if progress == Progress::Advanced {
+            advanced = Some(now);
+        }
+        // A peer's answer to what was just written is usually microseconds away.
+        let (Some(lane), Some(since)) = (busy.first(), advanced) else { return Progress::Blocked };
+        if now - start >= TIME_SLICE {
+            return Progress::Advanced;
+        }
+        if progress != Progress::Advanced && !lane.wait_policy().in_background().idle(now - since) {
+            return Progress::Blocked;
+        }
+    }
+}

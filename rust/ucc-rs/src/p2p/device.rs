@@ -1,0 +1,321 @@
+//! Moves matched messages of which one end, or both, is in device memory.
+//!
+//! If both are, the message goes through the pair's device channel. Otherwise, or if the pair has none, it
+//! travels in the usual frames and through pinned slots. A receiver cannot take frames faster than
+//! its device empties the slots, so it pulls the message one slot at a time.
+
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use super::channels::Channels;
+use super::frame::Frame;
+use super::matching::PendingUpload;
+use super::pair::Pair;
+use super::transfer::Transfer;
+use crate::base::error::{Error, ErrorKind};
+use crate::memory::buffer::Buffer;
+use crate::memory::stream::{DeviceResult, Event, Place, Stream};
+use crate::team::health::Health;
+use crate::transport::LaneKind;
+use crate::transport::cuda::Memory;
+use crate::transport::cuda::channel::DeviceChannels;
+use crate::transport::cuda::report::DeviceRoute;
+use crate::transport::shm::team::ShmTeam;
+
+/// Each direction has this much pinned memory, of which one message holds two slots at a time.
+const SLOTS: usize = 8;
+const SLOT_BYTES: usize = 1 << 20;
+const SLOTS_PER_MESSAGE: usize = 2;
+
+/// What a transfer needs if its memory, or its peer's, is on a device.
+#[derive(Default)]
+pub(super) struct DeviceTransfer {
+    /// `None` for a send from the host.
+    stream: Option<Arc<dyn Stream>>,
+    /// Whether this end could use a device channel, and once matched, whether both could.
+    pub(super) can_use_channel: bool,
+    has_started: bool,
+    /// For a receive, the id of the offer that it has claimed.
+    pub(super) offer: u64,
+    /// How many bytes the receiver has asked for.
+    pub(super) pulled: usize,
+    /// How many bytes have been given a slot to be sent from, or have come in frames.
+    staged: usize,
+    /// The slots in use, oldest first. A sender's are ready after their marks.
+    slots: VecDeque<(Buffer, Option<Event>)>,
+}
+
+impl DeviceTransfer {
+    pub(super) fn on(stream: Arc<dyn Stream>) -> Box<Self> {
+        Box::new(Self { stream: Some(stream), ..Self::default() })
+    }
+
+    /// Whether a receive has asked for frames that have not come.
+    pub(super) fn expects_data(&self) -> bool {
+        self.staged < self.pulled
+    }
+
+    /// Puts a frame's payload into the slots. `None` if it is more than was asked for.
+    pub(super) fn absorb(&mut self, mut payload: Buffer, moved: usize) -> Option<()> {
+        while !payload.is_empty() {
+            let held = self.staged - moved;
+            let room =
+                self.slots.get(held / SLOT_BYTES)?.0.window(held % SLOT_BYTES, payload.len());
+            (!room.is_empty()).then(|| room.copy_from(payload))?;
+            self.staged += room.len();
+            payload = payload.window(room.len(), usize::MAX);
+        }
+        Some(())
+    }
+}
+
+/// One stream's pinned slots.
+struct Pool {
+    memory: Memory,
+    /// By offset, oldest first, each with the point until which the stream may still use it.
+    free: VecDeque<(usize, Option<Event>)>,
+}
+
+impl Pool {
+    fn take(&mut self, len: usize) -> DeviceResult<Option<Buffer>> {
+        let is_free = match self.free.front() {
+            Some((_, Some(event))) => event.is_complete()?,
+            front => front.is_some(),
+        };
+        let offset = is_free.then(|| self.free.pop_front()).flatten();
+        Ok(offset.map(|(offset, _)| self.memory.buffer().part(offset, len.min(SLOT_BYTES))))
+    }
+
+    fn give(&mut self, slot: Buffer, event: Option<Event>) {
+        let offset = slot.as_ptr().addr() - self.memory.buffer().as_ptr().addr();
+        self.free.push_back((offset, event));
+    }
+}
+
+pub(super) struct DeviceStaging {
+    health: Arc<Health>,
+    device_channels: DeviceChannels,
+    /// By stream.
+    pools: BTreeMap<usize, Pool>,
+}
+
+impl DeviceStaging {
+    pub(super) fn new(health: Arc<Health>, shm: Arc<ShmTeam>) -> Self {
+        let device_channels = DeviceChannels::new(health.clone(), shm, LaneKind::Messages);
+        Self { health, device_channels, pools: BTreeMap::new() }
+    }
+
+    /// Notes whether a transfer that was just posted could use a device channel.
+    pub(super) fn admit(&mut self, device: &mut DeviceTransfer) {
+        device.can_use_channel =
+            device.stream.as_deref().is_some_and(|stream| self.device_channels.serves(stream));
+    }
+
+    fn blame(&self, reason: String) -> Error {
+        let roster = &self.health.roster;
+        Error::new(ErrorKind::System, reason).at(roster.label(roster.rank))
+    }
+
+    fn pool(&mut self, stream: &dyn Stream) -> DeviceResult<&mut Pool> {
+        Ok(match self.pools.entry(stream.id()) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert(Pool {
+                memory: Memory::new(
+                    stream,
+                    Place::Pinned,
+                    SLOTS * SLOT_BYTES,
+                    &self.health.devices,
+                )?,
+                free: (0..SLOTS).map(|index| (index * SLOT_BYTES, None)).collect(),
+            }),
+        })
+    }
+
+    /// Moves the first message in each direction on, if it is the ferry's. True if either moved.
+    pub(super) fn serve(
+        &mut self,
+        peer: usize,
+        pair: &mut Pair,
+        channels: &mut Channels,
+    ) -> Result<bool, Error> {
+        let sent = self.send(peer, pair, channels);
+        let served = sent.and_then(|sent| Ok(self.receive(peer, pair)? || sent));
+        served.map_err(|reason| self.blame(reason))
+    }
+
+    /// Chooses the route, and has the stream wait for the tensor. False while a self-test runs.
+    fn start(&mut self, peer: usize, transfer: &mut Transfer) -> DeviceResult<bool> {
+        let Transfer { device: Some(device), owner, data, .. } = transfer else { return Ok(false) };
+        let Some(stream) = device.stream.as_ref().filter(|_| !device.has_started) else {
+            return Ok(true);
+        };
+        let devices = &self.health.devices;
+        if !device.can_use_channel {
+            let reason = "one end of a message was on the CPU, or on a second device of its rank";
+            devices.note_peer(peer, DeviceRoute::Staged, reason, false);
+        } else if !self.device_channels.test(peer, stream)? {
+            return Ok(false);
+        }
+        let channel = self.device_channels.to(peer).filter(|_| device.can_use_channel);
+        devices.count(
+            channel.as_ref().map_or(DeviceRoute::Staged, |channel| channel.route()),
+            data.len(),
+        );
+        (device.can_use_channel, device.has_started) = (channel.is_some(), true);
+        owner.start().map(|()| true)
+    }
+
+    fn send(
+        &mut self,
+        peer: usize,
+        pair: &mut Pair,
+        channels: &mut Channels,
+    ) -> DeviceResult<bool> {
+        let Some(send) = pair.outgoing.front_mut() else { return Ok(false) };
+        if !self.start(peer, send)? {
+            return Ok(false);
+        }
+        let (data, moved) = (send.data, send.moved);
+        let device = send.device.as_deref_mut().expect("it has started");
+        if let (true, Some(stream), Some(channel)) =
+            (device.can_use_channel, &device.stream, self.device_channels.to(peer))
+        {
+            let chunk = data.on_device().window(moved, channel.capacity());
+            let has_sent = !chunk.is_empty() && channel.try_send(stream, chunk)?;
+            if has_sent {
+                send.advance(chunk.len());
+            }
+            if channel.flush()? && send.moved == data.len() {
+                pair.outgoing
+                    .pop_front()
+                    .into_iter()
+                    .for_each(|send| send.succeed(&self.health, None));
+                return Ok(true);
+            }
+            return Ok(has_sent);
+        }
+
+        let wanted = data.window(0, device.pulled);
+        let (source, has_fetched) = match device.stream.clone() {
+            Some(stream) => self.fetch(device, &stream, wanted, moved)?,
+            None => (wanted.window(moved, usize::MAX), false),
+        };
+        let fragment = source.window(0, channels.fragment(peer));
+        if fragment.is_empty() {
+            return Ok(has_fetched);
+        }
+        let written =
+            channels.write(peer, Frame::Data, fragment).map_err(|error| error.to_string())?;
+        let Some(event) = written else { return Ok(has_fetched) };
+        if let Some(stream) = &device.stream
+            && fragment.len() == source.len()
+            && let Some((slot, _)) = device.slots.pop_front()
+        {
+            self.pool(&**stream)?.give(slot, None);
+        }
+        if send.advance(fragment.len()) {
+            pair.written.extend(pair.outgoing.pop_front().map(|send| (event, send)));
+        }
+        Ok(true)
+    }
+
+    /// Starts to fetch the next slot of what is `wanted`, and tells whether it could. It also gives
+    /// the unsent rest of the first slot, if that is ready.
+    ///
+    /// A slot is taken only for bytes that were asked for, so a sender's slots always come free.
+    fn fetch(
+        &mut self,
+        device: &mut DeviceTransfer,
+        stream: &Arc<dyn Stream>,
+        wanted: Buffer,
+        moved: usize,
+    ) -> DeviceResult<(Buffer, bool)> {
+        let (rest, before) = (wanted.on_device().window(device.staged, SLOT_BYTES), device.staged);
+        if device.slots.len() < SLOTS_PER_MESSAGE
+            && !rest.is_empty()
+            && let Some(slot) = self.pool(&**stream)?.take(rest.len())?
+        {
+            stream.copy(slot, rest)?;
+            device.slots.push_back((slot, Some(Event::on(stream)?)));
+            device.staged += slot.len();
+        }
+        let mut ready = Buffer::EMPTY;
+        if let Some((slot, event)) = device.slots.front_mut()
+            && event.as_ref().map_or(Ok(true), Event::is_complete)?
+        {
+            (*event, ready) = (None, slot.window(moved % SLOT_BYTES, usize::MAX));
+        }
+        Ok((ready, device.staged > before))
+    }
+
+    fn receive(&mut self, peer: usize, pair: &mut Pair) -> DeviceResult<bool> {
+        let Some(receive) = pair.incoming.front_mut() else { return Ok(false) };
+        if !self.start(peer, receive)? {
+            return Ok(false);
+        }
+        let (data, moved) = (receive.data.on_device(), receive.moved);
+        let device = receive.device.as_deref_mut().expect("it has started");
+        let stream = device.stream.clone().expect("a receive on the host has no leg");
+        let (mut stored, mut has_pulled) = (0, false);
+        if let Some(channel) = self.device_channels.to(peer).filter(|_| device.can_use_channel) {
+            let target = data.window(moved, channel.capacity());
+            if channel.try_receive(&stream, target)? {
+                stored = target.len();
+            }
+        } else {
+            let pool = self.pool(&*stream)?;
+            if let Some(&(slot, _)) =
+                device.slots.front().filter(|(s, _)| device.staged - moved >= s.len())
+            {
+                stream.copy(data.part(moved, slot.len()), slot)?;
+                pool.give(slot, Some(Event::on(&stream)?));
+                device.slots.pop_front();
+                stored = slot.len();
+            }
+            if device.slots.len() < SLOTS_PER_MESSAGE
+                && device.pulled < data.len()
+                && let Some(slot) = pool.take(data.len() - device.pulled)?
+            {
+                pair.replies.push_back(Frame::Pull { id: device.offer, len: slot.len() as u64 });
+                device.slots.push_back((slot, None));
+                device.pulled += slot.len();
+                has_pulled = true;
+            }
+        }
+        if stored > 0 && receive.advance(stored) {
+            pair.incoming.pop_front().into_iter().for_each(|r| r.succeed(&self.health, Some(peer)));
+        }
+        Ok(stored > 0 || has_pulled)
+    }
+
+    /// Stores the first of the small messages that came whole from a CPU. True if it could.
+    pub(super) fn upload_next(
+        &mut self,
+        uploads: &mut VecDeque<PendingUpload>,
+    ) -> Result<bool, Error> {
+        let Some(upload) = uploads.front_mut() else { return Ok(false) };
+        if !self.store(upload).map_err(|reason| self.blame(reason))? {
+            return Ok(false);
+        }
+        let succeed =
+            |upload: PendingUpload| upload.receive.succeed(&self.health, Some(upload.sender));
+        uploads.pop_front().into_iter().for_each(succeed);
+        Ok(true)
+    }
+
+    fn store(
+        &mut self,
+        PendingUpload { receive, sender, message }: &mut PendingUpload,
+    ) -> DeviceResult<bool> {
+        self.start(*sender, receive)?;
+        let stream = receive.device.as_ref().and_then(|device| device.stream.as_ref());
+        let stream = stream.expect("only a receive on a device lands");
+        let pool = self.pool(&**stream)?;
+        let Some(slot) = pool.take(receive.data.len())? else { return Ok(false) };
+        slot.copy_from(message.buffer());
+        stream.copy(receive.data.on_device(), slot)?;
+        pool.give(slot, Some(Event::on(stream)?));
+        Ok(true)
+    }
+}

@@ -1,0 +1,69 @@
+//! The frames of the point-to-point protocol.
+
+use crate::transport::FRAME_HEADER;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Frame {
+    /// A whole message, which is the frame's payload. It uses up credit.
+    Eager { tag: u32 },
+    /// A message of `len` bytes waits at the sender.
+    Offer { tag: u32, id: u64, len: u64 },
+    /// The same, from a device that the sender's device channels serve.
+    DeviceOffer { tag: u32, id: u64, len: u64 },
+    /// A receive on a device has matched the offer. The data goes by device channel, or as it is pulled.
+    Claim { id: u64, can_use_channel: bool },
+    /// There is room for `len` more bytes of a claimed message.
+    Pull { id: u64, len: u64 },
+    /// A receive has matched the offer: send the data.
+    Accept { id: u64 },
+    /// A receive of another size has matched the offer. The receiver reports that.
+    Discard { id: u64 },
+    /// The receiver is closing, and will never match the offer.
+    Decline { id: u64 },
+    /// The next bytes of the oldest accepted message.
+    Data,
+    /// Eager messages worth so much credit have been received.
+    Credit { bytes: u64 },
+}
+
+impl Frame {
+    pub(super) fn to_bytes(self) -> [u8; FRAME_HEADER] {
+        let (kind, tag, id, len): (u32, u32, u64, u64) = match self {
+            Self::Eager { tag } => (1, tag, 0, 0),
+            Self::Offer { tag, id, len } => (2, tag, id, len),
+            Self::Accept { id } => (3, 0, id, 0),
+            Self::Discard { id } => (4, 0, id, 0),
+            Self::Decline { id } => (5, 0, id, 0),
+            Self::Data => (6, 0, 0, 0),
+            Self::Credit { bytes } => (7, 0, 0, bytes),
+            Self::DeviceOffer { tag, id, len } => (8, tag, id, len),
+            Self::Claim { id, can_use_channel } => (9, can_use_channel.into(), id, 0),
+            Self::Pull { id, len } => (10, 0, id, len),
+        };
+        let mut bytes = [0; FRAME_HEADER];
+        bytes[..4].copy_from_slice(&kind.to_le_bytes());
+        bytes[4..8].copy_from_slice(&tag.to_le_bytes());
+        bytes[8..16].copy_from_slice(&id.to_le_bytes());
+        bytes[16..].copy_from_slice(&len.to_le_bytes());
+        bytes
+    }
+
+    pub(super) fn from_bytes(bytes: [u8; FRAME_HEADER]) -> Option<Self> {
+        let short = |at: usize| u32::from_le_bytes(std::array::from_fn(|i| bytes[at + i]));
+        let long = |at: usize| u64::from_le_bytes(std::array::from_fn(|i| bytes[at + i]));
+        let (tag, id, len) = (short(4), long(8), long(16));
+        Some(match short(0) {
+            1 => Self::Eager { tag },
+            2 => Self::Offer { tag, id, len },
+            3 => Self::Accept { id },
+            4 => Self::Discard { id },
+            5 => Self::Decline { id },
+            6 => Self::Data,
+            7 => Self::Credit { bytes: len },
+            8 => Self::DeviceOffer { tag, id, len },
+            9 => Self::Claim { id, can_use_channel: tag != 0 },
+            10 => Self::Pull { id, len },
+            _ => return None,
+        })
+    }
+}

@@ -1,0 +1,200 @@
+//! Pairs arriving messages with posted receives.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use super::frame::Frame;
+use super::pair::Pair;
+use super::transfer::Transfer;
+use super::unmatched::{Arrivals, Receives};
+use crate::base::error::{Error, ErrorKind};
+use crate::memory::buffer::{Buffer, Scratch};
+use crate::team::health::Health;
+
+enum Content<B> {
+    Whole(B),
+    Offered { id: u64, len: usize, can_use_channel: bool },
+}
+
+/// A receive on a device whose message has come whole, and waits for a pinned slot.
+pub(super) struct PendingUpload {
+    pub(super) receive: Transfer,
+    pub(super) sender: usize,
+    pub(super) message: Scratch,
+}
+
+#[derive(Default)]
+pub(super) struct Matching {
+    /// Only the peers that messages were exchanged with.
+    pub(super) pairs: BTreeMap<usize, Pair>,
+    pub(super) receives: Receives,
+    arrivals: Arrivals<Content<Scratch>>,
+    pub(super) uploads: VecDeque<PendingUpload>,
+    is_closing: bool,
+}
+
+impl Matching {
+    pub(super) fn pair(&mut self, peer: usize) -> &mut Pair {
+        self.pairs.entry(peer).or_default()
+    }
+
+    pub(super) fn has_arrivals(&self) -> bool {
+        !self.arrivals.is_empty()
+    }
+
+    pub(super) fn post_receive(&mut self, receive: Transfer, health: &Arc<Health>) {
+        let Some((sender, content)) = self.arrivals.take(receive.peer(), receive.tag()) else {
+            return self.receives.push(receive);
+        };
+        let content = match content {
+            Content::Whole(ref copy) => Content::Whole(copy.buffer()),
+            Content::Offered { id, len, can_use_channel } => {
+                Content::Offered { id, len, can_use_channel }
+            }
+        };
+        self.deliver(receive, sender, content, health);
+    }
+
+    /// Acts on a frame from `sender`. `None` means that the frame makes no sense.
+    pub(super) fn handle(
+        &mut self,
+        sender: usize,
+        frame: Frame,
+        payload: Buffer,
+        health: &Arc<Health>,
+    ) -> Option<()> {
+        let pair = self.pair(sender);
+        match frame {
+            Frame::Eager { tag } => self.arrive(sender, tag, Content::Whole(payload), health),
+            Frame::Offer { tag, id, len } | Frame::DeviceOffer { tag, id, len } => {
+                let (len, can_use_channel) =
+                    (len as usize, matches!(frame, Frame::DeviceOffer { .. }));
+                self.arrive(sender, tag, Content::Offered { id, len, can_use_channel }, health);
+            }
+            Frame::Accept { id } => {
+                let mut send = pair.offered.remove(&id)?;
+                if let Some(device) = &mut send.device {
+                    (device.can_use_channel, device.pulled) = (false, usize::MAX);
+                }
+                pair.outgoing.push_back(send);
+            }
+            Frame::Claim { id, can_use_channel } => {
+                let mut send = pair.offered.remove(&id)?;
+                send.device.get_or_insert_default().can_use_channel &= can_use_channel;
+                pair.outgoing.push_back(send);
+            }
+            Frame::Pull { id, len } => {
+                let send = pair.outgoing.iter_mut().find(|send| send.sequence() == id)?;
+                let device = send.device.as_mut()?;
+                device.pulled = device.pulled.checked_add(len as usize)?;
+            }
+            Frame::Discard { id } => pair.offered.remove(&id)?.succeed(health, None),
+            Frame::Decline { id } => pair.decline(id)?,
+            Frame::Data => {
+                // A sender is done with a piped message before its receiver is.
+                let takes_frames =
+                    |r: &Transfer| r.device.as_ref().is_none_or(|l| l.expects_data());
+                let at = pair.incoming.iter().position(takes_frames)?;
+                let receive = &mut pair.incoming[at];
+                if let Some(device) = &mut receive.device {
+                    return device.absorb(payload, receive.moved);
+                }
+                let target = receive.data.window(receive.moved, payload.len());
+                (target.len() == payload.len()).then(|| target.copy_from(payload))?;
+                if receive.advance(payload.len()) {
+                    pair.incoming.remove(at)?.succeed(health, Some(sender));
+                }
+            }
+            Frame::Credit { bytes } => {
+                pair.credit_spent = pair.credit_spent.checked_sub(bytes as usize)?;
+            }
+        }
+        Some(())
+    }
+
+    fn arrive(&mut self, sender: usize, tag: u32, content: Content<Buffer>, health: &Arc<Health>) {
+        if let Some(receive) = self.receives.take(sender, tag) {
+            return self.deliver(receive, sender, content, health);
+        }
+        let content = match content {
+            Content::Whole(payload) => Content::Whole(Scratch::new(payload.to_vec())),
+            Content::Offered { id, len, can_use_channel } => {
+                Content::Offered { id, len, can_use_channel }
+            }
+        };
+        self.arrivals.push(sender, tag, content);
+        if self.is_closing {
+            self.stop_receiving(health);
+        }
+    }
+
+    fn deliver(
+        &mut self,
+        mut receive: Transfer,
+        sender: usize,
+        content: Content<Buffer>,
+        health: &Arc<Health>,
+    ) {
+        let (pair, wanted) = (self.pair(sender), receive.data.len());
+        let len = match content {
+            Content::Whole(payload) => {
+                pair.repay(payload.len());
+                if payload.len() == wanted {
+                    if let Some(device) = &mut receive.device {
+                        device.can_use_channel = false;
+                        let message = Scratch::new(payload.to_vec());
+                        return self.uploads.push_back(PendingUpload { receive, sender, message });
+                    }
+                    receive.data.copy_from(payload);
+                    return receive.succeed(health, Some(sender));
+                }
+                payload.len()
+            }
+            Content::Offered { id, len, can_use_channel } if len == wanted => {
+                pair.replies.push_back(receive.device.as_mut().map_or(
+                    Frame::Accept { id },
+                    |device| {
+                        (device.offer, device.can_use_channel) =
+                            (id, device.can_use_channel && can_use_channel);
+                        Frame::Claim { id, can_use_channel: device.can_use_channel }
+                    },
+                ));
+                return pair.incoming.push_back(receive);
+            }
+            Content::Offered { id, len, .. } => {
+                pair.replies.push_back(Frame::Discard { id });
+                len
+            }
+        };
+        let message = format!(
+            "{} sent {len} bytes, but the receiving tensor has {wanted}. The message was dropped. \
+             Receive into a tensor of the sender's size and dtype.",
+            health.roster.label(sender)
+        );
+        receive.fail(health, &Error::new(ErrorKind::Mismatch, message));
+    }
+
+    /// Cancels unmatched receives and turns offers down, so that closing ranks never wait for
+    /// each other.
+    pub(super) fn stop_receiving(&mut self, health: &Arc<Health>) {
+        self.is_closing = true;
+        let cause = Error::new(ErrorKind::Closed, "the group was destroyed before a message came.");
+        self.receives.drain().for_each(|receive| receive.fail(health, &cause));
+        for (sender, content) in self.arrivals.drain() {
+            if let Content::Offered { id, .. } = content {
+                self.pair(sender).replies.push_back(Frame::Decline { id });
+            }
+        }
+    }
+
+    pub(super) fn transfers(&self) -> impl Iterator<Item = &Transfer> {
+        let uploads = self.uploads.iter().map(|upload| &upload.receive);
+        self.receives.iter().chain(self.pairs.values().flat_map(Pair::transfers)).chain(uploads)
+    }
+
+    pub(super) fn into_transfers(mut self) -> impl Iterator<Item = Transfer> {
+        let uploads = self.uploads.into_iter().map(|upload| upload.receive);
+        let matched = self.pairs.into_values().flat_map(Pair::into_transfers).chain(uploads);
+        self.receives.drain().chain(matched)
+    }
+}

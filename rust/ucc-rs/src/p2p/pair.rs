@@ -1,0 +1,184 @@
+//! The state of the messages between this rank and one peer, and the frames that it writes.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::channels::{Channels, FrameNumber};
+use super::frame::Frame;
+use super::transfer::Transfer;
+use crate::base::error::{Error, ErrorKind};
+use crate::memory::buffer::Buffer;
+use crate::team::health::Health;
+
+/// The largest message that is sent before its receive is posted.
+pub(super) const EAGER_LIMIT: usize = 64 << 10;
+
+/// How many bytes of eager messages may wait for their receives, per peer.
+const CREDIT: usize = 256 << 10;
+
+/// Credit is given back in batches of this much, so a sender is allowed that much more.
+const CREDIT_BATCH: usize = 64 << 10;
+
+/// A peer that turns a message down may be leaving because of another rank's fault. Word of that
+/// takes another way than frames do, and gets this long to arrive.
+const EXCUSE_TIME: Duration = Duration::from_millis(200);
+
+/// The credit that an eager message takes. Empty messages cost the receiver memory too.
+fn cost(len: usize) -> usize {
+    len + 64
+}
+
+#[derive(Default)]
+pub(super) struct Pair {
+    /// Sends that the peer has not heard of yet, in the order of posting.
+    pub(super) unannounced: VecDeque<Transfer>,
+    /// Sends that wait for their receives, by id.
+    pub(super) offered: BTreeMap<u64, Transfer>,
+    /// Accepted sends. They go one after another, in the order of acceptance.
+    pub(super) outgoing: VecDeque<Transfer>,
+    /// Sends that are all written, each with its last frame, which may still need this process.
+    pub(super) written: VecDeque<(FrameNumber, Transfer)>,
+    /// Sends that the peer has turned down, and when.
+    declined: VecDeque<(Instant, Transfer)>,
+    /// Receives that have accepted a message, in the order in which their data comes.
+    pub(super) incoming: VecDeque<Transfer>,
+    /// Answers that are still to be written.
+    pub(super) replies: VecDeque<Frame>,
+    delivered: FrameNumber,
+    pub(super) credit_spent: usize,
+    credit_owed: usize,
+}
+
+impl Pair {
+    pub(super) fn transfers(&self) -> impl Iterator<Item = &Transfer> {
+        let sends = self.unannounced.iter().chain(self.offered.values()).chain(&self.outgoing);
+        let written = self.written.iter().map(|(_, send)| send);
+        let declined = self.declined.iter().map(|(_, send)| send);
+        sends.chain(written).chain(&self.incoming).chain(declined)
+    }
+
+    pub(super) fn into_transfers(self) -> impl Iterator<Item = Transfer> {
+        let sends = self.unannounced.into_iter().chain(self.offered.into_values());
+        let written = self.written.into_iter().map(|(_, send)| send);
+        let declined = self.declined.into_iter().map(|(_, send)| send);
+        sends.chain(self.outgoing).chain(written).chain(declined).chain(self.incoming)
+    }
+
+    /// Whether a call depends on the peer.
+    pub(super) fn has_transfers(&self) -> bool {
+        let queues = [&self.unannounced, &self.outgoing, &self.incoming];
+        !(queues.iter().all(|queue| queue.is_empty())
+            && self.offered.is_empty()
+            && self.written.is_empty())
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        !self.has_transfers() && self.declined.is_empty() && self.replies.is_empty()
+    }
+
+    /// Whether a message of `len` bytes may go before its receive is posted.
+    pub(super) fn has_credit_for(&self, len: usize) -> bool {
+        len <= EAGER_LIMIT && self.credit_spent + cost(len) <= CREDIT + CREDIT_BATCH
+    }
+
+    pub(super) fn spend_credit(&mut self, len: usize) {
+        self.credit_spent += cost(len);
+    }
+
+    /// Whether the first message in either direction is the ferry's.
+    pub(super) fn is_next_on_device(&self) -> bool {
+        self.outgoing.front().into_iter().chain(self.incoming.front()).any(|t| t.device.is_some())
+    }
+
+    /// `None` if no such send was offered.
+    pub(super) fn decline(&mut self, id: u64) -> Option<()> {
+        self.declined.push_back((Instant::now(), self.offered.remove(&id)?));
+        Some(())
+    }
+
+    pub(super) fn fail_declined(&mut self, peer: usize, health: &Health) {
+        while self.declined.front().is_some_and(|(since, _)| since.elapsed() >= EXCUSE_TIME) {
+            let cause = health.explain_declining(peer);
+            self.declined.pop_front().into_iter().for_each(|(_, send)| send.fail(health, &cause));
+        }
+    }
+
+    /// Notes that an eager message of `len` bytes takes no more memory here.
+    pub(super) fn repay(&mut self, len: usize) {
+        self.credit_owed += cost(len);
+        if self.credit_owed >= CREDIT_BATCH {
+            let bytes = std::mem::take(&mut self.credit_owed) as u64;
+            self.replies.push_back(Frame::Credit { bytes });
+        }
+    }
+
+    /// Writes what the channel to `peer` has room for, and at most one fragment. True if it wrote any.
+    pub(super) fn write(
+        &mut self,
+        peer: usize,
+        channels: &mut Channels,
+        health: &Health,
+    ) -> Result<bool, Error> {
+        let (fragment, mut wrote, mut is_out_of_credit) = (channels.fragment(peer), false, false);
+        let mine = |error: Error| error.at(health.roster.label(health.roster.rank));
+        let mut write = |frame: Frame, payload| {
+            let number = channels.write(peer, frame, payload);
+            wrote |= matches!(number, Ok(Some(_)));
+            number.map_err(mine)
+        };
+        while let Some(&reply) = self.replies.front()
+            && write(reply, Buffer::EMPTY)?.is_some()
+        {
+            self.replies.pop_front();
+        }
+        while let Some(send) = self.unannounced.front_mut() {
+            send.poll_staging().map_err(|reason| mine(Error::new(ErrorKind::System, reason)))?;
+            let Some(send) = self.unannounced.front().filter(|send| !send.is_staging()) else {
+                break;
+            };
+            let (tag, id, len) = (send.tag(), send.sequence(), send.data.len());
+            let is_eager = self.has_credit_for(len) && send.device.is_none();
+            let number = match is_eager {
+                true => write(Frame::Eager { tag }, send.data)?,
+                false if send.device.as_ref().is_some_and(|device| device.can_use_channel) => {
+                    write(Frame::DeviceOffer { tag, id, len: len as u64 }, Buffer::EMPTY)?
+                }
+                false => write(Frame::Offer { tag, id, len: len as u64 }, Buffer::EMPTY)?,
+            };
+            let Some((number, send)) =
+                number.and_then(|number| Some((number, self.unannounced.pop_front()?)))
+            else {
+                break;
+            };
+            if is_eager {
+                self.spend_credit(len);
+                self.written.push_back((number, send));
+            } else {
+                is_out_of_credit |= len <= EAGER_LIMIT;
+                self.offered.insert(id, send);
+            }
+        }
+        if let Some(send) = self.outgoing.front_mut().filter(|send| send.device.is_none()) {
+            let fragment = send.data.window(send.moved, fragment);
+            if let Some(number) = write(Frame::Data, fragment)?
+                && send.advance(fragment.len())
+            {
+                self.written.extend(self.outgoing.pop_front().map(|send| (number, send)));
+            }
+        }
+        if is_out_of_credit {
+            // A small receive expects an eager message, and may not have set its doorbell.
+            channels.notify(peer);
+        }
+        Ok(wrote)
+    }
+
+    /// Ends the sends whose frames are all delivered. True if the channel has moved on.
+    pub(super) fn settle(&mut self, delivered: FrameNumber, health: &Arc<Health>) -> bool {
+        while self.written.front().is_some_and(|&(number, _)| number <= delivered) {
+            self.written.pop_front().into_iter().for_each(|(_, send)| send.succeed(health, None));
+        }
+        std::mem::replace(&mut self.delivered, delivered) != delivered
+    }
+}

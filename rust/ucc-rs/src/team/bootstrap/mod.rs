@@ -1,0 +1,339 @@
+//! Forms a team. The ranks meet twice in the store: to learn who is there, and who shares a host.
+//! A team of several hosts meets a third time, once each host has shared its memory.
+
+pub(crate) mod cores;
+pub(crate) mod engine_choice;
+mod oversubscription;
+pub(crate) mod rendezvous;
+mod segments;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use self::cores::Cores;
+use self::engine_choice::EngineConfig;
+use self::oversubscription::CpuBudget;
+use self::rendezvous::{Rendezvous, Store};
+use crate::base::counter::TrafficCounter;
+use crate::base::error::{Error, ErrorKind};
+use crate::base::host_map::HostMap;
+use crate::base::id::TeamId;
+use crate::base::settings::{Engine, Settings};
+use crate::coll::hier::{Cluster, Hierarchy};
+use crate::coll::libucc::adapter::Libucc;
+use crate::context::mailbox::Mailbox;
+use crate::context::message::Notice;
+use crate::context::{Context, ContextGuard};
+use crate::order::membership::Membership;
+use crate::progress::wait_policy::WaitPolicy;
+use crate::team::contacts::Contacts;
+use crate::team::dispatch::Route;
+use crate::team::health::Health;
+use crate::team::roster::{Identity, Roster};
+use crate::team::{TeamSpec, blame};
+use crate::transport::local::connection::Connection;
+use crate::transport::local::listener::Address;
+use crate::transport::shm::slots::Slots;
+use crate::transport::shm::team::{Layout, ShmTeam};
+use crate::transport::ucx::config::settings_to_share;
+use crate::transport::ucx::team::{Target, UcxTeam};
+
+/// What a rank first tells the others.
+#[derive(Serialize, Deserialize)]
+struct PeerInfo {
+    address: Address,
+    team_id: TeamId,
+    cores: Cores,
+    room: CpuBudget,
+    config: EngineConfig,
+    /// What the user has set of the UCX settings that must be the same everywhere.
+    ucx_settings: String,
+}
+
+/// What a rank tells the others once it has tried their sockets.
+#[derive(Serialize, Deserialize)]
+struct Connectivity {
+    /// The first rank that it can share memory with, which may be itself.
+    leader: usize,
+    /// Its UCX address, if it sees a need for one.
+    address: Option<Vec<u8>>,
+    without_libucc: Option<String>,
+}
+
+/// A team's place in its context, given up when this is dropped.
+pub(super) struct Registration {
+    pub(super) guard: Arc<ContextGuard>,
+    pub(super) team_id: TeamId,
+    mailbox: Arc<Mailbox>,
+}
+
+impl Registration {
+    fn take(guard: Arc<ContextGuard>, size: usize) -> Self {
+        let mailbox = Arc::new(Mailbox::new(size));
+        Self { team_id: guard.context.teams.register(mailbox.clone()), guard, mailbox }
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        self.guard.context.remove_team(self.team_id);
+    }
+}
+
+/// Whose algorithms a team runs, as `describe` reports it.
+pub(super) struct EngineChoice {
+    pub(super) is_deterministic: bool,
+    /// `None` if libucc is in use.
+    pub(super) reason_for_native: Option<String>,
+    pub(super) libucc_traffic: Arc<TrafficCounter>,
+}
+
+pub(super) struct Formed {
+    pub(super) registration: Registration,
+    pub(super) health: Health,
+    pub(super) host: Arc<ShmTeam>,
+    pub(super) route: Route,
+    pub(super) chosen: EngineChoice,
+    pub(super) wait_policy: WaitPolicy,
+    pub(super) membership: Membership,
+}
+
+pub(super) fn run(
+    spec: &TeamSpec,
+    store: &dyn Store,
+    context: Result<Arc<ContextGuard>, Error>,
+) -> Result<Formed, Error> {
+    spec.check()?;
+    let registration = context.map(|context| Registration::take(context, spec.size));
+    let mut rendezvous = Rendezvous::open(store, spec)?;
+    // A rank that cannot take part says why in place of its card, so that nobody waits for it.
+    let info = registration
+        .as_ref()
+        .map_err(Error::clone)
+        .and_then(|registration| info(spec, registration));
+    let (members, infos): (Vec<_>, Vec<_>) =
+        rendezvous.all_gather(&(identity(spec), info))?.into_iter().unzip();
+    let roster = Roster { rank: spec.rank, name: spec.name.clone().into(), members };
+    let (infos, registration) = (all_or_first_error(&roster, infos)?, registration?);
+    require_a_process_each(&roster, &infos)?;
+    let config =
+        EngineConfig::common(&roster, &Vec::from_iter(infos.iter().map(|info| info.config)))?;
+    oversubscription::warn_once(&roster, infos.iter().map(|info| (&info.cores, info.room)));
+
+    let connectivities = rendezvous.all_gather(&reach(&registration, &roster, &infos, config));
+    let connectivities = connectivities.map_err(|cause| rendezvous.give_up(cause))?;
+    let connectivities = all_or_first_error(&roster, connectivities)?;
+    let hosts = Arc::new(HostMap::new(connectivities.iter().map(|reach| reach.leader)));
+    let reasons =
+        Vec::from_iter(connectivities.iter().map(|reach| reach.without_libucc.as_deref()));
+    let chosen = EngineChoice {
+        is_deterministic: config.is_deterministic,
+        reason_for_native: match spec.size {
+            1 => Some("a group of one rank has nothing for libucc to do".to_owned()),
+            _ => config.reason_for_native(&roster, &reasons)?,
+        },
+        libucc_traffic: Arc::default(),
+    };
+    let needs_ucx = hosts.count() > 1 || chosen.reason_for_native.is_none();
+    let give_up = |cause| rendezvous.give_up(cause);
+    let contacts = Contacts {
+        rank: spec.rank,
+        team_ids: infos.iter().map(|info| info.team_id).collect(),
+        peers: connect(&registration, &roster, &hosts, &infos, &rendezvous).map_err(give_up)?,
+        ucx: needs_ucx
+            .then(|| ucx(&registration, &roster, &hosts, &infos, connectivities))
+            .transpose()
+            .map_err(give_up)?,
+        hosts: hosts.clone(),
+    };
+    let context = &registration.guard.context;
+    let mut health =
+        Health::new(roster, contacts, registration.mailbox.clone(), Arc::downgrade(context));
+    health.devices.setting = Settings::from_env()?.device_route;
+    *health.devices.timeout.get_mut() = spec.timeout;
+
+    let machine = &infos[spec.rank].cores;
+    let cores =
+        Vec::from_iter(infos.iter().map(|info| &info.cores).filter(|c| c.shares_cpus(machine)));
+    // The layout is the whole host's, so it depends on the team alone. Patience is this rank's own.
+    let is_oversubscribed = Cores::wait_policy(&cores, cores.len()) != WaitPolicy::SPIN;
+    let wait_policy = Cores::wait_policy(&cores, context.listener.processes().max(cores.len()));
+    let layout = Layout::new(hosts.local_ranks(spec.rank).len(), is_oversubscribed);
+    let routed = segments::share(&health, layout, &rendezvous)
+        .map(Arc::new)
+        .and_then(|host| Ok((route(context, &health.contacts, &host, &chosen)?, host)))
+        .and_then(|routed| {
+            // Other hosts have no connection yet through which to hear of a failure on this one.
+            if hosts.count() > 1 {
+                rendezvous.all_gather(&())?;
+            }
+            Ok(routed)
+        });
+    let members = infos.iter().map(|info| (info.address.id, info.team_id));
+    let membership = Membership::new(spec.rank, members.collect());
+    match routed {
+        Ok((route, host)) => {
+            Ok(Formed { registration, health, host, route, chosen, wait_policy, membership })
+        }
+        Err(cause) => Err(health.fail(rendezvous.give_up(cause)).clone()),
+    }
+}
+
+fn identity(spec: &TeamSpec) -> Identity {
+    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    Identity { global_rank: spec.global(spec.rank), host, pid: std::process::id() }
+}
+
+fn info(spec: &TeamSpec, registration: &Registration) -> Result<PeerInfo, Error> {
+    let settings = Settings::from_env()?;
+    let config = EngineConfig {
+        engine: spec.engine.unwrap_or(settings.engine),
+        is_deterministic: spec.deterministic.unwrap_or(settings.deterministic),
+    };
+    Ok(PeerInfo {
+        address: registration.guard.context.listener.address,
+        team_id: registration.team_id,
+        cores: Cores::mine(),
+        room: CpuBudget::mine(),
+        config,
+        ucx_settings: settings_to_share(),
+    })
+}
+
+fn all_or_first_error<T>(roster: &Roster, results: Vec<Result<T, Error>>) -> Result<Vec<T>, Error> {
+    let named =
+        |(rank, result): (usize, Result<T, Error>)| result.map_err(|e| e.at(roster.label(rank)));
+    results.into_iter().enumerate().map(named).collect()
+}
+
+fn require_a_process_each(roster: &Roster, infos: &[PeerInfo]) -> Result<(), Error> {
+    let mut seen = HashMap::new();
+    for (rank, info) in infos.iter().enumerate() {
+        if let Some(twin) = seen.insert(info.address.id, rank) {
+            let both = roster.label_all(&[twin, rank]);
+            let message = format!("{both} are one process. Give each rank a process of its own.");
+            return Err(Error::new(ErrorKind::Invalid, message));
+        }
+    }
+    Ok(())
+}
+
+/// Tries every other rank's socket, and starts UCX only if the team cannot do without.
+fn reach(
+    registration: &Registration,
+    roster: &Roster,
+    infos: &[PeerInfo],
+    config: EngineConfig,
+) -> Result<Connectivity, Error> {
+    let (context, rank) = (&registration.guard.context, roster.rank);
+    let is_near = |(other, info): (usize, &PeerInfo)| {
+        Ok(other == rank || context.listener.reach(info.address)?)
+    };
+    let near = infos.iter().enumerate().map(is_near).collect::<Result<Vec<bool>, Error>>()?;
+    let leader = near.iter().position(|&is_near| is_near).unwrap_or(rank);
+    let asks_for_libucc =
+        config.engine == Engine::Ucc && !config.is_deterministic && infos.len() > 1;
+    if !near.contains(&false) && !asks_for_libucc {
+        // A team of one rank has nothing for any engine to do.
+        return Ok(Connectivity { leader, address: None, without_libucc: Some(String::new()) });
+    }
+    let network = context.open_network(registration.team_id)?;
+    let ruled_out = config.rules_out_libucc(network.is_tcp_only).map(str::to_owned);
+    let without_libucc = ruled_out
+        .or_else(|| pid_clash(roster, infos))
+        .or_else(|| context.libucc().err().map(|error| error.to_string()));
+    Ok(Connectivity { leader, address: Some(network.address.clone()), without_libucc })
+}
+
+/// libucc knows a process by its kernel and its pid, which two containers may have in common.
+fn pid_clash(roster: &Roster, infos: &[PeerInfo]) -> Option<String> {
+    let me = roster.rank;
+    let twin = (0..me).find(|&other| {
+        roster.members[other].pid == roster.members[me].pid
+            && infos[other].cores.shares_cpus(&infos[me].cores)
+    })?;
+    let twin = roster.label(twin);
+    Some(format!("libucc would mistake it for {twin}. Give a machine's ranks one PID namespace."))
+}
+
+/// The sockets to this rank's neighbours, once each has called or been called.
+fn connect(
+    registration: &Registration,
+    roster: &Roster,
+    hosts: &HostMap,
+    infos: &[PeerInfo],
+    rendezvous: &Rendezvous<'_>,
+) -> Result<Vec<Option<Arc<Connection>>>, Error> {
+    let context = &registration.guard.context;
+    let mine = |error: Error| error.at(roster.label(roster.rank));
+    let mut peers = vec![None; roster.size()];
+    for &rank in hosts.local_ranks(roster.rank).iter().filter(|&&rank| rank != roster.rank) {
+        loop {
+            let mut mail = registration.mailbox.open();
+            peers[rank] = context.listener.peer(infos[rank].address.id).map_err(mine)?;
+            if peers[rank].is_some() {
+                break;
+            }
+            registration.mailbox.wait(&mut mail, rendezvous.nap());
+            let cause = mail.departures.values().find_map(|departure| departure.cause.clone());
+            drop(mail);
+            if !context.listener.reach(infos[rank].address).map_err(mine)? {
+                return Err(cause.unwrap_or_else(|| blame::died(roster, rank)));
+            }
+            if rendezvous.is_overdue()? {
+                return Err(rendezvous.timed_out(&format!("{} never called", roster.label(rank))));
+            }
+        }
+    }
+    Ok(peers)
+}
+
+fn ucx(
+    registration: &Registration,
+    roster: &Roster,
+    hosts: &HostMap,
+    infos: &[PeerInfo],
+    connectivities: Vec<Connectivity>,
+) -> Result<Arc<UcxTeam>, Error> {
+    if let Some(odd) = infos.iter().position(|info| info.ucx_settings != infos[0].ucx_settings) {
+        let side = |rank: usize| format!("{} has {}", roster.label(rank), infos[rank].ucx_settings);
+        let message = format!("{}, but {}. Set them alike on every host.", side(0), side(odd));
+        return Err(Error::new(ErrorKind::Mismatch, message));
+    }
+    // A rank that reached everyone has no address. If another then missed someone, that one died.
+    let target = |(info, reach): (&PeerInfo, Connectivity)| {
+        let missed = || blame::died(roster, hosts.leaders[0]);
+        Ok(Target::new(info.address.id, info.team_id, reach.address.ok_or_else(missed)?))
+    };
+    let targets = infos.iter().zip(connectivities).map(target).collect::<Result<_, Error>>()?;
+    let network = registration.guard.context.open_network(registration.team_id);
+    let network = network.map_err(|error| error.at(roster.label(roster.rank)))?;
+    Ok(Arc::new(UcxTeam::new(network, roster.rank, targets, Notice::Watching.encode())))
+}
+
+fn route(
+    context: &Context,
+    contacts: &Contacts,
+    host: &Arc<ShmTeam>,
+    chosen: &EngineChoice,
+) -> Result<Route, Error> {
+    let slots = Slots::new(host.clone());
+    let Some(ucx) = contacts.ucx.clone() else { return Ok(Route::OneHost(slots)) };
+    // On one host, libucc gets the whole collective by treating each rank as a host.
+    let hosts = match contacts.hosts.count() {
+        1 => Arc::new(HostMap::new(0..contacts.team_ids.len())),
+        _ => contacts.hosts.clone(),
+    };
+    let library = chosen.reason_for_native.is_none().then(|| context.libucc()).transpose()?;
+    Ok(Route::Cluster(Box::new(Cluster {
+        slots: (!hosts.is_one_rank_each()).then_some(slots),
+        is_deterministic: chosen.is_deterministic,
+        libucc: library.map(|library| {
+            [(); 2].map(|()| Libucc::new(library.clone(), chosen.libucc_traffic.clone()))
+        }),
+        stage: None,
+        hierarchy: Hierarchy { transport: ucx, hosts, rank: contacts.rank },
+    })))
+}

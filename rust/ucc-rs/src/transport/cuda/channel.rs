@@ -1,0 +1,145 @@
+//! One lane's device channels to its peers. Each is tested when a call first needs it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+
+use super::direct;
+use super::ipc::signal_pad::SignalPad;
+use super::ipc::{self, handshake};
+use super::report::DeviceRoute;
+use crate::base::settings::DeviceRouteSetting;
+use crate::memory::buffer::Buffer;
+use crate::memory::stream::{DeviceResult, Stream};
+use crate::progress::task::Task;
+use crate::team::health::Health;
+use crate::transport::LaneKind;
+use crate::transport::shm::team::ShmTeam;
+
+/// Carries chunks of device memory to one peer and from it, in order, through two slots each way.
+///
+/// Both ends know each chunk's size, which is not zero. No method waits.
+pub(crate) trait DeviceChannel: Send {
+    fn route(&self) -> DeviceRoute;
+
+    /// The most bytes in a chunk, which is a multiple of every element's size.
+    fn capacity(&self) -> usize;
+
+    /// Queues the sending of a chunk, unless no slot is free.
+    fn try_send(&mut self, stream: &Arc<dyn Stream>, chunk: Buffer) -> DeviceResult<bool>;
+
+    /// Moves sent chunks on. True if none needs this rank's CPU any more.
+    fn flush(&mut self) -> DeviceResult<bool>;
+
+    /// Whether the next chunk can be taken.
+    fn has_arrived(&mut self, stream: &Arc<dyn Stream>, len: usize) -> DeviceResult<bool>;
+
+    /// The chunk that has arrived, for work that is queued on `stream` from now until `release`.
+    fn take(&mut self, stream: &Arc<dyn Stream>, len: usize) -> DeviceResult<Buffer>;
+
+    fn release(&mut self, stream: &Arc<dyn Stream>) -> DeviceResult;
+
+    /// Queues the copy of the next chunk into `target`, unless it has not arrived.
+    fn try_receive(&mut self, stream: &Arc<dyn Stream>, target: Buffer) -> DeviceResult<bool> {
+        if !self.has_arrived(stream, target.len())? {
+            return Ok(false);
+        }
+        let chunk = self.take(stream, target.len())?;
+        stream.copy(target, chunk)?;
+        self.release(stream).map(|()| true)
+    }
+}
+
+/// How a self-test ends: with a device channel, or with the reason for staging. Both ranks get the same kind.
+pub(super) type SelfTest = Result<Box<dyn DeviceChannel>, String>;
+
+enum Link {
+    Testing(Task<DeviceResult<SelfTest>>),
+    Tested(SelfTest),
+}
+
+pub(crate) struct DeviceChannels {
+    health: Arc<Health>,
+    shm: Arc<ShmTeam>,
+    lane: LaneKind,
+    /// The first device that the lane was used with. Device channels serve no other.
+    home: Option<String>,
+    ucx: BTreeMap<usize, Link>,
+    ring: Option<DeviceResult<Arc<ipc::Ring>>>,
+}
+
+impl DeviceChannels {
+    pub(crate) fn new(health: Arc<Health>, shm: Arc<ShmTeam>, lane: LaneKind) -> Self {
+        Self { health, shm, lane, home: None, ucx: BTreeMap::new(), ring: None }
+    }
+
+    pub(crate) fn serves(&mut self, stream: &dyn Stream) -> bool {
+        let device = stream.device();
+        *self.home.get_or_insert_with(|| device.clone()) == device
+    }
+
+    /// Takes the self-test with `peer` a step on, and tells whether it has ended. The peer must
+    /// be doing the same.
+    pub(crate) fn test(&mut self, peer: usize, stream: &Arc<dyn Stream>) -> DeviceResult<bool> {
+        if !self.ucx.contains_key(&peer) {
+            let task = self.start_test(peer, stream.clone());
+            self.ucx.insert(peer, Link::Testing(task));
+        }
+        let Some(Link::Testing(task)) = self.ucx.get_mut(&peer) else { return Ok(true) };
+        let Poll::Ready(result) = task.as_mut().poll(&mut Context::from_waker(Waker::noop()))
+        else {
+            return Ok(false);
+        };
+        let result = result?;
+        let (route, reason) = match &result {
+            Ok(channel) => (channel.route(), "the route passed its self-test"),
+            Err(reason) => (DeviceRoute::Staged, reason.as_str()),
+        };
+        log::info!("device route to {}: {route:?}, as {reason}", self.health.roster.label(peer));
+        self.health.devices.note_peer(peer, route, reason, true);
+        self.ucx.insert(peer, Link::Tested(result));
+        Ok(true)
+    }
+
+    fn start_test(&mut self, peer: usize, stream: Arc<dyn Stream>) -> Task<DeviceResult<SelfTest>> {
+        let Self { health, shm, lane, ring, .. } = self;
+        let is_forced = health.devices.setting == DeviceRouteSetting::Staged;
+        let forced = || "UCC_RS_DEVICE_ROUTE is staged".to_owned();
+        match health.contacts.hosts.local_peer(health.roster.rank, peer) {
+            _ if peer == health.roster.rank => {
+                Box::pin(async { Ok(Err("the peer is this rank".to_owned())) })
+            }
+            Some(local_rank) => {
+                let open = || ipc::Ring::open(health, shm, *lane, &*stream);
+                let ring =
+                    if is_forced { Err(forced()) } else { ring.get_or_insert_with(open).clone() };
+                let pad = SignalPad::new(shm.clone(), *lane);
+                Box::pin(handshake::connect(health.clone(), pad, ring, local_rank, stream))
+            }
+            None => {
+                let consent = match health.devices.setting {
+                    DeviceRouteSetting::Direct => Ok(()),
+                    DeviceRouteSetting::Auto => Err(direct::NOT_ASKED_FOR.to_owned()),
+                    DeviceRouteSetting::Staged => Err(forced()),
+                };
+                Box::pin(direct::connect(health.clone(), *lane, peer, consent, stream))
+            }
+        }
+    }
+
+    /// The device channel to `peer`, if its self-test has passed.
+    pub(crate) fn to(&mut self, peer: usize) -> Option<&mut Box<dyn DeviceChannel>> {
+        match self.ucx.get_mut(&peer)? {
+            Link::Tested(Ok(channel)) => Some(channel),
+            _ => None,
+        }
+    }
+
+    /// Why some pair of this rank has no device channel.
+    pub(crate) fn first_refusal(&self) -> Option<&str> {
+        self.ucx.values().find_map(|link| match link {
+            Link::Tested(Err(reason)) => Some(reason.as_str()),
+            _ => None,
+        })
+    }
+}

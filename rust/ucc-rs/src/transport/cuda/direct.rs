@@ -1,0 +1,242 @@
+//! Device memory handed to UCX, between hosts.
+//!
+//! UCX cannot always let go of a buffer, so it gets slots of the engine's own on the device, which
+//! a failed call leaves behind. A slot is handed over once an event says that it is ready.
+
+use std::collections::VecDeque;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Waker};
+
+use super::channel::{DeviceChannel, SelfTest};
+use super::driver::is_cuda_memory;
+use super::report::DeviceRoute;
+use super::{Memory, pattern};
+use crate::memory::buffer::Buffer;
+use crate::memory::stream::{DeviceResult, Event, Place, Stream};
+use crate::progress::task::until;
+use crate::team::health::Health;
+use crate::transport::LaneKind;
+use crate::transport::ucx::device_link::{DeviceLink, Lent, MemoryType};
+use crate::transport::ucx::team::UcxRequest;
+
+pub(crate) const NOT_ASKED_FOR: &str =
+    "UCC_RS_DEVICE_ROUTE=direct is not set, so tensors for other hosts are staged";
+
+const SLOTS: usize = 2;
+
+/// A rank has four slots for each peer that it has used, so these make 64 MiB for up to 256 peers.
+fn slot_bytes(ranks: usize) -> usize {
+    ((16 << 20) / (ranks - 1)).clamp(64 << 10, 4 << 20) / 512 * 512
+}
+
+/// Runs the self-test with `peer`. Without `consent`, it only tells the peer why.
+pub(super) async fn connect(
+    health: Arc<Health>,
+    lane: LaneKind,
+    peer: usize,
+    consent: DeviceResult,
+    stream: Arc<dyn Stream>,
+) -> DeviceResult<SelfTest> {
+    let ucx = health.contacts.ucx.clone().expect("a team of several hosts has links");
+    let link = DeviceLink::new(ucx, lane, peer);
+    let sent = pattern(health.roster.rank);
+    let allocate = |kind| Memory::new(&*stream, kind, sent.len(), &health.devices);
+    let prepared = consent.and_then(|()| {
+        let (pinned, device) = (allocate(Place::Pinned)?, allocate(Place::Device)?);
+        Ok((memory_type(&link, device.buffer())?, pinned, device))
+    });
+    let (memory_type, pinned, device) = match agree(&health, &link, peer, prepared).await {
+        Ok(prepared) => prepared,
+        Err(reason) => return Ok(Err(reason)),
+    };
+    let channel = |slot_bytes| DirectChannel {
+        health: health.clone(),
+        link: link.clone(),
+        memory_type,
+        slot_bytes,
+        outgoing: Half::default(),
+        incoming: Half::default(),
+    };
+
+    let (mut probe, pinned, device) = (channel(sent.len()), pinned.buffer(), device.buffer());
+    pinned.write(&sent);
+    stream.copy(device, pinned)?;
+    until(|| probe.try_send(&stream, device)).await?;
+    until(|| probe.flush().and_then(|_| probe.try_receive(&stream, device))).await?;
+    stream.copy(pinned, device)?;
+    let back = Event::on(&stream)?;
+    until(|| DeviceResult::Ok(probe.flush()? && back.is_complete()?)).await?;
+    let wrong = || "the self-test of the direct route received wrong bytes".to_owned();
+    let tested = (pinned.read() == pattern(peer)).then_some(()).ok_or_else(wrong);
+    let agreed = agree(&health, &link, peer, tested).await;
+    Ok(agreed.map(|()| Box::new(channel(slot_bytes(health.roster.size()))) as _))
+}
+
+/// Gives `mine` if the peer has succeeded too, and else the reason of one of the two.
+async fn agree<T>(
+    health: &Health,
+    link: &DeviceLink,
+    peer: usize,
+    mine: DeviceResult<T>,
+) -> DeviceResult<T> {
+    let theirs = link.exchange(mine.as_ref().err().map_or("", String::as_str)).await;
+    let on = |rank, reason| format!("on {}, {reason}", health.roster.label(rank));
+    match mine {
+        Err(reason) => Err(on(health.roster.rank, reason)),
+        Ok(_) if !theirs.is_empty() => Err(on(peer, theirs)),
+        Ok(mine) => Ok(mine),
+    }
+}
+
+/// What to tell UCX that the memory is. Told wrongly, it would crash.
+fn memory_type(link: &DeviceLink, sample: Buffer) -> DeviceResult<MemoryType> {
+    if is_cuda_memory(sample.as_ptr().addr()) {
+        let lacking = || "UCX has no support for CUDA memory".to_owned();
+        link.supports(MemoryType::Cuda).then_some(MemoryType::Cuda).ok_or_else(lacking)
+    } else if is_addressable(sample) {
+        Ok(MemoryType::Host)
+    } else {
+        Err("the device's memory is neither CUDA's nor addressable by the CPU".to_owned())
+    }
+}
+
+/// Whether the device shares its memory with the CPU. The kernel tries, as it does not crash.
+fn is_addressable(memory: Buffer) -> bool {
+    use std::os::fd::AsRawFd;
+    let Ok((_reader, writer)) = std::io::pipe() else { return false };
+    // SAFETY: the kernel checks the address, and a new pipe has room for a byte.
+    unsafe { libc::write(writer.as_raw_fd(), memory.as_ptr().cast(), 1) == 1 }
+}
+
+enum State {
+    /// The stream is not done with the slot before this point.
+    Busy(Event),
+    InFlight(UcxRequest),
+    Arrived,
+}
+
+/// The slots of one direction, which are used in turn and by one stream.
+#[derive(Default)]
+struct Half {
+    memory: Option<Arc<Memory>>,
+    /// How many chunks have been given a slot.
+    count: usize,
+    /// Oldest first.
+    slots: VecDeque<(Buffer, State)>,
+}
+
+struct DirectChannel {
+    health: Arc<Health>,
+    link: DeviceLink,
+    memory_type: MemoryType,
+    slot_bytes: usize,
+    outgoing: Half,
+    incoming: Half,
+}
+
+impl Half {
+    fn next_slot(
+        &mut self,
+        stream: &dyn Stream,
+        bytes: usize,
+        health: &Health,
+    ) -> DeviceResult<Buffer> {
+        let memory = match &self.memory {
+            Some(memory) => memory,
+            None => self.memory.insert(Arc::new(Memory::new(
+                stream,
+                Place::Device,
+                SLOTS * bytes,
+                &health.devices,
+            )?)),
+        };
+        self.count += 1;
+        Ok(memory.buffer().part(self.count % SLOTS * bytes, bytes))
+    }
+}
+
+fn is_complete(request: &mut UcxRequest) -> bool {
+    Pin::new(request).poll(&mut Context::from_waker(Waker::noop())).is_ready()
+}
+
+impl DeviceChannel for DirectChannel {
+    fn route(&self) -> DeviceRoute {
+        DeviceRoute::Direct
+    }
+
+    fn capacity(&self) -> usize {
+        self.slot_bytes
+    }
+
+    fn try_send(&mut self, stream: &Arc<dyn Stream>, chunk: Buffer) -> DeviceResult<bool> {
+        self.flush()?;
+        if self.outgoing.slots.len() == SLOTS {
+            return Ok(false);
+        }
+        let slot = self.outgoing.next_slot(&**stream, self.slot_bytes, &self.health)?;
+        let slot = slot.part(0, chunk.len());
+        stream.copy(slot, chunk)?;
+        self.outgoing.slots.push_back((slot, State::Busy(Event::on(stream)?)));
+        Ok(true)
+    }
+
+    fn flush(&mut self) -> DeviceResult<bool> {
+        let Half { memory, slots, .. } = &mut self.outgoing;
+        for (data, state) in slots.iter_mut() {
+            if let State::Busy(event) = state {
+                if !event.is_complete()? {
+                    break;
+                }
+                let exported = Lent {
+                    data: *data,
+                    memory_type: self.memory_type,
+                    owner: Box::new(memory.clone()),
+                };
+                *state = State::InFlight(self.link.send(exported));
+            }
+        }
+        while let Some((_, State::InFlight(request))) = slots.front_mut()
+            && is_complete(request)
+        {
+            slots.pop_front();
+        }
+        Ok(slots.is_empty())
+    }
+
+    fn has_arrived(&mut self, stream: &Arc<dyn Stream>, len: usize) -> DeviceResult<bool> {
+        // New memory may be what earlier work on the stream still uses.
+        while self.incoming.count < SLOTS {
+            let slot = self.incoming.next_slot(&**stream, self.slot_bytes, &self.health)?;
+            self.incoming.slots.push_back((slot, State::Busy(Event::on(stream)?)));
+        }
+        let Half { memory, slots, .. } = &mut self.incoming;
+        let (slot, state) = &mut slots[0];
+        if let State::Busy(event) = state
+            && event.is_complete()?
+        {
+            let (data, owner) = (slot.part(0, len), Box::new(memory.clone()));
+            *state = State::InFlight(self.link.receive(Lent {
+                data,
+                memory_type: self.memory_type,
+                owner,
+            }));
+        }
+        if let State::InFlight(request) = state
+            && is_complete(request)
+        {
+            *state = State::Arrived;
+        }
+        Ok(matches!(state, State::Arrived))
+    }
+
+    fn take(&mut self, _: &Arc<dyn Stream>, len: usize) -> DeviceResult<Buffer> {
+        Ok(self.incoming.slots[0].0.part(0, len))
+    }
+
+    fn release(&mut self, stream: &Arc<dyn Stream>) -> DeviceResult {
+        self.incoming.slots[0].1 = State::Busy(Event::on(stream)?);
+        self.incoming.slots.rotate_left(1);
+        Ok(())
+    }
+}

@@ -1,0 +1,177 @@
+//! The CUDA driver behind safe calls.
+//!
+//! The driver is used only if the process has already loaded it, as it has when it holds a CUDA
+//! tensor. A device counts as NVIDIA's if the driver knows its memory.
+
+use std::ffi::{CStr, c_int, c_void};
+use std::ptr;
+
+use ucc_sys::cuda::*;
+
+use crate::memory::buffer::Buffer;
+use crate::memory::stream::DeviceResult;
+
+pub(super) type IpcHandle = [u8; 64];
+
+fn check(driver: &Cuda, function: &str, result: CUresult) -> DeviceResult {
+    if result == CUDA_SUCCESS {
+        return Ok(());
+    }
+    let mut name = ptr::null();
+    // SAFETY: the driver leaves null or a static C string in `name`.
+    let name = unsafe {
+        (driver.cuGetErrorName)(result, &mut name);
+        (!name.is_null()).then(|| CStr::from_ptr(name).to_string_lossy())
+    };
+    Err(format!("{function} gave {}", name.unwrap_or_else(|| format!("error {result}").into())))
+}
+
+/// Calls a function of the driver. The caller vouches for the arguments.
+macro_rules! call {
+    ($driver:expr, $function:ident($($argument:expr),*)) => {
+        check($driver, stringify!($function), ($driver.$function)($($argument),*))
+    };
+}
+
+/// The driver, and its number for the device that holds `address`.
+fn locate(address: usize) -> DeviceResult<(&'static Cuda, c_int)> {
+    let not_nvidia = || "the device is not an NVIDIA GPU".to_owned();
+    let driver = Cuda::resident().ok_or_else(not_nvidia)??;
+    let (mut ordinal, wanted) = (-1, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL);
+    let answer = ptr::from_mut(&mut ordinal).cast();
+    // SAFETY: this attribute is an int, and the driver takes any address.
+    let found = unsafe { call!(driver, cuPointerGetAttribute(answer, wanted, address as _)) };
+    found.ok().filter(|()| ordinal >= 0).map(|()| (driver, ordinal)).ok_or_else(not_nvidia)
+}
+
+/// Whether `address` is memory of an NVIDIA GPU. Asking never loads the driver.
+pub fn is_cuda_memory(address: usize) -> bool {
+    locate(address).is_ok()
+}
+
+/// Whether work queued on a stream now would be captured into a CUDA graph.
+///
+/// # Safety
+///
+/// `stream` must be a live `CUstream`, or null for the default one.
+pub unsafe fn is_capturing(stream: usize) -> bool {
+    let Some(Ok(driver)) = Cuda::resident() else { return false };
+    let mut status = CU_STREAM_CAPTURE_STATUS_NONE;
+    // SAFETY: the caller vouches for the stream.
+    let result = unsafe { (driver.cuStreamIsCapturing)(stream as _, &mut status) };
+    result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT || status != CU_STREAM_CAPTURE_STATUS_NONE
+}
+
+/// One GPU, through its primary context, which PyTorch uses too.
+///
+/// Streams and device addresses are plain numbers here. The driver checks addresses, and streams
+/// come from [`super::Stream::native_handle`] and are never destroyed.
+#[derive(Clone, Copy)]
+pub(super) struct Gpu {
+    driver: &'static Cuda,
+    context: usize,
+}
+
+impl Gpu {
+    pub(super) fn holding(memory: Buffer) -> DeviceResult<Self> {
+        let (driver, ordinal) = locate(memory.as_ptr().addr())?;
+        let (mut device, mut context) = (0, ptr::null_mut());
+        // SAFETY: the pointers are valid for the calls.
+        unsafe {
+            call!(driver, cuDeviceGet(&mut device, ordinal))?;
+            call!(driver, cuDevicePrimaryCtxRetain(&mut context, device))?;
+        }
+        Ok(Self { driver, context: context as usize })
+    }
+
+    /// Runs `body` with this GPU's context, and leaves the thread's own as it was.
+    fn enter<T>(self, body: impl FnOnce(&'static Cuda) -> DeviceResult<T>) -> DeviceResult<T> {
+        let mut before = ptr::null_mut();
+        // SAFETY: the pointer is valid for the call.
+        unsafe { call!(self.driver, cuCtxGetCurrent(&mut before)) }?;
+        if before as usize == self.context {
+            return body(self.driver);
+        }
+        // SAFETY: this context is retained for good.
+        unsafe { call!(self.driver, cuCtxSetCurrent(self.context as _)) }?;
+        let result = body(self.driver);
+        // SAFETY: that one was current a moment ago, or is null.
+        unsafe { call!(self.driver, cuCtxSetCurrent(before)) }.and(result)
+    }
+
+    pub(super) fn allocate(self, bytes: usize) -> DeviceResult<u64> {
+        let mut address = 0;
+        // SAFETY: the pointer is valid for the call.
+        self.enter(|driver| unsafe { call!(driver, cuMemAlloc_v2(&mut address, bytes)) })?;
+        Ok(address)
+    }
+
+    pub(super) fn free(self, address: u64) -> DeviceResult {
+        // SAFETY: no host memory is involved.
+        self.enter(|driver| unsafe { call!(driver, cuMemFree_v2(address)) })
+    }
+
+    pub(super) fn export(self, address: u64) -> DeviceResult<IpcHandle> {
+        let mut handle = CUipcMemHandle::default();
+        // SAFETY: the pointer is valid for the call.
+        self.enter(|driver| unsafe { call!(driver, cuIpcGetMemHandle(&mut handle, address)) })?;
+        Ok(handle.reserved.map(|byte| byte.to_ne_bytes()[0]))
+    }
+
+    pub(super) fn import(self, handle: IpcHandle) -> DeviceResult<u64> {
+        let reserved = handle.map(|byte| std::ffi::c_char::from_ne_bytes([byte]));
+        let (handle, flags) = (CUipcMemHandle { reserved }, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+        let mut address = 0;
+        // SAFETY: the pointer is valid for the call.
+        self.enter(|d| unsafe { call!(d, cuIpcOpenMemHandle_v2(&mut address, handle, flags)) })?;
+        Ok(address)
+    }
+
+    pub(super) fn close(self, address: u64) -> DeviceResult {
+        // SAFETY: no host memory is involved.
+        self.enter(|driver| unsafe { call!(driver, cuIpcCloseMemHandle(address)) })
+    }
+
+    /// Lets the GPU read and write whole pages of host memory, and gives its address for them.
+    ///
+    /// # Safety
+    ///
+    /// The pages must stay mapped until [`Gpu::unregister`].
+    pub(super) unsafe fn register(self, pages: Buffer) -> DeviceResult<u64> {
+        let (start, mut address) = (pages.as_ptr().cast::<c_void>(), 0);
+        let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
+        // SAFETY: the caller vouches for the pages.
+        self.enter(|driver| unsafe {
+            call!(driver, cuMemHostRegister_v2(start, pages.len(), flags))?;
+            call!(driver, cuMemHostGetDevicePointer_v2(&mut address, start, 0))
+                .inspect_err(|_| _ = call!(driver, cuMemHostUnregister(start)))
+        })?;
+        Ok(address)
+    }
+
+    pub(super) fn unregister(self, pages: Buffer) -> DeviceResult {
+        // SAFETY: the driver only looks the address up.
+        self.enter(|driver| unsafe { call!(driver, cuMemHostUnregister(pages.as_ptr().cast())) })
+    }
+
+    /// Queues a copy between addresses of the GPU.
+    pub(super) fn copy(self, stream: usize, to: u64, from: u64, bytes: usize) -> DeviceResult {
+        // SAFETY: see the type's description.
+        self.enter(|driver| unsafe { call!(driver, cuMemcpyAsync(to, from, bytes, stream as _)) })
+    }
+
+    /// Holds the stream until the counter at `address` has reached `value`, counting in a circle.
+    pub(super) fn wait(self, stream: usize, address: u64, value: u32) -> DeviceResult {
+        let flags = CU_STREAM_WAIT_VALUE_GEQ;
+        // SAFETY: see the type's description.
+        self.enter(|d| unsafe {
+            call!(d, cuStreamWaitValue32_v2(stream as _, address, value, flags))
+        })
+    }
+
+    /// Queues a store that follows all that the stream has written.
+    pub(super) fn write(self, stream: usize, address: u64, value: u32) -> DeviceResult {
+        // SAFETY: see the type's description.
+        self.enter(|d| unsafe { call!(d, cuStreamWriteValue32_v2(stream as _, address, value, 0)) })
+    }
+}

@@ -1,0 +1,212 @@
+//! CUDA IPC between the GPUs of one host.
+//!
+//! Each rank exports a ring with two slots for each neighbour. For one chunk, the sender's stream
+//! waits for a free slot, copies into it and writes a counter. The receiver's stream waits for that
+//! counter, uses the chunk and writes another.
+//!
+//! A wait is queued only after the peer has queued the write that satisfies it. So all that a
+//! stream waits for was queued before, and streams cannot deadlock even on one hardware queue.
+
+pub(crate) mod handshake;
+pub(crate) mod signal_pad;
+mod watchdog;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::thread::Thread;
+
+use parking_lot::Mutex;
+
+use self::signal_pad::{SignalPad, Word, has_reached};
+use self::watchdog::IpcResources;
+use crate::memory::buffer::Buffer;
+use crate::memory::stream::{DeviceResult, Place, Stream};
+use crate::team::health::Health;
+use crate::transport::LaneKind;
+use crate::transport::cuda::Memory;
+use crate::transport::cuda::channel::DeviceChannel;
+use crate::transport::cuda::driver::{Gpu, IpcHandle};
+use crate::transport::cuda::report::DeviceRoute;
+use crate::transport::shm::team::ShmTeam;
+
+/// The most that one lane's ring takes. Two ranks then move 32 MiB at a time.
+const RING_BYTES: usize = 64 << 20;
+const SLOTS: u32 = 2;
+
+/// One lane's ring. Dropping it has its watchdog wind it up.
+pub(super) struct Ring {
+    resources: Arc<IpcResources>,
+    handle: IpcHandle,
+    slot_bytes: usize,
+    /// The GPU's address for this rank's page.
+    page: u64,
+    watchdog: Thread,
+    /// The streams that have work on the ring: at most one that sends and one that receives.
+    streams: Mutex<BTreeMap<usize, usize>>,
+}
+
+impl Ring {
+    pub(super) fn open(
+        health: &Arc<Health>,
+        shm: &Arc<ShmTeam>,
+        lane: LaneKind,
+        stream: &dyn Stream,
+    ) -> DeviceResult<Arc<Self>> {
+        let sample = Memory::new(stream, Place::Device, 1, &health.devices)?;
+        let gpu = Gpu::holding(sample.buffer())?;
+        let slots = SLOTS as usize * (shm.members.len() - 1);
+        let slot_bytes = RING_BYTES / slots / 512 * 512;
+        let pad = Arc::new(SignalPad::new(shm.clone(), lane));
+        let usage = health.devices.usage(Place::Device, slots * slot_bytes);
+        let resources =
+            Arc::new(IpcResources::new(gpu, pad, gpu.allocate(slots * slot_bytes)?, usage));
+        let opened = (|| {
+            let (handle, page) = (gpu.export(resources.ring)?, resources.register(shm.rank)?);
+            Ok((handle, page, watchdog::start(Arc::downgrade(health), resources.clone())?))
+        })();
+        let (handle, page, watchdog) = opened.inspect_err(|_: &String| resources.free_all())?;
+        health.devices.watch(&resources.pad);
+        Ok(Arc::new(Self {
+            resources,
+            handle,
+            slot_bytes,
+            page,
+            watchdog,
+            streams: Mutex::default(),
+        }))
+    }
+
+    fn native(&self, stream: &Arc<dyn Stream>) -> DeviceResult<usize> {
+        let mut streams = self.streams.lock();
+        if let Some(&native) = streams.get(&stream.id()) {
+            return Ok(native);
+        }
+        Ok(*streams.entry(stream.id()).or_insert(stream.native_handle()?))
+    }
+
+    /// Where chunk number `chunk` from `sender` lies in the ring of `receiver`.
+    fn slot(&self, sender: usize, receiver: usize, chunk: u32) -> u64 {
+        let nth = sender - usize::from(sender > receiver);
+        ((nth * SLOTS as usize + (chunk % SLOTS) as usize) * self.slot_bytes) as u64
+    }
+}
+
+impl Drop for Ring {
+    fn drop(&mut self) {
+        let IpcResources { gpu, pad, .. } = &*self.resources;
+        let mut words = [Word::FirstDrained, Word::SecondDrained].into_iter();
+        for (&stream, word) in self.streams.get_mut().values().zip(&mut words) {
+            // If this fails, the context is lost and its streams with it.
+            if gpu.write(stream, self.page + at(pad.me(), word), 1).is_err() {
+                pad.note(pad.me(), word, 1);
+            }
+        }
+        words.for_each(|unused| pad.note(pad.me(), unused, 1));
+        self.resources.retire();
+        self.watchdog.unpark();
+    }
+}
+
+fn at(rank: usize, word: Word) -> u64 {
+    SignalPad::offset(rank, word as usize) as u64
+}
+
+fn address(buffer: Buffer) -> u64 {
+    buffer.as_ptr().addr() as u64
+}
+
+struct IpcChannel {
+    ring: Arc<Ring>,
+    peer: usize,
+    /// This GPU's addresses for the peer's ring and page.
+    peer_ring: u64,
+    peer_page: u64,
+    sent: u32,
+    received: u32,
+}
+
+impl IpcChannel {
+    fn send_from(
+        &mut self,
+        stream: &Arc<dyn Stream>,
+        source: u64,
+        len: usize,
+    ) -> DeviceResult<bool> {
+        let (IpcResources { gpu, pad, .. }, peer) = (&*self.ring.resources, self.peer);
+        let chunk = self.sent.wrapping_add(1);
+        // The chunk that was last in this slot. The first ones have none, and so pass at once.
+        let previous = chunk.wrapping_sub(SLOTS);
+        if !has_reached(pad.heard(peer, Word::FreedQueued), previous) {
+            return Ok(false);
+        }
+        let stream = self.ring.native(stream)?;
+        pad.note(peer, Word::FreedAwaited, previous);
+        if !has_reached(pad.heard(peer, Word::Freed), previous) {
+            gpu.wait(stream, self.ring.page + at(peer, Word::Freed), previous)?;
+        }
+        gpu.copy(stream, self.peer_ring + self.ring.slot(pad.me(), peer, chunk), source, len)?;
+        gpu.write(stream, self.peer_page + at(pad.me(), Word::Filled), chunk)?;
+        pad.tell(peer, Word::FilledQueued, chunk);
+        self.sent = chunk;
+        Ok(true)
+    }
+
+    fn receive_at(
+        &mut self,
+        stream: &Arc<dyn Stream>,
+        target: u64,
+        len: usize,
+    ) -> DeviceResult<bool> {
+        if !self.has_arrived(stream, len)? {
+            return Ok(false);
+        }
+        let chunk = address(self.take(stream, len)?);
+        self.ring.resources.gpu.copy(self.ring.native(stream)?, target, chunk, len)?;
+        self.release(stream).map(|()| true)
+    }
+}
+
+impl DeviceChannel for IpcChannel {
+    fn route(&self) -> DeviceRoute {
+        DeviceRoute::CudaIpc
+    }
+
+    fn capacity(&self) -> usize {
+        self.ring.slot_bytes
+    }
+
+    fn try_send(&mut self, stream: &Arc<dyn Stream>, chunk: Buffer) -> DeviceResult<bool> {
+        self.send_from(stream, address(chunk), chunk.len())
+    }
+
+    fn flush(&mut self) -> DeviceResult<bool> {
+        Ok(true)
+    }
+
+    fn has_arrived(&mut self, _: &Arc<dyn Stream>, _: usize) -> DeviceResult<bool> {
+        Ok(self.ring.resources.pad.heard(self.peer, Word::FilledQueued) != self.received)
+    }
+
+    fn take(&mut self, stream: &Arc<dyn Stream>, len: usize) -> DeviceResult<Buffer> {
+        let (IpcResources { gpu, pad, ring, .. }, peer) = (&*self.ring.resources, self.peer);
+        let chunk = self.received.wrapping_add(1);
+        pad.note(peer, Word::FilledAwaited, chunk);
+        gpu.wait(self.ring.native(stream)?, self.ring.page + at(peer, Word::Filled), chunk)?;
+        let slot = ring + self.ring.slot(peer, pad.me(), chunk);
+        // SAFETY: a buffer on the device is never dereferenced.
+        Ok(unsafe { Buffer::host(slot as *mut u8, len) }.on_device())
+    }
+
+    fn release(&mut self, stream: &Arc<dyn Stream>) -> DeviceResult {
+        let IpcResources { gpu, pad, .. } = &*self.ring.resources;
+        self.received = self.received.wrapping_add(1);
+        let counter = self.peer_page + at(pad.me(), Word::Freed);
+        gpu.write(self.ring.native(stream)?, counter, self.received)?;
+        pad.tell(self.peer, Word::FreedQueued, self.received);
+        Ok(())
+    }
+
+    fn try_receive(&mut self, stream: &Arc<dyn Stream>, target: Buffer) -> DeviceResult<bool> {
+        self.receive_at(stream, address(target), target.len())
+    }
+}

@@ -1,0 +1,130 @@
+//! The connection to another process of this host, which all teams share.
+
+use std::collections::VecDeque;
+use std::os::fd::BorrowedFd;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::Mutex;
+use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
+
+use super::peer_heap::PeerHeap;
+use super::socket::{self, Received};
+use crate::base::error::Error;
+use crate::base::fork::PrivateFd;
+use crate::base::id::{ProcessId, TeamId};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Packet {
+    /// Wake up: a flag that you wait for has changed.
+    Doorbell,
+    /// The first packet of a connection: who calls, and the token of the process that is called.
+    Hello { caller: ProcessId, token: u128 },
+    /// An encoded control message for this process's team `team_id`, from its rank `from`.
+    Team { team_id: TeamId, from: usize, message: Vec<u8> },
+    /// Comes with the descriptor of the sender's heap of shared tensors.
+    Heap,
+}
+
+pub(crate) struct Connection {
+    /// Unset until the peer has shown this process's token.
+    pub(crate) id: OnceLock<ProcessId>,
+    state: Mutex<Socket>,
+    gone: AtomicBool,
+    pub(crate) heap: PeerHeap,
+    has_our_heap: AtomicBool,
+}
+
+struct Socket {
+    socket: Option<PrivateFd>,
+    /// Packets that the socket had no room for, as happens when the peer is stopped.
+    backlog: VecDeque<Vec<u8>>,
+}
+
+fn encode(packet: &Packet) -> Vec<u8> {
+    postcard::to_stdvec(packet).expect("packets hold only plain data")
+}
+
+impl Connection {
+    pub(crate) fn new(socket: PrivateFd) -> Self {
+        let state = Socket { socket: Some(socket), backlog: VecDeque::new() };
+        Self {
+            id: OnceLock::new(),
+            state: Mutex::new(state),
+            gone: AtomicBool::new(false),
+            heap: PeerHeap::default(),
+            has_our_heap: AtomicBool::new(false),
+        }
+    }
+
+    /// Whether the peer has closed its end. All that it sent has been delivered by then.
+    pub(crate) fn is_gone(&self) -> bool {
+        self.gone.load(Ordering::Acquire)
+    }
+
+    /// Whether the peer has closed its end, even if the progress thread has not noticed.
+    pub(crate) fn has_hung_up(&self) -> bool {
+        use rustix::event::{PollFd, PollFlags, Timespec, poll};
+        self.state.lock().socket.as_ref().is_none_or(|socket| {
+            let mut asked = [PollFd::new(socket, PollFlags::RDHUP)];
+            poll(&mut asked, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+        })
+    }
+
+    /// Wakes the peer's progress thread. A full socket is already doing so.
+    pub(crate) fn notify(&self) {
+        _ = self.send_now(&Packet::Doorbell, None);
+    }
+
+    /// Sends a packet, now or as soon as there is room. It never blocks.
+    pub(crate) fn send(&self, packet: &Packet) {
+        self.state.lock().backlog.push_back(encode(packet));
+        self.flush();
+    }
+
+    /// Passes a descriptor, ahead of any backlog. False means that it must be tried again.
+    pub(crate) fn pass(&self, packet: &Packet, fd: BorrowedFd<'_>) -> Result<bool, Error> {
+        match self.send_now(packet, Some(fd)) {
+            // A peer that has died is noticed by the wait for its answer.
+            Ok(()) | Err(Errno::PIPE | Errno::CONNRESET | Errno::NOTCONN) => Ok(true),
+            Err(Errno::AGAIN | Errno::TOOMANYREFS) => Ok(false),
+            Err(errno) => Err(Error::os("pass shared memory", errno)),
+        }
+    }
+
+    /// Passes the file of this process's heap, unless the peer has it. False as in [`Connection::pass`].
+    pub(crate) fn share_heap(&self, file: BorrowedFd<'_>) -> Result<bool, Error> {
+        if !self.has_our_heap.load(Ordering::Relaxed) && self.pass(&Packet::Heap, file)? {
+            self.has_our_heap.store(true, Ordering::Relaxed);
+        }
+        Ok(self.has_our_heap.load(Ordering::Relaxed))
+    }
+
+    fn send_now(&self, packet: &Packet, fd: Option<BorrowedFd<'_>>) -> Result<(), Errno> {
+        socket::send(self.state.lock().socket.as_ref().ok_or(Errno::PIPE)?, &encode(packet), fd)
+    }
+
+    pub(crate) fn flush(&self) {
+        let Socket { socket, backlog } = &mut *self.state.lock();
+        while let Some(bytes) = backlog.front() {
+            let sent = socket.as_ref().map(|socket| socket::send(socket, bytes, None));
+            if let Some(Err(Errno::AGAIN | Errno::NOBUFS | Errno::NOMEM)) = sent {
+                return;
+            }
+            backlog.pop_front();
+        }
+    }
+
+    pub(crate) fn receive(&self, bytes: &mut [u8]) -> Received {
+        let state = self.state.lock();
+        state.socket.as_ref().map_or(Received::Closed, |socket| socket::receive(socket, bytes))
+    }
+
+    /// Closes this end, and returns the socket for the caller to stop watching.
+    pub(crate) fn close(&self) -> Option<PrivateFd> {
+        // Pairs with the load in `is_gone`.
+        self.gone.store(true, Ordering::Release);
+        self.state.lock().socket.take()
+    }
+}

@@ -1,0 +1,180 @@
+//! Makes and accepts this process's connections to the other processes of its host.
+
+use std::collections::HashMap;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use rustix::event::epoll::EventFlags;
+use rustix::io::{self, Errno};
+use serde::{Deserialize, Serialize};
+
+use super::connection::{Connection, Packet};
+use super::socket::{self, Received};
+use crate::base::error::Error;
+use crate::base::fork::PrivateFd;
+use crate::base::id::{ProcessId, TeamId, random};
+use crate::progress::reactor::{Reactor, WAKE_ONLY};
+
+/// How long a caller may take to show the token.
+const GREETING_TIME: Duration = Duration::from_secs(10);
+
+/// The reactor's key for the listening socket. Higher keys are connections.
+const LISTENING: u64 = WAKE_ONLY + 1;
+
+/// All that is needed to connect to a process. It travels only through the store.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Address {
+    pub(crate) id: ProcessId,
+    /// Proves that the caller has read the store, since anyone on the host can list the sockets.
+    pub(crate) token: u128,
+}
+
+/// What the connections report to the context.
+pub(crate) enum Incoming {
+    Connected,
+    Disconnected,
+    Message { team_id: TeamId, from: usize, message: Vec<u8>, fd: Option<OwnedFd> },
+}
+
+pub(crate) struct Listener {
+    pub(crate) address: Address,
+    reactor: Arc<Reactor>,
+    socket: PrivateFd,
+    next_key: AtomicU64,
+    /// By key, each with the time at which it was made.
+    peers: Mutex<HashMap<u64, (Instant, Arc<Connection>)>>,
+    /// Why waiting callers cannot be accepted, while that is so.
+    accept_error: Mutex<Option<Errno>>,
+}
+
+impl Listener {
+    pub(crate) fn new(reactor: Arc<Reactor>) -> io::Result<Self> {
+        let address = Address { id: random()?, token: random()? };
+        let socket = socket::listen(address.id)?;
+        // Edge-triggered, so that a failing accept does not spin.
+        reactor.add(&socket, LISTENING, EventFlags::IN | EventFlags::ET)?;
+        let (next_key, (peers, accept_error)) = (AtomicU64::new(LISTENING + 1), Default::default());
+        Ok(Self { address, reactor, socket, next_key, peers, accept_error })
+    }
+
+    /// How many processes of this host are known to take part in the job, this one included.
+    pub(crate) fn processes(&self) -> usize {
+        1 + self.peers.lock().values().filter(|(_, peer)| peer.id.get().is_some()).count()
+    }
+
+    /// The connection to a process, once it is made.
+    pub(crate) fn peer(&self, id: ProcessId) -> Result<Option<Arc<Connection>>, Error> {
+        match (Self::find(&self.peers.lock(), id), *self.accept_error.lock()) {
+            (None, Some(errno)) => Err(Error::os("accept a connection", errno)),
+            (peer, _) => Ok(peer),
+        }
+    }
+
+    fn find(
+        peers: &HashMap<u64, (Instant, Arc<Connection>)>,
+        id: ProcessId,
+    ) -> Option<Arc<Connection>> {
+        peers.values().map(|(_, peer)| peer).find(|peer| peer.id.get() == Some(&id)).cloned()
+    }
+
+    /// Whether a process shares this host. If so, [`Listener::peer`] has it now or soon.
+    ///
+    /// Both sides call, but only the call from the lower id is kept, so a pair has one socket.
+    pub(crate) fn reach(&self, address: Address) -> Result<bool, Error> {
+        let mut peers = self.peers.lock();
+        if Self::find(&peers, address.id).is_some() {
+            return Ok(true);
+        }
+        let failed = |errno| Error::os("connect to another rank", errno);
+        let Some(socket) = socket::connect(address.id).map_err(failed)? else {
+            return Ok(false);
+        };
+        if self.address.id < address.id {
+            let (key, peer) = self.watch(socket).map_err(failed)?;
+            peer.id.get_or_init(|| address.id);
+            peer.send(&Packet::Hello { caller: self.address.id, token: address.token });
+            peers.insert(key, (Instant::now(), peer));
+        }
+        Ok(true)
+    }
+
+    fn watch(&self, socket: PrivateFd) -> io::Result<(u64, Arc<Connection>)> {
+        let key = self.next_key.fetch_add(1, Relaxed);
+        self.reactor.add(&socket, key, EventFlags::IN)?;
+        Ok((key, Arc::new(Connection::new(socket))))
+    }
+
+    /// Retries what could not be done at once, and hangs up on callers that stay silent.
+    pub(crate) fn clean_up(&self, bytes: &mut [u8], report: &impl Fn(Incoming)) {
+        if self.accept_error.lock().is_some() {
+            self.accept();
+        }
+        let peers = self.peers.lock().clone();
+        for (key, (since, peer)) in peers {
+            peer.flush();
+            if peer.id.get().is_none() && since.elapsed() > GREETING_TIME {
+                self.serve(key, bytes, report);
+                if peer.id.get().is_none() {
+                    self.hang_up(key, &peer, report);
+                }
+            }
+        }
+    }
+
+    fn accept(&self) {
+        let accept_all = || {
+            while let Some(socket) = socket::accept(&self.socket)? {
+                let (key, peer) = self.watch(socket)?;
+                self.peers.lock().insert(key, (Instant::now(), peer));
+            }
+            Ok(())
+        };
+        let error = accept_all().err();
+        *self.accept_error.lock() = error;
+    }
+
+    /// Handles a descriptor that the reactor found ready. `bytes` has room for a packet.
+    pub(crate) fn serve(&self, key: u64, bytes: &mut [u8], report: &impl Fn(Incoming)) {
+        if key == LISTENING {
+            return self.accept();
+        }
+        let Some((_, peer)) = self.peers.lock().get(&key).cloned() else { return };
+        loop {
+            let (len, fd) = match peer.receive(bytes) {
+                Received::Packet { len, fd } => (len, fd),
+                Received::Nothing => return,
+                Received::Closed => return self.hang_up(key, &peer, report),
+            };
+            match (postcard::from_bytes(&bytes[..len]), peer.id.get()) {
+                (Ok(Packet::Hello { caller, token }), None) if token == self.address.token => {
+                    peer.id.get_or_init(|| caller);
+                    report(Incoming::Connected);
+                }
+                (_, None) => return self.hang_up(key, &peer, report),
+                (Ok(Packet::Team { team_id, from, message }), _) => {
+                    report(Incoming::Message { team_id, from, message, fd });
+                }
+                (Ok(Packet::Heap), _) => peer.heap.receive(fd),
+                _ => {}
+            }
+        }
+    }
+
+    fn hang_up(&self, key: u64, peer: &Connection, report: &impl Fn(Incoming)) {
+        self.peers.lock().remove(&key);
+        peer.close().into_iter().for_each(|socket| self.reactor.remove(socket));
+        if peer.id.get().is_some() {
+            report(Incoming::Disconnected);
+        }
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        // Closed teams may still point at their peers.
+        self.peers.get_mut().values().for_each(|(_, peer)| drop(peer.close()));
+    }
+}

@@ -1,0 +1,95 @@
+//! Abstract Unix sockets, which reach exactly the processes that can share memory with this one.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::io::{Errno, Result};
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+};
+
+use crate::base::fork::PrivateFd;
+use crate::base::id::ProcessId;
+
+/// The largest packet. Only the text of an error comes near it.
+pub(crate) const MAX_PACKET: usize = 64 << 10;
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+pub(crate) enum Received {
+    Packet { len: usize, fd: Option<OwnedFd> },
+    Nothing,
+    Closed,
+}
+
+fn open(id: ProcessId) -> Result<(PrivateFd, SocketAddrUnix)> {
+    let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?;
+    let name = SocketAddrUnix::new_abstract_name(format!("ucc_rs/{id:032x}").as_bytes())?;
+    Ok((PrivateFd::new(socket), name))
+}
+
+fn is_same_user(socket: &PrivateFd) -> bool {
+    net::sockopt::socket_peercred(socket).is_ok_and(|peer| peer.uid == rustix::process::geteuid())
+}
+
+pub(crate) fn listen(id: ProcessId) -> Result<PrivateFd> {
+    let (socket, name) = open(id)?;
+    net::bind(&socket, &name)?;
+    net::listen(&socket, 4096)?;
+    Ok(socket)
+}
+
+/// Connects to a process, if it is on this host and runs as this user.
+pub(crate) fn connect(id: ProcessId) -> Result<Option<PrivateFd>> {
+    let (socket, name) = open(id)?;
+    match net::connect(&socket, &name) {
+        Ok(()) => Ok(Some(socket).filter(is_same_user)),
+        Err(Errno::CONNREFUSED | Errno::NOENT | Errno::ACCESS | Errno::PERM) => Ok(None),
+        Err(errno) => Err(errno),
+    }
+}
+
+/// The next waiting connection from this user. Those of other users are closed.
+pub(crate) fn accept(listener: &PrivateFd) -> Result<Option<PrivateFd>> {
+    loop {
+        match net::accept_with(listener, FLAGS).map(PrivateFd::new) {
+            Ok(socket) if is_same_user(&socket) => return Ok(Some(socket)),
+            Ok(_) | Err(Errno::CONNABORTED | Errno::INTR) => {}
+            Err(Errno::AGAIN) => return Ok(None),
+            Err(errno) => return Err(errno),
+        }
+    }
+}
+
+pub(crate) fn send(socket: impl AsFd, bytes: &[u8], fd: Option<BorrowedFd<'_>>) -> Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if fd.is_some() {
+        control.push(SendAncillaryMessage::ScmRights(fd.as_slice()));
+    }
+    net::sendmsg(socket, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL).map(drop)
+}
+
+pub(crate) fn receive(socket: impl AsFd, bytes: &mut [u8]) -> Received {
+    loop {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let slices = &mut [IoSliceMut::new(bytes)];
+        return match net::recvmsg(&socket, slices, &mut control, RecvFlags::CMSG_CLOEXEC) {
+            // A peer that closes with packets unread is reported as a reset, once, and ahead of
+            // the packets that it sent before closing.
+            Err(Errno::INTR | Errno::CONNRESET) => continue,
+            Err(Errno::AGAIN) => Received::Nothing,
+            Ok(message) if message.bytes > 0 => {
+                let fd = control.drain().find_map(|message| match message {
+                    RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
+                    _ => None,
+                });
+                Received::Packet { len: message.bytes, fd }
+            }
+            Ok(_) | Err(_) => Received::Closed,
+        };
+    }
+}

@@ -1,0 +1,224 @@
+//! [`Rounds`] in shared memory.
+//!
+//! A rank writes round `k` into its slot `k % 2`. No acknowledgement is needed: a rank publishes
+//! round `k + 1` only after it has read round `k`, so once all have, slot `k % 2` is free again.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::Poll;
+
+use super::rounds::{Agreed, Rounds};
+use super::team::{SLOT_HEADER, ShmTeam};
+use crate::call::signature::{Disagreement, Signature};
+use crate::memory::adaptive_copy::AdaptiveCopy;
+use crate::memory::buffer::Buffer;
+use crate::progress::task::pause;
+use crate::transport::LaneKind;
+
+/// A slot's first line: the flag, the signature, and then a send slot of a few bytes.
+const SIGNATURE_AT: usize = 8;
+const INLINE_AT: usize = SIGNATURE_AT + Signature::BYTES;
+
+/// What a slot's flag says.
+#[derive(Clone, Copy)]
+struct SlotHeader {
+    round: u32,
+    has_more: bool,
+    /// Whether the send slot says where the data lies, instead of holding it.
+    is_export: bool,
+    len: usize,
+}
+
+impl SlotHeader {
+    fn pack(self) -> u64 {
+        let bits = u64::from(self.has_more) << 31 | u64::from(self.is_export) << 30;
+        u64::from(self.round) << 32 | bits | self.len as u64
+    }
+
+    fn unpack(word: u64) -> Self {
+        Self {
+            round: (word >> 32) as u32,
+            has_more: word & 1 << 31 != 0,
+            is_export: word & 1 << 30 != 0,
+            len: (word & 0x3fff_ffff) as usize,
+        }
+    }
+}
+
+pub(crate) struct Slots {
+    shm: Arc<ShmTeam>,
+    /// The last round published. It may wrap, since ranks are never two rounds apart.
+    round: u32,
+    send_len: usize,
+    /// The signature that the next round carries and checks.
+    signature: Option<Signature>,
+    /// How often the next round looks for its peers before it lets its task pend.
+    spins: u32,
+    copier: AdaptiveCopy,
+}
+
+impl Slots {
+    pub(crate) fn new(shm: Arc<ShmTeam>) -> Self {
+        Self {
+            shm,
+            round: 0,
+            send_len: 0,
+            signature: None,
+            spins: 0,
+            copier: AdaptiveCopy::default(),
+        }
+    }
+
+    /// Starts a step.
+    pub(crate) fn sign(&mut self, signature: Signature) {
+        self.signature = Some(signature);
+    }
+
+    /// Lets the next round spin. It then notices a peer sooner than polling the whole task would.
+    pub(crate) fn spin_for(&mut self, spins: u32) {
+        self.spins = spins;
+    }
+
+    pub(crate) fn shm(&self) -> &Arc<ShmTeam> {
+        &self.shm
+    }
+
+    /// As [`Rounds::publish`], for a send slot that says where the data lies. Every rank's
+    /// [`Rounds::collect`] then gives [`Disagreement::ZeroCopy`], unless the calls differ.
+    pub(crate) fn publish_export(&mut self) {
+        self.publish_header(false, true);
+    }
+
+    /// Whether, in the round last collected, each rank lent its data or had none to send.
+    pub(crate) fn is_everything_exported(&self) -> bool {
+        (0..self.size())
+            .map(|rank| self.header(rank))
+            .all(|header| header.is_export || header.len == 0)
+    }
+
+    fn publish_header(&mut self, has_more: bool, is_export: bool) {
+        self.round = self.round.wrapping_add(1);
+        if let Some(signature) = self.signature {
+            self.signature_bytes(self.rank()).write(&signature.to_bytes());
+        }
+        let len = std::mem::take(&mut self.send_len);
+        let header = SlotHeader { round: self.round, has_more, is_export, len };
+        self.shm.segment(self.rank()).flag(self.slot(self.round)).publish(header.pack());
+        self.shm.wake(LaneKind::Collectives, 0..self.size());
+    }
+
+    fn slot(&self, round: u32) -> usize {
+        self.shm.layout.slot(round as usize % 2)
+    }
+
+    #[inline]
+    fn header(&self, rank: usize) -> SlotHeader {
+        SlotHeader::unpack(self.shm.segment(rank).flag(self.slot(self.round)).read())
+    }
+
+    #[inline]
+    fn payload(&self, rank: usize, round: u32, len: usize) -> Buffer {
+        assert!(len <= self.capacity());
+        let (owner, at) = match self.size() {
+            _ if INLINE_AT + len <= SLOT_HEADER => (rank, self.slot(round) + INLINE_AT),
+            // Two ranks swap send slots: each writes where it has just read. The lines are then already
+            // in its cache, and cross between the cores once per round instead of twice.
+            2 => ((rank + round as usize) % 2, self.slot(0) + SLOT_HEADER),
+            _ => (rank, self.slot(round) + SLOT_HEADER),
+        };
+        self.shm.segment(owner).buffer(at, len)
+    }
+
+    fn signature_bytes(&self, rank: usize) -> Buffer {
+        self.shm.segment(rank).buffer(self.slot(self.round) + SIGNATURE_AT, Signature::BYTES)
+    }
+
+    fn compare(&self, mine: Signature) -> Agreed {
+        let signatures = (0..self.size()).map(|rank| match rank == self.rank() {
+            true => mine,
+            false => Signature::from_bytes(self.signature_bytes(rank).read()),
+        });
+        let (mut balance, mut has_device) = (0u64, false);
+        for signature in signatures.clone() {
+            if !mine.matches(signature) {
+                return Err(Disagreement::Signatures(signatures.enumerate().collect()));
+            }
+            balance = balance.wrapping_add(signature.balance());
+            has_device |= signature.is_on_device();
+        }
+        match (balance, has_device) {
+            (0, false) => Ok(()),
+            (0, true) => Err(Disagreement::Devices),
+            _ => Err(Disagreement::Counts),
+        }
+    }
+}
+
+impl Rounds for Slots {
+    fn rank(&self) -> usize {
+        self.shm.rank
+    }
+
+    fn size(&self) -> usize {
+        self.shm.layout.size
+    }
+
+    fn capacity(&self) -> usize {
+        self.shm.layout.capacity
+    }
+
+    fn is_oversubscribed(&self) -> bool {
+        self.shm.layout.oversubscribed
+    }
+
+    fn send_slot(&mut self, bytes: usize) -> Buffer {
+        self.send_len = bytes;
+        self.payload(self.rank(), self.round.wrapping_add(1), bytes)
+    }
+
+    fn fill_one_way(&mut self, data: Buffer) {
+        let send_slot = self.send_slot(data.len());
+        self.copier.copy(send_slot, data);
+    }
+
+    fn publish(&mut self, has_more: bool) {
+        self.publish_header(has_more, false);
+    }
+
+    async fn collect(&mut self) -> Agreed<bool> {
+        let signature = self.signature.take();
+        if signature.is_none() {
+            // Keeps one poll to one chunk's work, however long the collective.
+            pause().await;
+        }
+        let (mut next, mut has_more, mut has_export) = (0, false, false);
+        let (mut spins, slot) = (std::mem::take(&mut self.spins), self.slot(self.round));
+        poll_fn(|_| {
+            while next < self.size() {
+                let flag = self.shm.segment(next).flag(slot);
+                let mut header = SlotHeader::unpack(flag.read());
+                while header.round != self.round {
+                    if spins == 0 {
+                        return Poll::Pending;
+                    }
+                    spins -= 1;
+                    header = SlotHeader::unpack(flag.read());
+                }
+                has_more |= header.has_more;
+                has_export |= header.is_export;
+                next += 1;
+            }
+            Poll::Ready(())
+        })
+        .await;
+        // Every rank has finished with the other slot, and the next round starts by writing there.
+        let next_slot = self.slot(self.round.wrapping_add(1));
+        self.shm.segment(self.rank()).buffer(next_slot, 8).expect_write();
+        signature.map_or(Ok(()), |mine| self.compare(mine))?;
+        if has_export { Err(Disagreement::ZeroCopy) } else { Ok(has_more) }
+    }
+
+    fn peer_slot(&self, rank: usize) -> Buffer {
+        self.payload(rank, self.round, self.header(rank).len)
+    }
+}

@@ -1,0 +1,109 @@
+//! The frames of point-to-point messages, as tagged messages to other hosts.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::task::Poll;
+
+use super::tag::Kind;
+use super::team::{NetworkDoorbell, UcxTeam};
+use super::worker::Operation;
+use crate::memory::bounce::BounceBuffer;
+use crate::memory::buffer::Buffer;
+use crate::transport::FRAME_HEADER;
+
+/// The bytes that may be on their way to one peer. A frame counts as at least 1 KiB.
+const WINDOW: usize = 768 << 10;
+
+#[derive(Default)]
+struct Outgoing {
+    /// Each with its share of the window, oldest first.
+    in_flight: VecDeque<(usize, Operation)>,
+    bytes: usize,
+    /// How many frames UCX is done with.
+    delivered: u64,
+}
+
+pub(crate) struct Frames {
+    pub(crate) ucx: Arc<UcxTeam>,
+    pub(crate) doorbell: NetworkDoorbell,
+    outgoing: BTreeMap<usize, Outgoing>,
+    /// The senders one of whose frames was lost. Their later frames would make no sense.
+    broken: BTreeSet<usize>,
+}
+
+impl Frames {
+    pub(crate) fn new(ucx: Arc<UcxTeam>) -> Self {
+        Self {
+            doorbell: NetworkDoorbell::new(&ucx),
+            ucx,
+            outgoing: BTreeMap::new(),
+            broken: BTreeSet::new(),
+        }
+    }
+
+    /// Sends a frame unless too much is in flight, and gives its number for [`Frames::delivered`].
+    pub(crate) fn write(
+        &mut self,
+        peer: usize,
+        header: [u8; FRAME_HEADER],
+        payload: Buffer,
+    ) -> Option<u64> {
+        let outgoing = self.outgoing.entry(peer).or_default();
+        if outgoing.bytes >= WINDOW {
+            return None;
+        }
+        let bounce = BounceBuffer::new(payload.len() + FRAME_HEADER);
+        bounce.buffer().part(0, payload.len()).copy_from(payload);
+        bounce.buffer().part(payload.len(), FRAME_HEADER).write(&header);
+        self.ucx.traffic.count(payload.len());
+        let share = payload.len().max(1 << 10);
+        outgoing.in_flight.push_back((share, self.ucx.start_send(Kind::Frame, peer, bounce)?));
+        outgoing.bytes += share;
+        Some(outgoing.delivered + outgoing.in_flight.len() as u64)
+    }
+
+    /// The number of the last frame to `peer` that needs this process no more.
+    pub(crate) fn delivered(&mut self, peer: usize) -> u64 {
+        let Some(outgoing) = self.outgoing.get_mut(&peer) else { return 0 };
+        while let Some((share, operation)) = outgoing.in_flight.front_mut()
+            && self.ucx.network.with(|state| state.worker.test(operation))
+                == Some(Poll::Ready(true))
+        {
+            outgoing.bytes -= *share;
+            outgoing.delivered += 1;
+            outgoing.in_flight.pop_front();
+        }
+        outgoing.delivered
+    }
+
+    /// Hands the next frame from any peer to `reader`, if there is one.
+    pub(crate) fn read<T>(
+        &mut self,
+        reader: impl FnOnce(usize, [u8; FRAME_HEADER], Buffer) -> T,
+    ) -> Option<T> {
+        let team_id = self.ucx.team_id();
+        loop {
+            let (peer, bounce) =
+                self.ucx.network.with(|state| state.frames.get_mut(&team_id)?.pop_front())??;
+            let frame = bounce.buffer();
+            match frame.len().checked_sub(FRAME_HEADER) {
+                Some(len) if !self.broken.contains(&peer) => {
+                    self.ucx.traffic.count(len);
+                    return Some(reader(
+                        peer,
+                        frame.part(len, FRAME_HEADER).read(),
+                        frame.part(0, len),
+                    ));
+                }
+                _ => _ = self.broken.insert(peer),
+            }
+        }
+    }
+}
+
+impl Drop for Frames {
+    fn drop(&mut self) {
+        let in_flight = std::mem::take(&mut self.outgoing).into_values().flat_map(|o| o.in_flight);
+        self.ucx.network.with(|state| in_flight.for_each(|(_, sent)| state.worker.abandon(sent)));
+    }
+}
