@@ -10,11 +10,11 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-import contest
+import comparison
 from ucc_rs._cli.bench.measure import slowest_rank
 from ucc_rs._cli.errors import CommandError
 from ucc_rs._cli.launch import Groups, new_group
-from ucc_rs._cli.lineup import Lineup
+from ucc_rs._cli.start_barrier import StartBarrier
 
 _BACKENDS = ("ucc_rs", "gloo")
 _TARGET_MS = 50
@@ -25,21 +25,21 @@ Post = Callable[[dist.ProcessGroup], dist.Work]
 
 
 def main() -> None:
-    flags = contest.read_flags(__doc__, rounds=3)
+    flags = comparison.read_flags(__doc__, rounds=3)
     if flags.np != 2:
         raise SystemExit("error: this benchmark takes 2 ranks")
-    contest.start(2, _BACKENDS, partial(_run, flags.rounds))
+    comparison.start(2, _BACKENDS, partial(_run, flags.rounds))
 
 
-def _run(rounds: int, lineup: Lineup, groups: Groups) -> None:
+def _run(rounds: int, barrier: StartBarrier, groups: Groups) -> None:
     pairs = [(new_group(name), new_group(name)) for name in _BACKENDS]
     rows = []
     for title, make in _HUGE_CALLS.items():
         worst = [0.0] * len(pairs)
-        for turn in contest.turns(len(pairs), rounds):
-            worst[turn] = max(worst[turn], _worst_beside(make(), *pairs[turn]))
+        for index in comparison.interleave(len(pairs), rounds):
+            worst[index] = max(worst[index], _worst_latency_beside(make(), *pairs[index]))
         rows.append([title, *(f"{seconds * 1e3:.1f}" for seconds in worst)])
-    contest.report_table(
+    comparison.report_table(
         f"The slowest 1 MiB all_reduce on group B while group A runs a huge call, in ms (target: "
         f"{_TARGET_MS}).",
         ["On group A", *_BACKENDS],
@@ -49,7 +49,7 @@ def _run(rounds: int, lineup: Lineup, groups: Groups) -> None:
     group = pairs[0][0]
     # Python's collector would go through all pending Works again and again.
     gc.disable()
-    contest.report_table(
+    comparison.report_table(
         "Distinct tags that are received in reverse: the CPU seconds of the busier rank.",
         ["First to post", *(f"{count:,}" for count in _TAG_COUNTS)],
         [
@@ -57,10 +57,10 @@ def _run(rounds: int, lineup: Lineup, groups: Groups) -> None:
             for first, title in enumerate(["The sender", "The receiver"])
         ],
     )
-    contest.report_table(
+    comparison.report_table(
         "Receives whose futures have an empty callback (target: under 16 threads).",
         ["Futures", "Most threads of ucc_rs"],
-        [[f"{_FUTURES:,}", f"{_most_threads(group):.0f}"]],
+        [[f"{_FUTURES:,}", f"{_peak_threads(group):.0f}"]],
     )
 
 
@@ -82,12 +82,12 @@ def _transposed() -> Post:
 _HUGE_CALLS = {"Sparse, 8 million entries": _sparse, "Transposed, 512 MiB": _transposed}
 
 
-def _worst_beside(post_huge: Post, a: dist.ProcessGroup, b: dist.ProcessGroup) -> float:
-    """Calls on `b` until the huge call has ended on both ranks. Posting that counts too."""
+def _worst_latency_beside(post_huge: Post, a: dist.ProcessGroup, b: dist.ProcessGroup) -> float:
+    """Calls on `b` until the huge call has ended on both ranks. The time to post that counts."""
     tensor, worst = torch.zeros(1 << 18), 0.0
     dist.barrier(b)
     began = time.perf_counter()
-    # Behind another call, so that whoever drives the group must prepare it.
+    # Behind another call, so that the thread that drives the group prepares it, not the poster.
     works = [a.allreduce([torch.ones(1)]), post_huge(a)]
     while tensor[0] < 2:
         tensor[0] = works[-1].is_completed()
@@ -120,7 +120,7 @@ def _reversed_tags(group: dist.ProcessGroup, count: int, first: int) -> float:
     return slowest_rank([seconds])[0]
 
 
-def _most_threads(group: dist.ProcessGroup) -> float:
+def _peak_threads(group: dist.ProcessGroup) -> float:
     tensor, most = torch.zeros(1), 0
     receives = range(_FUTURES * group.rank())
     futures = [group.recv([tensor], 0, 0).get_future().then(lambda _: None) for _ in receives]
@@ -134,7 +134,7 @@ def _most_threads(group: dist.ProcessGroup) -> float:
 
 
 def _our_threads() -> int:
-    """The process also has Gloo's."""
+    """Counted by name, because the process also has Gloo's threads."""
     count = 0
     for task in Path("/proc/self/task").iterdir():
         with suppress(OSError):

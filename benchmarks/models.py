@@ -1,4 +1,4 @@
-"""The two training steps of training.py. Every call of a maker gives the same weights and data."""
+"""The two training steps of training.py. Each builds the same weights and data on every call."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -42,7 +42,7 @@ def dense(group: dist.ProcessGroup) -> Training:
 
     def step(number: int) -> float:
         inputs, targets = batches[number % _BATCHES]
-        return _descend(optimizer, nn.functional.mse_loss(model(inputs), targets))
+        return _optimizer_step(optimizer, nn.functional.mse_loss(model(inputs), targets))
 
     return Training(step, model)
 
@@ -62,15 +62,15 @@ def dlrm(group: dist.ProcessGroup) -> Training:
     optimizer = torch.optim.SGD([*model.parameters(), *embeddings.parameters()], lr=0.05)
     features = torch.randn(_BATCHES, samples, _BOTTOM[0])
     clicks = torch.randint(2, (_BATCHES, samples, 1)).float()
-    picks = torch.randint(_TABLE_ROWS, (_BATCHES, ranks, samples, tables))
-    picks += _TABLE_ROWS * torch.arange(tables)
+    indices = torch.randint(_TABLE_ROWS, (_BATCHES, ranks, samples, tables))
+    indices += _TABLE_ROWS * torch.arange(tables)
 
     def step(number: int) -> float:
         batch = number % _BATCHES
-        looked_up = _Exchange.apply(embeddings(_all_to_all(picks[batch], group)), group)
+        looked_up = _Exchange.apply(embeddings(_all_to_all(indices[batch], group)), group)
         logits = model(features[batch], looked_up.transpose(0, 1).flatten(1, 2))
         loss = nn.functional.binary_cross_entropy_with_logits(logits, clicks[batch])
-        return _descend(optimizer, loss)
+        return _optimizer_step(optimizer, loss)
 
     return Training(step, model)
 
@@ -122,7 +122,7 @@ def _replicate(model: nn.Module, group: dist.ProcessGroup) -> nn.Module:
     return DistributedDataParallel(model, process_group=group, gradient_as_bucket_view=True)
 
 
-def _descend(optimizer: torch.optim.Optimizer, loss: torch.Tensor) -> float:
+def _optimizer_step(optimizer: torch.optim.Optimizer, loss: torch.Tensor) -> float:
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()

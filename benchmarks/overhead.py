@@ -22,56 +22,56 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-import contest
+import comparison
 from ucc_rs._cli.bench.measure import slowest_rank
 from ucc_rs._cli.errors import CommandError
 from ucc_rs._cli.launch import Groups
-from ucc_rs._cli.lineup import Lineup
+from ucc_rs._cli.start_barrier import StartBarrier
 
 _SOURCE = Path(__file__).absolute().with_name("idle_backend.cpp")
 _BUILDS = _SOURCE.parent.parent / "target" / "benchmarks"
 # Whether each returns a Work.
 _IDLE_BACKENDS = {"idle": True, "idle_no_work": False}
 _TITLES = ("Does nothing", "Does nothing, and returns no Work")
-_CALLS_PER_TURN = 200
+_CALLS_PER_ROUND = 200
 _TARGET = 4
 
 
 def main() -> None:
-    flags = contest.read_flags(__doc__, rounds=200)
+    flags = comparison.read_flags(__doc__, rounds=200)
     module = _load_idle_backend()
     for name, returns_work in _IDLE_BACKENDS.items():
         create: Any = partial(_create_idle, module, returns_work)
         dist.Backend.register_backend(name, create, devices=["cpu"])
-    contest.start(flags.np, ["ucc_rs", *_IDLE_BACKENDS], partial(_compare, flags.rounds))
+    comparison.start(flags.np, ["ucc_rs", *_IDLE_BACKENDS], partial(_compare, flags.rounds))
 
 
-def _compare(rounds: int, lineup: Lineup, groups: Groups) -> None:
+def _compare(rounds: int, barrier: StartBarrier, groups: Groups) -> None:
     rank, ranks = dist.get_rank(), dist.get_world_size()
     tensor = torch.zeros(2)
     singles: list[list[float]] = [[] for _ in groups]
     loops: list[list[float]] = [[] for _ in groups]
-    for turn in contest.turns(len(groups), rounds):
-        backend, group = groups[turn]
+    for index in comparison.interleave(len(groups), rounds):
+        backend, group = groups[index]
         call = partial(dist.all_reduce, tensor, group=group)
         # The loop also warms the caches for the single calls. Zeros stay zeros.
         tensor.zero_()
-        loops[turn].append(lineup.time(rank, partial(_repeat, call))[0] / _CALLS_PER_TURN)
-        for value in range(1, _CALLS_PER_TURN + 1):
+        loops[index].append(barrier.time(rank, partial(_repeat, call))[0] / _CALLS_PER_ROUND)
+        for value in range(1, _CALLS_PER_ROUND + 1):
             tensor.fill_(value)
-            singles[turn].append(lineup.time(rank, call)[0])
-        if backend == "ucc_rs" and tensor.tolist() != [_CALLS_PER_TURN * ranks] * 2:
+            singles[index].append(barrier.time(rank, call)[0])
+        if backend == "ucc_rs" and tensor.tolist() != [_CALLS_PER_ROUND * ranks] * 2:
             raise CommandError(f"ucc_rs gave a wrong sum on rank {rank}")
 
-    lined_up, looped = (
+    single_us, loop_us = (
         [statistics.median(slowest_rank(seconds)) * 1e6 for seconds in samples]
         for samples in (singles, loops)
     )
-    rows = [["ucc_rs", f"{lined_up[0]:.2f}", "", f"{looped[0]:.2f}", ""]]
-    for title, single, loop in zip(_TITLES, lined_up[1:], looped[1:], strict=True):
-        figures = single, lined_up[0] - single, loop, looped[0] - loop
+    rows = [["ucc_rs", f"{single_us[0]:.2f}", "", f"{loop_us[0]:.2f}", ""]]
+    for title, single, loop in zip(_TITLES, single_us[1:], loop_us[1:], strict=True):
+        figures = single, single_us[0] - single, loop, loop_us[0] - loop
         rows.append([title, *(f"{figure:.2f}" for figure in figures)])
-    contest.report_table(
+    comparison.report_table(
         f"An 8-byte all_reduce on {ranks} pinned ranks, in µs (target: ucc_rs adds at most "
         f"{_TARGET}). PyTorch {torch.__version__}.",
         ["Backend", "Lined up", "ucc_rs adds", "Back to back", "ucc_rs adds"],
@@ -80,7 +80,7 @@ def _compare(rounds: int, lineup: Lineup, groups: Groups) -> None:
 
 
 def _repeat(call: Callable[[], object]) -> None:
-    for _ in range(_CALLS_PER_TURN):
+    for _ in range(_CALLS_PER_ROUND):
         call()
 
 

@@ -13,20 +13,20 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-import contest
+import comparison
 import models
 from ucc_rs._cli.bench.measure import slowest_rank
 from ucc_rs._cli.errors import CommandError
 from ucc_rs._cli.launch import Groups
-from ucc_rs._cli.lineup import Lineup
+from ucc_rs._cli.start_barrier import StartBarrier
 
 # Each one's backend, and whether DDP takes its buckets from it.
-_CONTESTANTS = {
+_VARIANTS = {
     "Gloo": ("gloo", False),
     "ucc_rs": ("ucc_rs", False),
     "ucc_rs, shared buckets": ("ucc_rs", True),
 }
-# Each one's maker and its steps per turn.
+# The function that builds each, and its steps per round.
 _WORKLOADS = {"DDP, 25M parameters": (models.dense, 4), "DLRM": (models.dlrm, 30)}
 # DDP makes its buckets again in the second step.
 _WARMUP_STEPS = 3
@@ -36,49 +36,49 @@ _TARGET = 1.5
 
 
 def main() -> None:
-    flags = contest.read_flags(__doc__, rounds=10)
-    contest.start(flags.np, ["gloo", "ucc_rs"], partial(_compare, flags.rounds))
+    flags = comparison.read_flags(__doc__, rounds=10)
+    comparison.start(flags.np, ["gloo", "ucc_rs"], partial(_compare, flags.rounds))
 
 
-def _compare(rounds: int, lineup: Lineup, groups: Groups) -> None:
+def _compare(rounds: int, barrier: StartBarrier, groups: Groups) -> None:
     rows = []
     for name, (make, steps) in _WORKLOADS.items():
-        (gloo, *others), error = _race(name, make, steps, rounds, lineup, groups)
+        (gloo, *others), error = _time_variants(name, make, steps, rounds, barrier, groups)
         cells = [f"{seconds * 1e3:.2f} ({gloo / seconds:.2f}x)" for seconds in others]
         rows.append([name, f"{gloo * 1e3:.2f}", *cells, f"{error:.0e}"])
-    contest.report_table(
+    comparison.report_table(
         f"A training step on {dist.get_world_size()} pinned ranks, in ms, and how many times "
         f"faster than Gloo (target: {_TARGET}). PyTorch {torch.__version__}.",
-        ["Model", *_CONTESTANTS, "Largest difference in loss"],
+        ["Model", *_VARIANTS, "Largest difference in loss"],
         rows,
     )
 
 
-def _race(
+def _time_variants(
     name: str,
     make: Callable[[dist.ProcessGroup], models.Training],
     steps: int,
     rounds: int,
-    lineup: Lineup,
+    barrier: StartBarrier,
     groups: Groups,
 ) -> tuple[list[float], float]:
-    """Each contestant's seconds per step, and how far any loss was from Gloo's."""
+    """Each variant's seconds per step, and how far any loss was from Gloo's."""
     trainings, losses = [], []
-    for contestant, (backend, shares) in _CONTESTANTS.items():
+    for variant, (backend, shares) in _VARIANTS.items():
         os.environ["DDP_DISABLE_COMM_MEM"] = "0" if shares else "1"
         training = make(dict(groups)[backend])
         losses.append([training.step(number) for number in range(_WARMUP_STEPS)])
         trainings.append(training)
         if _has_shared_buckets(training) != shares:
-            raise CommandError(f"{name} on {contestant}: DDP_DISABLE_COMM_MEM had no effect")
+            raise CommandError(f"{name} on {variant}: DDP_DISABLE_COMM_MEM had no effect")
 
     rank = dist.get_rank()
     seconds: list[list[float]] = [[] for _ in trainings]
-    for turn in contest.turns(len(trainings), rounds):
+    for index in comparison.interleave(len(trainings), rounds):
         for _ in range(steps):
-            elapsed, loss = lineup.time(rank, partial(trainings[turn].step, len(losses[turn])))
-            seconds[turn].append(elapsed)
-            losses[turn].append(loss)
+            elapsed, loss = barrier.time(rank, partial(trainings[index].step, len(losses[index])))
+            seconds[index].append(elapsed)
+            losses[index].append(loss)
 
     table = torch.tensor(losses)
     [error] = slowest_rank([(table - table[0]).abs().max().nan_to_num(torch.inf).item()])

@@ -1,1 +1,1 @@
-"""The race of our engine against Open MPI, Intel MPI and libucc. `make bench` runs it."""
+"""Micro-benchmarks of our engine against Open MPI, Intel MPI and libucc. `make bench` runs them."""

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from .cells import COPY, HALVES, RACED, SIZES, Cell
-from .contestants import OURS, Contestant, RaceError, rivals
+from .cases import COMPARED, COPY, HALF_PRECISION, SIZES, Case
+from .libraries import OURS, Library, RunError, find_baselines
 from .report import Report, Times
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -24,29 +24,29 @@ def one_cpu_per_core() -> list[int]:
     return list(cores.values())
 
 
-def race(
-    field: list[Contestant], driver: Path, cells: Sequence[Cell], cpus: Sequence[int], rounds: int
+def time_cases(
+    libraries: list[Library], driver: Path, cases: Sequence[Case], cpus: Sequence[int], rounds: int
 ) -> Times:
-    """Each contestant's time in each round.
+    """Each library's time in each round.
 
-    Within a round they take turns at each cell, moments apart, so that all meet the machine in the
+    Within a round they run each case one after another, so that all find the machine in the
     same state. A different one goes first in each round.
     """
-    times: dict[Cell, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    times: dict[Case, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     with ExitStack() as stack:
-        started = [stack.enter_context(contestant.start(driver, cpus)) for contestant in field]
+        started = [stack.enter_context(library.start(driver, cpus)) for library in libraries]
         for number in range(rounds):
             print(f"Round {number + 1} of {rounds}", file=sys.stderr)
             first = number % len(started)
-            for cell in sorted(cells, key=lambda cell: (cell.operation, cell.bytes)):
+            for case in sorted(cases, key=lambda case: (case.operation, case.bytes)):
                 for ranks in started[first:] + started[:first]:
-                    if ranks.contestant.enters(cell):
-                        times[cell][ranks.contestant.name].append(ranks.time(cell))
+                    if ranks.library.supports(case):
+                        times[case][ranks.library.name].append(ranks.time(case))
     return times
 
 
 def main() -> None:
-    rows = (*RACED, *HALVES, COPY)
+    rows = (*COMPARED, *HALF_PRECISION, COPY)
     operations = list(dict.fromkeys(row.operation for row in rows))
     parser = argparse.ArgumentParser(prog="race", description=__doc__)
     parser.add_argument("--np", type=int, default=2, help="ranks, each on a core of its own")
@@ -63,24 +63,24 @@ def main() -> None:
     if min(args.rounds, *args.sizes) < 1:
         parser.error("--rounds and --sizes take positive numbers")
     wanted = (
-        row.cell(size) for row in rows if row.operation in args.operations for size in args.sizes
+        row.case(size) for row in rows if row.operation in args.operations for size in args.sizes
     )
-    cells = list(dict.fromkeys(filter(None, wanted)))
+    cases = list(dict.fromkeys(filter(None, wanted)))
 
     with tempfile.TemporaryDirectory() as folder:
-        others = rivals(args.rivals.resolve(), Path(folder))
-        field = [Contestant(OURS, ""), *others]
+        others = find_baselines(args.rivals.resolve(), Path(folder))
+        libraries = [Library(OURS, ""), *others]
         try:
-            report = Report(race(field, args.driver, cells, cpus[: args.np], args.rounds))
-        except RaceError as error:
+            report = Report(time_cases(libraries, args.driver, cases, cpus[: args.np], args.rounds))
+        except RunError as error:
             sys.exit(f"race: {error}")
-    names = ", ".join(f"{rival.name} {rival.version}" for rival in others) or "nobody"
+    names = ", ".join(f"{baseline.name} {baseline.version}" for baseline in others) or "nobody"
     title = f"{args.np} ranks against {names}"
     tables = (
         report.speed_ups(with_targets=args.np == 2),
         report.times(),
-        report.multiples("Times float32", HALVES, RACED[0]),
-        report.multiples("Times a copy", RACED, COPY),
+        report.multiples("Times float32", HALF_PRECISION, COMPARED[0]),
+        report.multiples("Times a copy", COMPARED, COPY),
     )
     print(title, *tables, sep="\n\n")
     if args.plot:

@@ -1,14 +1,14 @@
-"""The race's tables, in Markdown, and its plot."""
+"""The result tables, in Markdown, and the plot."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import geometric_mean, median
 
-from .cells import COPY, HALVES, KIB, MIB, RACED, Cell, Row
-from .contestants import OURS
+from .cases import COMPARED, COPY, HALF_PRECISION, KIB, MIB, Case, Row
+from .libraries import OURS
 
-# Microseconds, by cell, contestant and round.
-Times = Mapping[Cell, Mapping[str, Sequence[float]]]
+# Microseconds, by case, library and round.
+Times = Mapping[Case, Mapping[str, Sequence[float]]]
 
 
 def _size(size: int) -> str:
@@ -33,11 +33,11 @@ def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 class Report:
     def __init__(self, times: Times) -> None:
         self._times = times
-        self._sizes = sorted({cell.bytes for cell in times})
+        self._sizes = sorted({case.bytes for case in times})
 
-    def _cells(self, row: Row) -> dict[int, Cell]:
-        cells = {size: row.cell(size) for size in self._sizes}
-        return {size: cell for size, cell in cells.items() if cell and cell in self._times}
+    def _cases(self, row: Row) -> dict[int, Case]:
+        cases = {size: row.case(size) for size in self._sizes}
+        return {size: case for size, case in cases.items() if case and case in self._times}
 
     def _line(self, title: str, texts: Mapping[int, str]) -> list[str]:
         return [title, *(texts.get(size, "") for size in self._sizes)]
@@ -46,17 +46,17 @@ class Report:
         return [title, *map(_size, self._sizes)]
 
     def _speed_ups(self, row: Row) -> dict[int, float]:
-        """Ours against the fastest rival of each cell."""
+        """Ours against the fastest other library, for each size."""
         speed_ups = {}
-        for size, cell in self._cells(row).items():
-            rivals = [time for name, time in self._times[cell.plain()].items() if name != OURS]
-            if rivals:
-                speed_ups[size] = min(_ratio(rival, self._times[cell][OURS]) for rival in rivals)
+        for size, case in self._cases(row).items():
+            others = [time for name, time in self._times[case.plain()].items() if name != OURS]
+            if others:
+                speed_ups[size] = min(_ratio(other, self._times[case][OURS]) for other in others)
         return speed_ups
 
     def speed_ups(self, with_targets: bool) -> str:
         lines = []
-        for row in RACED:
+        for row in COMPARED:
             if ratios := self._speed_ups(row):
                 mean, worst = geometric_mean(ratios.values()), min(ratios.values())
                 texts = {s: f"{r:.2f}" if r >= 1 else f"**{r:.2f}**" for s, r in ratios.items()}
@@ -71,11 +71,11 @@ class Report:
 
     def times(self) -> str:
         lines = []
-        for row in (*RACED, *HALVES, COPY):
-            cells = self._cells(row)
-            for name in next((self._times[cell] for cell in cells.values()), {}):
+        for row in (*COMPARED, *HALF_PRECISION, COPY):
+            cases = self._cases(row)
+            for name in next((self._times[case] for case in cases.values()), {}):
                 texts = {
-                    size: _time(median(self._times[cell][name])) for size, cell in cells.items()
+                    size: _time(median(self._times[case][name])) for size, case in cases.items()
                 }
                 lines.append(
                     self._line(row.title if row == COPY else f"{row.title}: {name}", texts)
@@ -84,10 +84,10 @@ class Report:
 
     def multiples(self, title: str, rows: Iterable[Row], base: Row) -> str:
         """Our time in each of `rows`, divided by that in `base`."""
-        bases = {size: self._times[cell][OURS] for size, cell in self._cells(base).items()}
+        bases = {size: self._times[case][OURS] for size, case in self._cases(base).items()}
         lines = []
         for row in rows:
-            ours = {size: self._times[cell][OURS] for size, cell in self._cells(row).items()}
+            ours = {size: self._times[case][OURS] for size, case in self._cases(row).items()}
             ratios = {size: _ratio(ours[size], bases[size]) for size in ours.keys() & bases}
             if ratios:
                 lines.append(self._line(row.title, {s: f"{r:.2f}" for s, r in ratios.items()}))
@@ -98,10 +98,10 @@ class Report:
 
         figure = Figure(figsize=(8, 4), layout="constrained")
         axes = figure.add_subplot(title=title, ylabel="Speed-up over the fastest rival")
-        for row in RACED:
+        for row in COMPARED:
             if row.target and (ratios := self._speed_ups(row)):
-                places = [self._sizes.index(size) for size in ratios]
-                axes.plot(places, list(ratios.values()), marker="o", label=row.title)
+                positions = [self._sizes.index(size) for size in ratios]
+                axes.plot(positions, list(ratios.values()), marker="o", label=row.title)
         axes.axhline(1, color="black", linewidth=0.8)
         axes.set_yscale("log", base=2)
         axes.yaxis.set_major_formatter("{x:g}")

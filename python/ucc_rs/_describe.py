@@ -29,8 +29,8 @@ def describe(group: "ProcessGroup | None" = None) -> dict[str, Any]:
                 'Call init_process_group(backend="ucc_rs") first.'
             )
     # new_group gives this number, in place of a group, to the ranks that it leaves out.
-    outsider: object = dist.GroupMember.NON_GROUP_MEMBER
-    if group == outsider:
+    non_member: object = dist.GroupMember.NON_GROUP_MEMBER
+    if group == non_member:
         raise ValueError("ucc_rs.describe: this rank is not a member of the group.")
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"ucc_rs.describe takes a ProcessGroup, not {type(group).__name__}.")

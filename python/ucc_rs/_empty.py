@@ -1,4 +1,4 @@
-"""Tensors that collectives use where they lie."""
+"""Tensors in shared memory, on which collectives are zero-copy."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any

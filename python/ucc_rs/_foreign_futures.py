@@ -1,7 +1,7 @@
-"""Tells the engine when a callback of a future that is not ours runs, as `collect_all`'s do.
+"""Tells the engine when a callback runs on a future that we did not make, such as `collect_all`'s.
 
-One rank runs it inline, and another within the callback that completes its future. It must count
-as the same code on both, or the ranks' signatures and votes would differ by their timing.
+By timing, one rank may run it inline and another inside the callback that completes its future. Its
+collectives must have the same origin on both, or the ranks' signatures and votes would differ.
 """
 
 import functools
@@ -17,7 +17,7 @@ def wrap_callbacks(call_foreign: Callable[[Callback, Any], Any]) -> None:
     def wrapped(attach: Callable[[Any, Callback], Any]) -> Callable[[Any, Callback], Any]:
         @functools.wraps(attach)
         def attach_foreign(future: Any, callback: Callback) -> Any:
-            # PyTorch has the error for anything else.
+            # PyTorch raises its own error for anything else.
             if callable(callback):
                 callback = functools.partial(call_foreign, callback)
             return attach(future, callback)

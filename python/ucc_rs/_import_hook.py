@@ -12,10 +12,10 @@ def when_imported(name: str, callback: Callable[[], None]) -> None:
     if sys.modules.get(name) is not None:
         callback()
     else:
-        sys.meta_path.insert(0, _Watcher(name, callback))
+        sys.meta_path.insert(0, _NotifyingFinder(name, callback))
 
 
-class _Watcher:
+class _NotifyingFinder:
     """A finder that leaves the search to the others and wraps the loader that they choose.
 
     It stays until the module has run, since libraries also look a module up only to learn
@@ -36,14 +36,13 @@ class _Watcher:
 
         self._searching = True
         try:
-            spec: Any = find_spec(name)
+            spec = find_spec(name)
         finally:
             self._searching = False
         if spec is None or spec.loader is None:
             return None
-        spec.loader = _NotifyingLoader(spec.loader, self._fire)
-        wrapped: ModuleSpec = spec
-        return wrapped
+        spec.loader = _NotifyingLoader(spec.loader, self._fire)  # type: ignore[assignment]
+        return spec
 
     def _fire(self) -> None:
         if self in sys.meta_path:
@@ -52,7 +51,7 @@ class _Watcher:
 
 
 class _NotifyingLoader:
-    """Stands in for a loader, and hands the module back to it before the module runs."""
+    """Wraps a loader. It restores the module's real loader before the module runs."""
 
     def __init__(self, loader: Any, notify: Callable[[], None]) -> None:
         self._loader = loader

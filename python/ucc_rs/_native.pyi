@@ -29,7 +29,7 @@ class View:
     def svg(self) -> str: ...
 
 def bind(inherited: list[int]) -> tuple[int, list[int], int | None, str | None]:
-    """Move this process. Returns its local rank, CPUs and GPU, and why that GPU is a guess."""
+    """Move this process. Returns its local rank, CPUs and GPU, and why the GPU is uncertain."""
 
 def check_seats(seats: list[str]) -> tuple[str, str]:
     """The table of what `View.seat` returned on each rank, and the findings as JSON."""

@@ -26,19 +26,19 @@ def register_as(name: str, create: Callable[..., "Backend"]) -> None:
     import torch.distributed as dist
 
     if is_too_old(torch.__version__):
-        # Making a group then says so, and a job on another backend is left alone.
+        # The error comes when a group is made, so a job on another backend is not affected.
         dist.Backend.register_backend(name, create, extended_api=True)
         return
-    # Also with no GPU: looking for one may initialise CUDA, and split_group of PyTorch 2.11 asks
-    # every group for its "cuda" backend.
+    # "cuda" is listed even with no GPU: looking for one may initialise CUDA, and split_group of
+    # PyTorch 2.11 asks every group for its "cuda" backend.
     devices = ["cpu", "cuda"]
     accelerator = torch.accelerator.current_accelerator()
     if accelerator is not None and accelerator.type not in devices:
         devices.append(accelerator.type)
     dist.Backend.register_backend(name, create, extended_api=True, devices=devices)
 
-    # PyTorch hands a new backend every device that has no default. Only a job that names us
-    # should get us.
+    # PyTorch makes a new backend the default of every device that has none. Undo that, so that
+    # only a job that names ucc_rs uses it.
     defaults = dist.Backend.default_device_backend_map
     for device in devices:
         if defaults.get(device) == name:
@@ -50,9 +50,9 @@ def _create(group: "_DistributedBackendOptions", options: object) -> "Backend":
 
     from . import _sharded_tensor
     from ._loader import load_shim
-    from ._ucx_wheel import offer_ucx_wheel
+    from ._ucx_wheel import register_ucx_wheel
 
-    offer_ucx_wheel()
+    register_ucx_wheel()
     shim = load_shim()
     if isinstance(options, shim.Options):
         ours = options

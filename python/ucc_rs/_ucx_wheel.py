@@ -8,7 +8,7 @@ from . import _native
 
 
 @functools.cache
-def offer_ucx_wheel() -> None:
+def register_ucx_wheel() -> None:
     """Tell the engine where the wheel's libraries are, for when the system has no UCX.
 
     Nothing is imported or loaded: a job on one host never needs them.

@@ -1,6 +1,6 @@
 """Runs Megatron's ``pipeline_model_parallel_comm_backend="ucc"`` on ucc_rs.
 
-Megatron accepts no backend's name there but "nccl" and "ucc", so this module takes the second.
+Megatron accepts only the names "nccl" and "ucc" there, so this module registers ucc_rs as "ucc".
 """
 
 import functools
@@ -22,7 +22,7 @@ _ALIAS = "ucc"
 
 # Megatron writes these just before it makes its pipeline groups. They tune PyTorch's own UCC
 # backend for InfiniBand, and UCX and libucc would take them for the user's.
-_MEGATRONS_SETTINGS = {
+_MEGATRON_SETTINGS = {
     # UCX cannot start with this on a host that has no InfiniBand.
     "UCX_TLS": "ib,cuda_copy",
     # Even our smallest frames would wait for a handshake.
@@ -55,14 +55,14 @@ def enable() -> None:
         )
     c10d: Any = dist.distributed_c10d
     for group in c10d._world.pg_backend_config:
-        if other := _foreign_backend(group):
+        if other := _other_ucc_backend(group):
             raise RuntimeError(
                 f'ucc_rs.megatron.enable: a "ucc" group already runs on {other}. '
                 "Call enable() before initialize_model_parallel."
             )
 
-    users_settings = {name: os.environ.get(name) for name in _MEGATRONS_SETTINGS}
-    _registration.register_as(_ALIAS, functools.partial(_create, users_settings))
+    user_settings = {name: os.environ.get(name) for name in _MEGATRON_SETTINGS}
+    _registration.register_as(_ALIAS, functools.partial(_create, user_settings))
     # PyTorch 2.11 asks this before it looks for a plugin. The public dist.is_ucc_available is
     # another reference, and still tells how PyTorch was built.
     c10d.is_ucc_available = lambda: False
@@ -71,29 +71,29 @@ def enable() -> None:
 
 
 def _create(
-    users_settings: dict[str, str | None], group: "_DistributedBackendOptions", options: object
+    user_settings: dict[str, str | None], group: "_DistributedBackendOptions", options: object
 ) -> "Backend":
     # libucc takes its UCX settings from the environment alone. They stay undone, because a later
     # group or a child process may be the first to start UCX.
-    for name, users in users_settings.items():
-        if os.environ.get(name) == _MEGATRONS_SETTINGS[name]:
-            if users is None:
+    for name, user_value in user_settings.items():
+        if os.environ.get(name) == _MEGATRON_SETTINGS[name]:
+            if user_value is None:
                 del os.environ[name]
             else:
-                os.environ[name] = users
+                os.environ[name] = user_value
     return _registration._create(group, options)
 
 
 def _checked(make_group: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap the function that makes every group.
 
-    Nothing of ours runs if PyTorch passes over the plugin, so only its result can tell.
+    If PyTorch ignores our plugin, none of our code runs, so only the finished group shows that.
     """
 
     @functools.wraps(make_group)
     def make_and_check(*args: Any, **kwargs: Any) -> Any:
         made = make_group(*args, **kwargs)
-        if other := _foreign_backend(made[0]):
+        if other := _other_ucc_backend(made[0]):
             raise RuntimeError(
                 f'ucc_rs.megatron: the new "ucc" group runs on {other}, not on ucc_rs. Turn '
                 'TorchComms off, and call enable() after anything else that registers "ucc".'
@@ -104,8 +104,8 @@ def _checked(make_group: Callable[..., Any]) -> Callable[..., Any]:
     return make_and_check
 
 
-def _foreign_backend(group: "ProcessGroup") -> str | None:
-    """The name of what serves as "ucc" in this group, unless that is ucc_rs or nothing."""
+def _other_ucc_backend(group: "ProcessGroup") -> str | None:
+    """The name of the backend that serves as "ucc" in this group, if that is not ucc_rs."""
     import torch
     from torch.distributed.distributed_c10d import _world
 

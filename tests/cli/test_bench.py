@@ -18,7 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness.commands import UCC_RS
-from ucc_rs._cli.bench.machine import memory_for
+from ucc_rs._cli.bench.machine import available_memory
 from ucc_rs._cli.bench.pattern import make_patterns
 from ucc_rs._cli.bench.sizes import format_size, parse_size
 from ucc_rs._cli.bench.sweep import COLLECTIVES, DTYPES
@@ -119,11 +119,11 @@ def test_what_is_left_of_a_cgroups_limit_bounds_the_memory(tmp_path, membership,
     write("proc/meminfo", "MemTotal: 9000 kB\nMemAvailable: 8000 kB\n")
     write("proc/self/cgroup", membership)
     write(file, "max\n")
-    assert memory_for(2, tmp_path) == 8_192_000
+    assert available_memory(2, tmp_path) == 8_192_000
     write(file, "5000000\n")
-    assert memory_for(2, tmp_path) == 5_000_000
+    assert available_memory(2, tmp_path) == 5_000_000
     write(Path(file).with_name("memory.stat"), counters)
-    assert memory_for(2, tmp_path) == 4_999_300
+    assert available_memory(2, tmp_path) == 4_999_300
 
 
 @pytest.mark.parametrize("ranks", [2, 127, 1000])

@@ -12,7 +12,7 @@ import torch
 from harness.hosts import Network
 from harness.needs import need_hosts, need_libucc, need_no_system, need_ucx
 from harness.torchrun import torchrun
-from ucc_rs._cli.doctor.cluster import partners
+from ucc_rs._cli.doctor.cluster import peer_order
 
 
 def ucc_rs_on(counts, arguments, prepare=lambda network: None):
@@ -64,7 +64,7 @@ def test_doctor_fails_on_a_bad_variable(setting, named):
 
 @pytest.mark.parametrize("hosts", range(1, 9))
 def test_doctors_schedule_pairs_all_hosts_in_few_rounds(hosts):
-    waiting, met = [partners(host, hosts) for host in range(hosts)], []
+    waiting, met = [peer_order(host, hosts) for host in range(hosts)], []
     for _ in range(hosts):
         fronts = {(host, peers[0]) for host, peers in enumerate(waiting) if peers}
         for host, peer in fronts:

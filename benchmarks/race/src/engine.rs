@@ -6,16 +6,16 @@ use std::time::Duration;
 use bytemuck::{Pod, cast_slice_mut};
 use ucc_rs::{Element, FileStore, Group, ReduceOp, bf16, f16};
 
-use crate::cell::{Cell, Float, Operation};
-use crate::track::Track;
-use crate::{Contestant, Result};
+use crate::case::{Case, Float, Operation};
+use crate::oob::Oob;
+use crate::{Backend, Result};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Engine(Group);
 
 impl Engine {
-    pub fn open(folder: &Path, &Track { rank, size, .. }: &Track) -> Result<Self> {
+    pub fn open(folder: &Path, &Oob { rank, size, .. }: &Oob) -> Result<Self> {
         let builder = Group::builder().rank(rank, size).timeout(TIMEOUT);
         Ok(Self(builder.join(&FileStore::open(folder)?)?))
     }
@@ -42,12 +42,12 @@ impl Engine {
     }
 }
 
-impl Contestant for Engine {
-    fn run(&self, cell: &Cell, input: &mut [u8], output: &mut [u8]) -> Result<()> {
-        match cell.dtype {
-            Float::Float32 => self.run_as::<f32>(&cell.operation, input, output),
-            Float::Bfloat16 => self.run_as::<bf16>(&cell.operation, input, output),
-            Float::Float16 => self.run_as::<f16>(&cell.operation, input, output),
+impl Backend for Engine {
+    fn run(&self, case: &Case, input: &mut [u8], output: &mut [u8]) -> Result<()> {
+        match case.dtype {
+            Float::Float32 => self.run_as::<f32>(&case.operation, input, output),
+            Float::Bfloat16 => self.run_as::<bf16>(&case.operation, input, output),
+            Float::Float16 => self.run_as::<f16>(&case.operation, input, output),
         }
     }
 }

@@ -1,13 +1,13 @@
-//! One rank of one contestant. Every library is timed by the loop in this file.
+//! One rank of the benchmark. Every library is timed by the loop in this file.
 //!
-//! The arguments are a folder, each rank's CPU, and a rival's adapter unless our engine runs. Cells
-//! come as lines of JSON from the folder's `socket`, and each is answered with its time.
+//! The arguments are a folder, each rank's CPU, and another library's adapter unless our engine
+//! runs. Cases come as lines of JSON from the folder's `socket`. Each is answered with its time.
 
-mod cell;
+mod adapter;
+mod case;
 mod engine;
 mod memory;
-mod peer;
-mod track;
+mod oob;
 
 use std::env;
 use std::io::{BufRead, BufReader, Write};
@@ -17,16 +17,16 @@ use std::time::Instant;
 
 use rustix::thread::{CpuSet, sched_setaffinity};
 
-use cell::{Cell, Operation};
+use case::{Case, Operation};
 use memory::Memory;
-use track::Track;
+use oob::Oob;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-/// A library in the race.
-trait Contestant {
+/// A library that is being timed.
+trait Backend {
     /// One blocking call.
-    fn run(&self, cell: &Cell, input: &mut [u8], output: &mut [u8]) -> Result<()>;
+    fn run(&self, case: &Case, input: &mut [u8], output: &mut [u8]) -> Result<()>;
 }
 
 fn main() -> Result<()> {
@@ -42,40 +42,40 @@ fn main() -> Result<()> {
     sched_setaffinity(None, &cpu)?;
 
     let socket = UnixStream::connect(folder.join("socket"))?;
-    let track = Track::open(&folder.join("track"), rank, cpus.len())?;
-    let contestant: Box<dyn Contestant> = match adapter {
-        [adapter] => Box::new(peer::Peer::open(Path::new(adapter), &track)?),
-        _ => Box::new(engine::Engine::open(folder, &track)?),
+    let oob = Oob::open(&folder.join("oob"), rank, cpus.len())?;
+    let backend: Box<dyn Backend> = match adapter {
+        [adapter] => Box::new(adapter::Adapter::open(Path::new(adapter), &oob)?),
+        _ => Box::new(engine::Engine::open(folder, &oob)?),
     };
     writeln!(&socket, "0")?;
     for line in BufReader::new(&socket).lines() {
-        let median = time(&*contestant, &serde_json::from_str(&line?)?, &track)?;
+        let median = time(&*backend, &serde_json::from_str(&line?)?, &oob)?;
         (&socket).write_all(format!("{median}\n").as_bytes())?;
     }
     Ok(())
 }
 
 /// The median, over the calls, of the slowest rank's time in nanoseconds.
-fn time(contestant: &dyn Contestant, cell: &Cell, track: &Track) -> Result<u64> {
-    let (input_bytes, output_bytes) = cell.buffer_bytes(track.size);
-    let mut input = Memory::new(input_bytes, cell.is_shared);
-    let mut output = Memory::new(output_bytes, cell.is_shared);
+fn time(backend: &dyn Backend, case: &Case, oob: &Oob) -> Result<u64> {
+    let (input_bytes, output_bytes) = case.buffer_bytes(oob.size);
+    let mut input = Memory::new(input_bytes, case.is_shared);
+    let mut output = Memory::new(output_bytes, case.is_shared);
     let (input, output) = (input.bytes(), output.bytes());
-    let warm_ups = cell.calls.div_ceil(10).max(2);
+    let warm_ups = case.calls.div_ceil(10).max(2);
     let mut times = Vec::new();
-    for call in 0..warm_ups + cell.calls {
-        cell.write_input(input, track.rank, call);
-        track.line_up();
+    for call in 0..warm_ups + case.calls {
+        case.write_input(input, oob.rank, call);
+        oob.start_barrier();
         let start = Instant::now();
-        match cell.operation {
+        match case.operation {
             Operation::Copy => output.copy_from_slice(input),
-            _ => contestant.run(cell, input, output)?,
+            _ => backend.run(case, input, output)?,
         }
         let mine = start.elapsed().as_nanos() as u64;
-        times.push(track.greatest(mine));
+        times.push(oob.max(mine));
     }
-    if !cell.is_right(input, output, track, times.len() - 1) {
-        return Err(format!("rank {} has a wrong result in {cell:?}", track.rank).into());
+    if !case.is_correct(input, output, oob, times.len() - 1) {
+        return Err(format!("rank {} has a wrong result in {case:?}", oob.rank).into());
     }
     let times = &mut times[warm_ups..];
     times.sort_unstable();

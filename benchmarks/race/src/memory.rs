@@ -1,4 +1,4 @@
-//! A contestant's buffers.
+//! The buffers of a timed call.
 
 use std::slice;
 

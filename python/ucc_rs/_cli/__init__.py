@@ -31,7 +31,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _require_recent_torch() -> None:
-    """Before the imports that an old one would fail."""
+    """Reads the version without importing PyTorch, as our imports fail on an old one."""
     from importlib.metadata import distributions
 
     found = next(iter(distributions(name="torch")), None)
@@ -42,7 +42,7 @@ def _require_recent_torch() -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command and return its exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
-    # Abbreviations would become promises too, and a new flag could break them.
+    # Scripts would come to rely on abbreviated flags, which a new flag can make ambiguous.
     parser = _Parser(
         prog="ucc-rs", description="Tools of the ucc_rs backend for PyTorch.", allow_abbrev=False
     )

@@ -12,10 +12,10 @@ import sys
 from contextlib import suppress
 
 from .. import _native
-from ..ranks._sources import has_mesh_for, variables_of, variables_of_dimensions_set
+from ..ranks._sources import current_mesh_variables, has_mesh_for, mesh_variables
 from .errors import CommandError
 
-# What a shell exits with.
+# The exit statuses that a shell gives in these cases.
 _NOT_EXECUTABLE, _NOT_FOUND = 126, 127
 
 
@@ -29,19 +29,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="sizes as in pp=2,dp=-1,tp=2: the last varies fastest, and -1 takes what is left "
         "(default: that of an outer exec, or else dp=-1)",
     )
-    parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    parser.add_argument("command_line", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
-    if not words or not words[0]:
+    given = arguments.command_line
+    command = given[1:] if given[:1] == ["--"] else given
+    if not command or not command[0]:
         raise CommandError("name the command to run, as in `ucc-rs exec -- python train.py`")
     try:
         _, world_size, added = _native.launch()
         stale = []
         if arguments.mesh is not None or not has_mesh_for(world_size):
-            stale = variables_of_dimensions_set()
-            added |= variables_of("dp=-1" if arguments.mesh is None else arguments.mesh)
+            stale = current_mesh_variables()
+            added |= mesh_variables("dp=-1" if arguments.mesh is None else arguments.mesh)
         if arguments.bind:
             _bind()
     except ValueError as error:
@@ -55,21 +56,21 @@ def run(arguments: argparse.Namespace) -> None:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
-        os.execvpe(words[0], words, environment)
+        os.execvpe(command[0], command, environment)
     except OSError as error:
-        sys.stderr.write(f"ucc-rs exec: error: cannot run {words[0]!r}: {error.strerror}\n")
+        sys.stderr.write(f"ucc-rs exec: error: cannot run {command[0]!r}: {error.strerror}\n")
         sys.exit(_NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE)
 
 
 def _bind() -> None:
-    from ..topology._bind import move
+    from ..topology._bind import bind_process
 
-    if doubt := move()[1]:
-        sys.stderr.write(f"ucc-rs exec: warning: {doubt}\n")
+    if warning := bind_process()[1]:
+        sys.stderr.write(f"ucc-rs exec: warning: {warning}\n")
 
 
 def _inherited_environment() -> dict[bytes, bytes]:
-    """Ours, without the LC_CTYPE that Python sets when it starts in the C locale."""
+    """Our environment, without the LC_CTYPE that Python sets when it starts in the C locale."""
     environment = dict(os.environb)
     with suppress(OSError), open("/proc/self/environ", "rb") as original:  # noqa: PTH123 (slow import)
         entries = dict(entry.partition(b"=")[::2] for entry in original.read().split(b"\0"))

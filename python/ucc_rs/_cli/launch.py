@@ -31,7 +31,7 @@ def run_ranks(
 ) -> None:
     """Run `main` on `count` new processes, and stop them all if one fails.
 
-    Their default group is a separate Gloo group, which keeps bookkeeping off the groups under test.
+    Their default group is a separate Gloo group, so that only timed calls use the tested ones.
     """
     _prepare(backends)
     fork_ranks(count, partial(_run_rank, count, backends, main), pin=pin)
@@ -42,7 +42,7 @@ def fork_ranks(count: int, main: Callable[[int, Path], None], *, pin: bool = Fal
 
     With `pin`, each rank and its threads get an equal share of the cores.
     """
-    # It would log each rank that it stops, and bury the cause.
+    # This logger prints a line for each rank that is stopped, which would hide the cause.
     logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory(prefix="ucc-rs-") as name:
         folder = Path(name)
@@ -83,7 +83,7 @@ def run_as_rank(
         main([(backend, new_group(backend)) for backend in backends])
         dist.barrier()
     except RuntimeError as error:
-        # Mostly Gloo's news that another rank has stopped, which that rank has explained.
+        # Usually Gloo reports that another rank has stopped, and that rank has printed why.
         raise CommandError(f"rank {launcher.rank} cannot go on: {first_line(error)}") from error
     dist.destroy_process_group()
 
@@ -140,6 +140,6 @@ def new_group(backend: str, members: Sequence[int] | None = None) -> dist.Proces
 
 
 def _first_cause(folder: Path) -> str | None:
-    """The earliest complaint. Later ones only say that a peer has gone."""
+    """The first error that a rank wrote. Later ones only say that a peer has gone."""
     causes = folder / "causes"
     return causes.read_text(encoding="utf-8").partition("\0")[0] if causes.exists() else None

@@ -24,7 +24,7 @@ class Launcher:
     size: int
     local_rank: int
     local_size: int
-    # A launcher that does not number its hosts leaves each rank counted as one.
+    # If the launcher does not number its hosts, each rank counts as a host of its own.
     host: int
     hosts: int
     is_first_on_host: bool
@@ -32,7 +32,7 @@ class Launcher:
     master_port: int
 
     def variables(self) -> dict[str, str]:
-        """The job in the terms that PyTorch reads."""
+        """The variables that PyTorch's env:// rendezvous reads."""
         return {
             "RANK": str(self.rank),
             "WORLD_SIZE": str(self.size),
@@ -51,7 +51,7 @@ def read_launcher() -> Launcher | None:
         return _read_torchrun()
     if any(name in os.environ for name in _MPI_NAMES):
         return _read_mpirun()
-    # A batch script has SLURM_PROCID too, but is no step. A step of one task is mostly a shell.
+    # SLURM_PROCID is also set in a batch script, and a step of one task is usually a shell.
     if _number("SLURM_STEP_NUM_TASKS", 1) > 1:
         return _read_srun()
     return None
@@ -66,8 +66,8 @@ def count_ranks(launcher: Launcher | None, asked: int | None) -> tuple[int, int]
     return launcher.size, launcher.local_size
 
 
-def _alone_on_host(name: str) -> Launcher:
-    """What all launchers tell, with each rank counted as a host."""
+def _read_ranks(name: str) -> Launcher:
+    """Reads the variables that every launcher sets. Each rank counts as a host of its own."""
     try:
         (rank, size, _), (local_rank, local_size) = _native.launch(), _native.local_launch()
     except ValueError as error:
@@ -78,7 +78,7 @@ def _alone_on_host(name: str) -> Launcher:
     )
 
 
-def _on_host(launcher: Launcher, host: int, hosts: int) -> Launcher:
+def _with_host(launcher: Launcher, host: int, hosts: int) -> Launcher:
     return replace(launcher, host=host, hosts=hosts, is_first_on_host=launcher.local_rank == 0)
 
 
@@ -86,16 +86,16 @@ def _read_torchrun() -> Launcher:
     for name in ("WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
         if not os.environ.get(name):
             raise CommandError(f"RANK is set but {name} is not. Use torchrun, or unset RANK.")
-    launcher = _alone_on_host("the launcher that set RANK")
+    launcher = _read_ranks("the launcher that set RANK")
     if "GROUP_WORLD_SIZE" not in os.environ:
         return launcher
-    return _on_host(launcher, _number("GROUP_RANK"), _number("GROUP_WORLD_SIZE"))
+    return _with_host(launcher, _number("GROUP_RANK"), _number("GROUP_WORLD_SIZE"))
 
 
 def _read_mpirun() -> Launcher:
-    launcher = _alone_on_host("mpirun")
+    launcher = _read_ranks("mpirun")
     if launcher.local_size == launcher.size:
-        return _on_host(launcher, 0, 1)
+        return _with_host(launcher, 0, 1)
     if not os.environ.get("MASTER_ADDR"):
         raise CommandError(
             "mpirun does not say where rank 0 is. Name its host with `-x MASTER_ADDR=HOST` "
@@ -105,16 +105,16 @@ def _read_mpirun() -> Launcher:
 
 
 def _read_srun() -> Launcher:
-    launcher = _alone_on_host("srun")
+    launcher = _read_ranks("srun")
     if launcher.local_size == launcher.size:
-        return _on_host(launcher, 0, 1)
+        return _with_host(launcher, 0, 1)
     address = os.environ.get("MASTER_ADDR") or _first_host(_text("SLURM_STEP_NODELIST"))
     launcher = replace(launcher, master_address=address)
-    return _on_host(launcher, _number("SLURM_NODEID"), _number("SLURM_STEP_NUM_NODES"))
+    return _with_host(launcher, _number("SLURM_NODEID"), _number("SLURM_STEP_NUM_NODES"))
 
 
 def _first_host(hosts: str) -> str:
-    """Of a list such as "rack[2-3]n[07-09,12],login"."""
+    """The first name in a Slurm host list such as "rack[2-3]n[07-09,12],login"."""
     return re.sub(r"\[(\d+)[^]]*]", r"\1", hosts).partition(",")[0]
 
 

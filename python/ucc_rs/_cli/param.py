@@ -37,9 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [-h] [--np N] PATH [-- ARGS ...]"
     parser.add_argument("--np", type=at_least(1), metavar="N", help="ranks to start (default: 2)")
     parser.add_argument("path", type=Path, metavar="PATH", help="the checkout, or its comms.py")
-    # With "*", older Pythons would settle for no words when --np comes between PATH and them.
-    words = parser.add_argument("words", nargs="+", default=[], metavar="ARGS", help="for comms.py")
-    words.required = False
+    # With "*", older Pythons would match no ARGS when --np comes between PATH and them.
+    rest = parser.add_argument("args", nargs="+", default=[], metavar="ARGS", help="for comms.py")
+    rest.required = False
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -52,12 +52,12 @@ def run(arguments: argparse.Namespace) -> None:
     prepare_shim()
     if launcher is not None:
         variables = launcher.variables() | {"LOCAL_SIZE": str(launcher.local_size)}
-        _run_param(checkout, arguments.words, variables)
+        _run_param(checkout, arguments.args, variables)
         return
     # PARAM makes its own store, and can only be told a port.
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    fork_ranks(ranks, partial(_run_own_rank, checkout, arguments.words, ranks, port))
+    fork_ranks(ranks, partial(_run_own_rank, checkout, arguments.args, ranks, port))
 
 
 def _find_checkout(path: Path) -> Path:
@@ -72,14 +72,14 @@ def _find_checkout(path: Path) -> Path:
 
 
 def _run_own_rank(
-    checkout: Path, words: Sequence[str], ranks: int, port: int, rank: int, _folder: Path
+    checkout: Path, param_args: Sequence[str], ranks: int, port: int, rank: int, _folder: Path
 ) -> None:
     job = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_SIZE": ranks}
     store = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-    _run_param(checkout, words, {name: str(value) for name, value in job.items()} | store)
+    _run_param(checkout, param_args, {name: str(value) for name, value in job.items()} | store)
 
 
-def _run_param(checkout: Path, words: Sequence[str], variables: Mapping[str, str]) -> None:
+def _run_param(checkout: Path, param_args: Sequence[str], variables: Mapping[str, str]) -> None:
     import torch.distributed as dist
 
     os.environ.update(variables)
@@ -90,7 +90,7 @@ def _run_param(checkout: Path, words: Sequence[str], variables: Mapping[str, str
     spec.submodule_search_locations = [str(checkout)]
     sys.modules[_PACKAGE] = module_from_spec(spec)
     # A later --backend wins, so the same command can time another backend for comparison.
-    sys.argv = [str(checkout / _SCRIPT), "--backend", NAME, *words]
+    sys.argv = [str(checkout / _SCRIPT), "--backend", NAME, *param_args]
     try:
         backends = importlib.import_module(f"{_MODULES}.pytorch_backend_utils")
         if not hasattr(backends, "supportedC10dBackends"):

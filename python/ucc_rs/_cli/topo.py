@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 
-from ..topology._machine import planned, view_of
+from ..topology._machine import read_view, with_plan
 from .errors import CommandError
 
 
@@ -32,18 +32,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     try:
-        view = planned(view_of(arguments.source, arguments.pid, arguments.cpus), arguments.plan)
+        view = with_plan(read_view(arguments.source, arguments.pid, arguments.cpus), arguments.plan)
     except ValueError as error:
         raise CommandError(str(error)) from error
     if arguments.svg is not None:
-        _save(view.svg(), arguments.svg, arguments.source)
+        _save_svg(view.svg(), arguments.svg, arguments.source)
 
     pid = arguments.pid or os.getpid()
     blocks = ["" if arguments.brief else view.tree(), view.summary(pid), view.plan_table()]
     text = view.to_json() if arguments.json else "\n\n".join(filter(None, blocks))
-    # End quietly when the reader, such as `head`, has had enough.
+    # End quietly when the reader, such as `head`, closes the pipe.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    # One write for each, so that ranks on one terminal do not mix their lines.
+    # The text goes out in one write, so that ranks on one terminal do not mix their lines.
     try:
         with open(sys.stdout.fileno(), "wb", closefd=False) as output:
             output.write(f"{text}\n".encode())
@@ -54,13 +54,13 @@ def run(arguments: argparse.Namespace) -> None:
             sys.stderr.write(f"ucc-rs topo: warning for PID {pid}: {warning}\n")
 
 
-def _save(picture: str, name: str, source: str | None) -> None:
+def _save_svg(svg: str, name: str, source: str | None) -> None:
     from pathlib import Path
 
     path = Path(name)
     try:
         if source is not None and path.exists() and path.samefile(source):
             raise CommandError(f"--svg would overwrite {name!r}, which --from reads")
-        path.write_text(picture, encoding="utf-8")
+        path.write_text(svg, encoding="utf-8")
     except OSError as error:
         raise CommandError(f"cannot write {name!r}: {error.strerror}") from error

@@ -25,7 +25,8 @@ _loading = threading.Lock()
 class _AfterExitHandlers:
     """Runs an action once every exit handler has run, since those may still use their groups.
 
-    `atexit` calls handlers newest first, and lets go of them all only after the oldest.
+    `atexit` calls handlers newest first, and drops its references to them only after the last has
+    run. That triggers `__del__`.
     """
 
     def __init__(self, action: Callable[[], None]) -> None:

@@ -16,7 +16,7 @@ from .errors import ShimError
 
 _SOURCES = Path(__file__).parent.parent / "_cpp"
 # Each job parses PyTorch's headers, which takes over 1 GiB.
-_MOST_JOBS = 4
+_MAX_JOBS = 4
 
 
 def read_sources() -> dict[str, bytes]:
@@ -50,7 +50,7 @@ def compile_shim(
         f"-DNATIVE_LIBRARY={_native.__file__}",
         f"-DUCC_RS_WERROR={'ON' if warnings_as_errors else 'OFF'}",
     ]
-    jobs = min(len(os.sched_getaffinity(0)), _MOST_JOBS)
+    jobs = min(len(os.sched_getaffinity(0)), _MAX_JOBS)
     _mirror_sources(source)
 
     transcript = ""
@@ -84,7 +84,7 @@ def _cannot_build(reason: str) -> ShimError:
 def _torch_include(root: Path) -> Path:
     if is_too_old(torch.__version__):
         raise _cannot_build(REQUIREMENT)
-    # conda-forge moves them to the prefix, above lib/python3.x/site-packages.
+    # conda-forge moves the headers to the prefix, above lib/python3.x/site-packages.
     for folder in (root, *root.parents[3:4]):
         if (folder / "include/torch/csrc/distributed/c10d/Backend.hpp").is_file():
             return folder / "include"

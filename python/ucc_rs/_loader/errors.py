@@ -2,4 +2,4 @@
 
 
 class ShimError(RuntimeError):
-    """The shim cannot be built or loaded. The message gives the cause and the cure."""
+    """The shim cannot be built or loaded. The message gives the cause and what to do."""

@@ -1,4 +1,4 @@
-"""Names a compiled shim by everything that could make it unfit."""
+"""Names a compiled shim by everything that its ABI and its code depend on."""
 
 import hashlib
 import os

@@ -26,9 +26,9 @@ def annotate(source: object = None) -> str:
     global _latest
     found = coordinates(source)
     label = f"{_KEY}: " + " ".join(f"{name}={rank}/{size}" for name, (rank, size) in found.items())
-    _latest = (label, json.dumps({name: place._asdict() for name, place in found.items()}))
+    _latest = (label, json.dumps({name: each._asdict() for name, each in found.items()}))
 
-    _follow_later_traces()
+    _annotate_later_traces()
     _write_to_trace()
     # A build of PyTorch without CUDA or ROCm has only a stub that raises.
     with suppress(RuntimeError):
@@ -49,7 +49,7 @@ def _write_to_trace() -> None:
 
 
 @functools.cache
-def _follow_later_traces() -> None:
+def _annotate_later_traces() -> None:
     """PyTorch keeps metadata for one trace only, and has no hook for the start of the next."""
     from torch.autograd.profiler import profile
 

@@ -22,14 +22,14 @@ _ACCELERATE_DIMENSIONS = ("dp_replicate", "dp_shard", "cp", "sp", "tp")
 
 
 class Coordinate(NamedTuple):
-    """This rank's place along one dimension, and that dimension's size."""
+    """This rank's index along one dimension, and that dimension's size."""
 
     rank: int
     size: int
 
 
 def coordinates(source: object = None) -> dict[str, Coordinate]:
-    """This rank's place along each dimension, as in `{"dp": Coordinate(rank=1, size=2)}`.
+    """This rank's index along each dimension, as in `{"dp": Coordinate(rank=1, size=2)}`.
 
     Where there is `dp_replicate` or `dp_shard`, `dp` is the two together.
 
@@ -49,14 +49,14 @@ def export_env(source: object = None) -> dict[str, str]:
 
     A profiler that started the process has already read its variables: use `ucc-rs exec` for that.
     """
-    variables = variables_of(source)
-    for name in variables_of_dimensions_set():
+    variables = mesh_variables(source)
+    for name in current_mesh_variables():
         os.environ.pop(name, None)
     os.environ.update(variables)
     return variables
 
 
-def variables_of(source: object) -> dict[str, str]:
+def mesh_variables(source: object) -> dict[str, str]:
     variables: dict[str, str] = {}
     for name, (rank, size) in coordinates(source).items():
         _native.check_dimension_name(name)
@@ -64,8 +64,8 @@ def variables_of(source: object) -> dict[str, str]:
     return variables
 
 
-def variables_of_dimensions_set() -> list[str]:
-    """Those that name a dimension now, which would go stale beside another mesh's."""
+def current_mesh_variables() -> list[str]:
+    """The names of the mesh variables that are set, which a new mesh must remove."""
     names = _from_environment()
     return [f"{name.upper()}_{end}" for name in names for end in ("RANK", "WORLD_SIZE")]
 
@@ -79,7 +79,7 @@ def has_mesh_for(world_size: int) -> bool:
 
 
 def _read(source: Any) -> dict[str, Coordinate]:
-    # Telling the frameworks by their attributes imports none of them.
+    # Frameworks are recognised by their attributes, so that none has to be imported.
     if source is None:
         megatron = sys.modules.get(_MEGATRON)
         if megatron is not None and megatron.model_parallel_is_initialized():
@@ -105,8 +105,8 @@ def _from_text(mesh: str) -> dict[str, Coordinate]:
         rank, size = dist.get_rank(), dist.get_world_size()
     else:
         rank, size, _ = _native.launch()
-    places = _native.mesh_coordinates(mesh.encode(errors="replace").decode(), rank, size)
-    return {name: Coordinate(place, length) for name, place, length in places}
+    dimensions = _native.mesh_coordinates(mesh.encode(errors="replace").decode(), rank, size)
+    return {name: Coordinate(index, length) for name, index, length in dimensions}
 
 
 def _from_environment() -> dict[str, Coordinate]:
@@ -120,7 +120,7 @@ def _from_environment() -> dict[str, Coordinate]:
 
 
 def _is_dimension(name: str) -> bool:
-    """torchrun's LOCAL_RANK and LOCAL_WORLD_SIZE, for one, look like a dimension and are none."""
+    """False for names such as LOCAL, whose LOCAL_RANK and LOCAL_WORLD_SIZE are torchrun's."""
     try:
         _native.check_dimension_name(name)
     except ValueError:
@@ -129,13 +129,13 @@ def _is_dimension(name: str) -> bool:
 
 
 def _from_device_mesh(mesh: Any) -> dict[str, Coordinate]:
-    place = mesh.get_coordinate()
+    index = mesh.get_coordinate()
     if not mesh.mesh_dim_names:
         raise ValueError("the DeviceMesh's dimensions have no names. Pass it mesh_dim_names.")
-    if place is None:
+    if index is None:
         raise ValueError("this rank is not in the DeviceMesh.")
     names = enumerate(mesh.mesh_dim_names)
-    return {name: Coordinate(place[nth], mesh.size(nth)) for nth, name in names}
+    return {name: Coordinate(index[nth], mesh.size(nth)) for nth, name in names}
 
 
 def _from_megatron(state: Any) -> dict[str, Coordinate]:

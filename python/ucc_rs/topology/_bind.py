@@ -7,7 +7,7 @@ from .. import _native
 from ._machine import Share
 
 # The affinity that the last call started from, and the one that it left.
-_last_move: tuple[list[int], list[int]] = ([], [])
+_last_binding: tuple[list[int], list[int]] = ([], [])
 
 
 def bind() -> Share:
@@ -19,18 +19,18 @@ def bind() -> Share:
     Raises:
         ValueError: if the launcher's variables do not tell the local rank and the local size.
     """
-    share, doubt = move()
-    if doubt:
-        warnings.warn(doubt, stacklevel=2)
+    share, warning = bind_process()
+    if warning:
+        warnings.warn(warning, stacklevel=2)
     return share
 
 
-def move() -> tuple[Share, str | None]:
-    """Bind, and also return why the GPU is only a guess."""
-    global _last_move
+def bind_process() -> tuple[Share, str | None]:
+    """Bind. Also returns a warning if the runtime's numbering of the GPUs had to be guessed."""
+    global _last_binding
     inherited = sorted(os.sched_getaffinity(0))
-    if inherited == _last_move[1]:
-        inherited = _last_move[0]
-    rank, cpus, gpu, doubt = _native.bind(inherited)
-    _last_move = (inherited, cpus)
-    return Share(rank, cpus, gpu), doubt and f"the cores may be far from the GPU, as {doubt}"
+    if inherited == _last_binding[1]:
+        inherited = _last_binding[0]
+    rank, cpus, gpu, reason = _native.bind(inherited)
+    _last_binding = (inherited, cpus)
+    return Share(rank, cpus, gpu), reason and f"the cores may be far from the GPU, as {reason}"

@@ -1,4 +1,4 @@
-"""Gathers every rank's place, and finds what is wrong."""
+"""Gathers every rank's placement, and finds what is wrong."""
 
 import json
 import os
@@ -44,7 +44,7 @@ class Report:
 
 
 def check(group: "ProcessGroup | None" = None, *, device: int | None = None) -> Report:
-    """Compare the places of all ranks of `group`, by default the world group, on any backend.
+    """Compare the placements of all ranks of `group`, by default the world group, on any backend.
 
     Every rank of the group must call it, and all get the same report. `device` is the index of
     this rank's GPU. By default it is PyTorch's current one, if this rank has used any.
@@ -62,7 +62,7 @@ def check(group: "ProcessGroup | None" = None, *, device: int | None = None) -> 
     # A rank that raised here would leave the others waiting for it.
     try:
         device = _device_in_use() if device is None else device
-        mine = (_native.View(None, None, None).seat(rank, host, _kernel() or host, device), "")
+        mine = (_native.View(None, None, None).seat(rank, host, _boot_id() or host, device), "")
     except Exception as error:
         mine = ("", f"rank {rank} (host {host}) cannot tell where it is: {error}")
     answers = [mine] * dist.get_world_size(group)
@@ -83,7 +83,7 @@ def _device_in_use() -> int | None:
     return None
 
 
-def _kernel() -> str | None:
+def _boot_id() -> str | None:
     from pathlib import Path
 
     try:

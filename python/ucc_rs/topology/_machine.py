@@ -27,11 +27,11 @@ def _numa_node(id: int, cpus: list[int], distances: dict[str, int]) -> NumaNode:
 
 
 class _Device:
-    def __init__(self, facts: dict[str, Any]) -> None:
-        self.index: int = facts["index"]
-        self.pci: str = facts["pci"]
-        self.numa: int | None = facts["numa"]
-        self.model: str | None = facts["model"]
+    def __init__(self, record: dict[str, Any]) -> None:
+        self.index: int = record["index"]
+        self.pci: str = record["pci"]
+        self.numa: int | None = record["numa"]
+        self.model: str | None = record["model"]
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and vars(other) == vars(self)
@@ -45,21 +45,21 @@ class _Device:
 
 
 class Gpu(_Device):
-    """A GPU. Its `index` is its place in PCI order, whatever a process may see."""
+    """A GPU. Its `index` is its position in PCI order, whatever a process may see."""
 
-    def __init__(self, facts: dict[str, Any]) -> None:
-        super().__init__(facts)
-        self.vendor: str | None = facts["vendor"]
-        self.uuid: str | None = facts["uuid"]
+    def __init__(self, record: dict[str, Any]) -> None:
+        super().__init__(record)
+        self.vendor: str | None = record["vendor"]
+        self.uuid: str | None = record["uuid"]
 
 
 class Nic(_Device):
     """A network adapter, with the names that `UCX_NET_DEVICES` and the like know it by."""
 
-    def __init__(self, facts: dict[str, Any]) -> None:
-        super().__init__(facts)
-        self.interfaces: list[str] = facts["interfaces"]
-        self.rdma_devices: list[str] = facts["rdma_devices"]
+    def __init__(self, record: dict[str, Any]) -> None:
+        super().__init__(record)
+        self.interfaces: list[str] = record["interfaces"]
+        self.rdma_devices: list[str] = record["rdma_devices"]
 
 
 class Share(NamedTuple):
@@ -75,21 +75,21 @@ class Topology:
 
     def __init__(self, view: View, pid: int) -> None:
         self._view, self._pid = view, pid
-        facts = json.loads(view.to_json())
-        self.cpus: list[int] = facts["cpus"]
-        self.cores: list[list[int]] = facts["cores"]
-        self.l3_regions: list[list[int]] = facts["l3_regions"]
-        self.packages = [Package(**package) for package in facts["packages"]]
-        self.numa_nodes = [_numa_node(**node) for node in facts["numa_nodes"]]
-        self.memory_nodes: list[int] = facts["memory_nodes"]
-        self.variables: dict[str, str] = facts["variables"]
-        self.gpus = [Gpu(gpu) for gpu in facts["gpus"]]
-        self.nics = [Nic(nic) for nic in facts["nics"]]
-        self.cpuset: list[int] = facts["cpuset"]
-        self.affinity: list[int] = facts["affinity"]
-        self.suggested_gpu: int | None = facts["suggested_gpu"]
-        self.nearest_nic: int | None = facts["nearest_nic"]
-        self.warnings: list[str] = facts["warnings"]
+        record = json.loads(view.to_json())
+        self.cpus: list[int] = record["cpus"]
+        self.cores: list[list[int]] = record["cores"]
+        self.l3_regions: list[list[int]] = record["l3_regions"]
+        self.packages = [Package(**package) for package in record["packages"]]
+        self.numa_nodes = [_numa_node(**node) for node in record["numa_nodes"]]
+        self.memory_nodes: list[int] = record["memory_nodes"]
+        self.variables: dict[str, str] = record["variables"]
+        self.gpus = [Gpu(gpu) for gpu in record["gpus"]]
+        self.nics = [Nic(nic) for nic in record["nics"]]
+        self.cpuset: list[int] = record["cpuset"]
+        self.affinity: list[int] = record["affinity"]
+        self.suggested_gpu: int | None = record["suggested_gpu"]
+        self.nearest_nic: int | None = record["nearest_nic"]
+        self.warnings: list[str] = record["warnings"]
 
     @property
     def suggested_device(self) -> int | None:
@@ -105,12 +105,12 @@ class Topology:
         return [Share(**share) for share in json.loads(self.to_json(ranks))["plan"]]
 
     def to_json(self, ranks: int | None = None) -> str:
-        """What `read` takes back, with the plan for `ranks` local ranks if given."""
-        return planned(self._view, ranks).to_json()
+        """JSON that `read` accepts, with the plan for `ranks` local ranks if given."""
+        return with_plan(self._view, ranks).to_json()
 
     def to_svg(self, ranks: int | None = None) -> str:
         """A picture of the machine with `ranks` local ranks on it, or else with the process."""
-        return planned(self._view, ranks).svg()
+        return with_plan(self._view, ranks).svg()
 
     def __str__(self) -> str:
         lines = [self._view.tree(), "", self._view.summary(self._pid)]
@@ -125,12 +125,12 @@ def read(
 ) -> Topology:
     """Read this machine, or the one in `source`: a sysfs root, hwloc XML or saved JSON.
 
-    `pid` takes another process's view. `cpus`, such as "41-47", supposes a job confined to them.
+    `pid` takes another process's view. `cpus`, such as "41-47", simulates a job confined to them.
 
     Raises:
         ValueError: if the source cannot be read, or the process or a CPU does not exist.
     """
-    return Topology(view_of(source, pid, cpus), os.getpid() if pid is None else pid)
+    return Topology(read_view(source, pid, cpus), os.getpid() if pid is None else pid)
 
 
 def suggested_device() -> int | None:
@@ -144,7 +144,7 @@ def suggested_device() -> int | None:
     return View(None, None, None).suggested_device()
 
 
-def view_of(
+def read_view(
     source: str | os.PathLike[str] | None, pid: int | None, cpus: str | Iterable[int] | None
 ) -> View:
     if source is not None and pid is not None:
@@ -157,7 +157,7 @@ def view_of(
     return View(None if source is None else os.fspath(source), pid, cpus)
 
 
-def planned(view: View, ranks: int | None) -> View:
+def with_plan(view: View, ranks: int | None) -> View:
     if ranks is None:
         return view
     if not 0 < ranks < _TOO_LARGE:

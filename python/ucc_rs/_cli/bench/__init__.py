@@ -12,7 +12,7 @@ import argparse
 from functools import partial
 
 from ..launcher import read_launcher
-from ..lineup import MemoryLineup
+from ..start_barrier import SharedMemoryBarrier
 from .flags import add_arguments
 from .job import plan_job
 
@@ -23,14 +23,14 @@ def run(arguments: argparse.Namespace) -> None:
     launcher = read_launcher()
     job = plan_job(arguments, launcher)
 
-    from ..clock_lineup import ClockLineup
+    from ..clock_barrier import ClockBarrier
     from ..launch import run_as_rank, run_ranks
     from .runner import run_job
 
     if launcher is None:
         ranks = job.sweep.ranks
-        run_ranks(ranks, arguments.backend, partial(run_job, job, MemoryLineup(ranks)))
+        run_ranks(ranks, arguments.backend, partial(run_job, job, SharedMemoryBarrier(ranks)))
     else:
         run_as_rank(
-            launcher, arguments.backend, lambda groups: run_job(job, ClockLineup(launcher), groups)
+            launcher, arguments.backend, lambda groups: run_job(job, ClockBarrier(launcher), groups)
         )

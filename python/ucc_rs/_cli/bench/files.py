@@ -13,7 +13,7 @@ from .job import Job
 from .machine import describe_machine, library_versions
 from .table import LAYOUTS, Row
 
-# It rises when a field goes or changes its meaning, and not when one is added.
+# Raise it when a field is removed or changes its meaning, but not when one is added.
 _VERSION = 1
 
 
@@ -48,7 +48,7 @@ def describe_run(job: Job, backends: Sequence[str]) -> dict[str, object]:
 
 
 def save(job: Job, run: Mapping[str, object], rows: Sequence[Row]) -> None:
-    """A file that cannot be written does not cost the others."""
+    """If one file cannot be written, the others still are."""
     records = [
         {"backend": row.backend, "collective": row.collective, "dtype": row.dtype, **row.figures}
         for row in rows

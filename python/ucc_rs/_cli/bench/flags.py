@@ -1,6 +1,6 @@
-"""The benchmark's flags, each by itself.
+"""Parses each flag of the benchmark. `job.py` checks them against each other.
 
-One that some mode has no use for defaults to None here, so that it can be refused, not ignored.
+A flag that some mode does not use defaults to None, so that passing it there is an error.
 """
 
 import argparse
@@ -12,7 +12,7 @@ from ..counts import at_least
 from .sizes import parse_size
 from .sweep import COLLECTIVES, DTYPE_ALIASES, DTYPES
 
-_PICTURES = (".png", ".svg", ".pdf")
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -110,7 +110,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("files to save").add_argument
     add("--json", type=_output, metavar="F", help="the results, settings, machines and versions")
     add("--csv", type=_output, metavar="F", help="the results")
-    add("--plot", type=_picture, metavar="F.png", help=f"a plot ({', '.join(_PICTURES)})")
+    add("--plot", type=_plot_file, metavar="F.png", help=f"a plot ({', '.join(_PLOT_SUFFIXES)})")
 
 
 def _names(
@@ -135,7 +135,7 @@ def _output(text: str) -> Path:
     return Path(text)
 
 
-def _picture(text: str) -> Path:
-    if Path(text).suffix.lower() not in _PICTURES:
-        raise argparse.ArgumentTypeError(f"{text!r} must end in one of {', '.join(_PICTURES)}")
+def _plot_file(text: str) -> Path:
+    if Path(text).suffix.lower() not in _PLOT_SUFFIXES:
+        raise argparse.ArgumentTypeError(f"{text!r} must end in one of {', '.join(_PLOT_SUFFIXES)}")
     return _output(text)

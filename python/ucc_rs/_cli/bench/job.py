@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..errors import CommandError
 from ..launcher import Launcher, count_ranks
-from .machine import memory_for
+from .machine import available_memory
 from .schedule import Schedule, make_schedule
 from .sizes import format_size
 from .sweep import Case, Sweep, list_cases
@@ -16,13 +16,13 @@ from .trace import read_trace
 
 # An input, an output, and as much again for the backend's own copies.
 _BUFFERS_PER_CALL = 4
-# The least that a forked rank adds, with no tensors.
+# The least memory that a forked rank takes, with no tensors.
 _BYTES_PER_RANK = 16 << 20
 # The handles and queue entries of a send and a receive in flight.
-_BYTES_PER_WINDOW_PLACE = 4 << 10
+_BYTES_PER_MESSAGE_IN_FLIGHT = 4 << 10
 _SIZE_FLAGS = ("data_types", "b", "e", "f")
 # The flags that each mode has no use for. The first mode that is asked for counts.
-_REFUSED = {
+_UNUSED_FLAGS = {
     "replay": ("pt2pt", "window", "overlap", "collective", "root", "multi_comms", *_SIZE_FLAGS),
     "pt2pt": ("overlap", "collective", "root", "multi_comms"),
     "overlap": ("z",),
@@ -36,7 +36,7 @@ class Job:
     mode: str
     sweep: Sweep
     schedule: Schedule | None
-    # By the flag that names each.
+    # The output files, by flag.
     files: dict[str, Path]
     # None where the command starts the ranks, which are then all local.
     local_rank: int | None
@@ -47,7 +47,7 @@ def plan_job(flags: argparse.Namespace, launcher: Launcher | None) -> Job:
     mode = _choose_mode(flags)
     if flags.shared and flags.device != "cpu":
         raise CommandError(f"--shared gives CPU tensors. Leave out --device {flags.device}.")
-    memory = memory_for(local_ranks)
+    memory = available_memory(local_ranks)
     if local_ranks * _BYTES_PER_RANK > memory:
         raise CommandError(f"--np is too large: {local_ranks} ranks need more than {_mib(memory)}")
     sweep = Sweep(
@@ -75,9 +75,9 @@ def plan_job(flags: argparse.Namespace, launcher: Launcher | None) -> Job:
         largest = max(sweep.cases, key=lambda case: case.size * sweep.burst(case))
         needed = largest.size * sweep.burst(largest) * _BUFFERS_PER_CALL
         culprit = f"{'--e' if flags.e else '--b or --e'} is too large: {format_size(largest.size)}"
-        if mode == "pt2pt" and (handles := sweep.window * _BYTES_PER_WINDOW_PLACE) > needed:
+        if mode == "pt2pt" and (handles := sweep.window * _BYTES_PER_MESSAGE_IN_FLIGHT) > needed:
             needed, culprit = handles, f"--window is too large: {sweep.window} messages"
-    # A GPU's allocator refuses by itself, where the host's lets the kernel kill a process later.
+    # A GPU's allocator raises when it is full. On the host, the OOM killer would end a process.
     if sweep.device == "cpu" and needed * local_ranks > memory:
         raise CommandError(
             f"{culprit} on {local_ranks} ranks can take {_mib(needed * local_ranks)} of memory, "
@@ -89,8 +89,8 @@ def plan_job(flags: argparse.Namespace, launcher: Launcher | None) -> Job:
 
 
 def _choose_mode(flags: argparse.Namespace) -> str:
-    mode = next((mode for mode in _REFUSED if getattr(flags, mode) is not None), "collective")
-    for name in _REFUSED.get(mode, ()):
+    mode = next((mode for mode in _UNUSED_FLAGS if getattr(flags, mode) is not None), "collective")
+    for name in _UNUSED_FLAGS.get(mode, ()):
         if getattr(flags, name) is not None:
             raise CommandError(f"--{name.replace('_', '-')} does not go with --{mode}")
     if flags.window is not None and mode != "pt2pt":
@@ -128,7 +128,7 @@ def _list_cases(flags: argparse.Namespace, ranks: int) -> list[Case]:
 
 
 def _check_files(flags: argparse.Namespace) -> dict[str, Path]:
-    """Now, so that a long run does not end with nowhere to put its results."""
+    """Checks the output paths first, so that a long run does not end unable to save."""
     files = {name: path for name in ("json", "csv", "plot") if (path := getattr(flags, name))}
     taken = {}
     if trace := flags.replay:

@@ -6,11 +6,11 @@ from functools import partial
 import torch
 from torch.nn.functional import embedding_bag
 
-from .trace import Lookup, Product
+from .trace import EmbeddingLookup, Gemm
 
 
-def make_kernel(kernel: Product | Lookup, device: torch.device) -> Callable[[], None]:
-    once = _product(kernel, device) if isinstance(kernel, Product) else _lookup(kernel, device)
+def make_kernel(kernel: Gemm | EmbeddingLookup, device: torch.device) -> Callable[[], None]:
+    once = _gemm(kernel, device) if isinstance(kernel, Gemm) else _embedding_lookup(kernel, device)
     # A first run loads libraries, which no backend should be charged for.
     once()
 
@@ -21,18 +21,18 @@ def make_kernel(kernel: Product | Lookup, device: torch.device) -> Callable[[], 
     return repeat
 
 
-def _product(product: Product, device: torch.device) -> Callable[[], object]:
-    ones = partial(torch.ones, dtype=getattr(torch, product.dtype), device=device)
-    left, right = ones(product.rows, product.inner), ones(product.inner, product.columns)
-    return partial(torch.mm, left, right, out=ones(product.rows, product.columns))
+def _gemm(gemm: Gemm, device: torch.device) -> Callable[[], object]:
+    ones = partial(torch.ones, dtype=getattr(torch, gemm.dtype), device=device)
+    left, right = ones(gemm.rows, gemm.inner), ones(gemm.inner, gemm.columns)
+    return partial(torch.mm, left, right, out=ones(gemm.rows, gemm.columns))
 
 
-def _lookup(lookup: Lookup, device: torch.device) -> Callable[[], object]:
-    """All tables as one, in which each has a range of rows."""
+def _embedding_lookup(lookup: EmbeddingLookup, device: torch.device) -> Callable[[], object]:
+    """The tables are ranges of rows in one weight matrix."""
     weights = torch.ones(lookup.tables * lookup.rows, lookup.width, device=device)
     starts = lookup.rows * torch.arange(lookup.tables, device=device).view(-1, 1, 1)
-    picks = torch.randint(lookup.rows, (lookup.tables, lookup.batch, lookup.bag), device=device)
-    forward = partial(embedding_bag, (starts + picks).flatten(0, 1), mode="sum", sparse=True)
+    indices = torch.randint(lookup.rows, (lookup.tables, lookup.batch, lookup.bag), device=device)
+    forward = partial(embedding_bag, (starts + indices).flatten(0, 1), mode="sum", sparse=True)
     if not lookup.backward:
         return partial(forward, weights)
     output = forward(weights.requires_grad_())

@@ -1,4 +1,4 @@
-"""What a result was measured on, and how much memory is left for the next."""
+"""The hardware and library versions of a run, and the memory that is available to it."""
 
 import json
 import os
@@ -49,17 +49,17 @@ def library_versions() -> dict[str, str]:
     return versions
 
 
-def memory_for(ranks: int, root: Path = Path("/")) -> int:
+def available_memory(ranks: int, root: Path = Path("/")) -> int:
     """The bytes that `ranks` processes of this host can still take, all together."""
     free = re.search(r"^MemAvailable:\s*(\d+) kB", _read(root / "proc/meminfo"), re.MULTILINE)
-    limits = [int(free[1]) << 10 if free else _physical_memory(), *_room_in_cgroups(root)]
+    limits = [int(free[1]) << 10 if free else _physical_memory(), *_cgroup_headroom(root)]
     address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
     if address_space != resource.RLIM_INFINITY:
         limits.append(address_space * ranks)
     return min(limits)
 
 
-def _room_in_cgroups(root: Path) -> Iterator[int]:
+def _cgroup_headroom(root: Path) -> Iterator[int]:
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controller, name = line.split(":", 2)
         if controller in _CGROUPS:

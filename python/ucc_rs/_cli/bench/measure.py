@@ -1,4 +1,4 @@
-"""Times tasks in turns. All ranks run this in step."""
+"""Times tasks in interleaved rounds. Every rank must make the same calls to this module."""
 
 import statistics
 import time
@@ -10,7 +10,8 @@ import torch.distributed as dist
 
 from ..errors import CommandError, first_line
 from ..launch import Groups, new_group
-from ..lineup import Lineup
+from ..start_barrier import StartBarrier
+from .prepared_case import PreparedCase
 from .sizes import format_size
 from .sweep import Case, Sweep
 from .tensors import Tensors
@@ -19,21 +20,33 @@ from .tensors import Tensors
 ROUNDS = 5
 # These set the automatic counts. They trade steady medians against the length of a sweep.
 _ROUND_SECONDS = 0.02
-_MOST_RUNS_PER_ROUND = 200
+_MAX_RUNS_PER_ROUND = 200
 _SMALL_SIZE = 2**20
-_SMALL_CALLS = 5
+_MIN_CALLS_IF_SMALL = 5
 
 
 @dataclass(frozen=True)
 class Task:
-    """Something to time. `prepare` comes before each run, and `is_right` after a round's last."""
+    """Something to time. `prepare` precedes each run, and `is_correct` follows a round's last."""
 
     what: str
     run: Callable[[], object]
     prepare: Callable[[], object] = lambda: None
-    is_right: Callable[[], bool] = lambda: True
+    is_correct: Callable[[], bool] = lambda: True
     # How many of the calls that --n and --w count are in one run.
     calls: int = 1
+
+
+def checked_task(
+    what: str, run: Callable[[], object], cases: Sequence[PreparedCase], calls: int = 1
+) -> Task:
+    """A task that rewrites the inputs of `cases` and checks their results."""
+
+    def rewrite_inputs() -> None:
+        for case in cases:
+            case.rewrite_input()
+
+    return Task(what, run, rewrite_inputs, lambda: all(case.is_correct() for case in cases), calls)
 
 
 @dataclass(frozen=True)
@@ -67,9 +80,9 @@ class Bench:
     """One rank's groups and tensors, and the method that every measurement shares."""
 
     def __init__(
-        self, sweep: Sweep, lineup: Lineup, groups: Groups, local_rank: int | None = None
+        self, sweep: Sweep, barrier: StartBarrier, groups: Groups, local_rank: int | None = None
     ) -> None:
-        self.sweep, self.rank, self._lineup = sweep, dist.get_rank(), lineup
+        self.sweep, self.rank, self._barrier = sweep, dist.get_rank(), barrier
         self.tensors = Tensors(
             sweep.device, sweep.shared, self.rank if local_rank is None else local_rank
         )
@@ -87,45 +100,44 @@ class Bench:
         self, tasks: Sequence[Task], size: int, after_round: Callable[[], object] = lambda: None
     ) -> list[Times]:
         """`size` is the bytes that a call moves, which must be the same on every rank."""
-        fewest = _SMALL_CALLS if size <= _SMALL_SIZE else 1
-        timed, warmup = self.sweep.timed_calls, self.sweep.warmup_calls
-        paces = [
-            self._run(task, _runs(task, fewest if warmup is None else warmup))[1] for task in tasks
-        ]
+        min_calls = _MIN_CALLS_IF_SMALL if size <= _SMALL_SIZE else 1
+        timed = self.sweep.timed_calls
+        warmup = min_calls if self.sweep.warmup_calls is None else self.sweep.warmup_calls
+        run_seconds = [self._run(task, _runs(task, warmup))[1] for task in tasks]
         samples: list[list[float]] = [[] for _ in tasks]
         for round_ in range(ROUNDS):
-            turns = list(enumerate(tasks))
-            for index, task in reversed(turns) if round_ % 2 else turns:
+            order = list(enumerate(tasks))
+            for index, task in reversed(order) if round_ % 2 else order:
                 if timed is None:
-                    runs = min(int(_ROUND_SECONDS / paces[index]), _MOST_RUNS_PER_ROUND)
-                    runs = max(runs, _runs(task, fewest))
+                    runs = min(int(_ROUND_SECONDS / run_seconds[index]), _MAX_RUNS_PER_ROUND)
+                    runs = max(runs, _runs(task, min_calls))
                 else:
                     runs = len(range(round_, _runs(task, timed), ROUNDS))
-                times, paces[index] = self._run(task, runs)
+                times, run_seconds[index] = self._run(task, runs)
                 samples[index] += times
             after_round()
         return [self._summarise(times) for times in samples]
 
     def _run(self, task: Task, runs: int) -> tuple[list[float], float]:
-        """This rank's microseconds per call, and the seconds that all need for each whole run."""
+        """This rank's microseconds per call, and the slowest rank's seconds per run with set-up."""
         if runs == 0:
             return [], _ROUND_SECONDS
-        prepare, run = self.tensors.finishing(task.prepare), self.tensors.finishing(task.run)
+        prepare, run = self.tensors.synchronized(task.prepare), self.tensors.synchronized(task.run)
         times = []
         start = time.perf_counter()
         try:
             for _ in range(runs):
                 prepare()
-                times.append(self._lineup.time(self.rank, run)[0] * 1e6 / task.calls)
-            pace = (time.perf_counter() - start) / runs
-            is_wrong = self.sweep.checks and not task.is_right()
+                times.append(self._barrier.time(self.rank, run)[0] * 1e6 / task.calls)
+            seconds = (time.perf_counter() - start) / runs
+            is_wrong = self.sweep.checks and not task.is_correct()
         except (RuntimeError, TypeError, ValueError) as error:
             cause = first_line(error)
             raise CommandError(f"{task.what} failed on rank {self.rank}: {cause}") from error
-        pace, culprit = slowest_rank([pace, self.rank if is_wrong else -1])
-        if culprit >= 0:
-            raise CommandError(f"{task.what} gave a wrong result on rank {culprit:.0f}")
-        return times, pace
+        seconds, wrong_rank = slowest_rank([seconds, self.rank if is_wrong else -1])
+        if wrong_rank >= 0:
+            raise CommandError(f"{task.what} gave a wrong result on rank {wrong_rank:.0f}")
+        return times, seconds
 
     def _summarise(self, times: Sequence[float]) -> Times:
         means = [0.0] * self.sweep.ranks

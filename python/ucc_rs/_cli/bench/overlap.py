@@ -5,50 +5,45 @@ from dataclasses import replace
 from functools import partial
 
 from .kernels import make_kernel
-from .measure import Bench, Task, describe_task
+from .measure import Bench, Task, checked_task, describe_task
+from .prepared_case import PreparedCase, Waitable
 from .sweep import Case
 from .table import Row
-from .trace import Product
-from .trial import Pending, Trial
+from .trace import Gemm
 
 _PROBE_ROWS = 128
-_FEWEST_ROWS = 8
+_MIN_ROWS = 8
 # Beyond this a product is repeated, so that its matrices stay small.
-_MOST_ROWS = 1024
+_MAX_ROWS = 1024
 # A product's time is only roughly cubic in its rows, so the first guess is corrected.
-_GUESSES = 2
+_CALIBRATION_ROUNDS = 2
 
 
 def time_overlap(bench: Bench, case: Case) -> list[Row]:
-    trial = Trial(case, bench.members, bench.tensors.zeros)
-    posts = [trial.post_on(group) for _, group in bench.groups]
+    prepared = PreparedCase(case, bench.members, bench.tensors.zeros)
+    posts = [prepared.post_on(group) for _, group in bench.groups]
     alone = [
-        Task(
-            describe_task(case, backend),
-            partial(_around, post, lambda: None),
-            trial.rewrite_input,
-            trial.result_is_right,
-        )
-        for (backend, _), post in zip(bench.groups, posts, strict=True)
+        checked_task(describe_task(case, name), partial(_overlap, post, lambda: None), [prepared])
+        for (name, _), post in zip(bench.groups, posts, strict=True)
     ]
-    products = [_lasting(bench, times.slowest) for times in bench.measure(alone, case.size)]
+    gemms = [_calibrate_gemm(bench, times.slowest) for times in bench.measure(alone, case.size)]
 
     tasks = []
-    for task, post, product in zip(alone, posts, products, strict=True):
-        compute = make_kernel(product, bench.tensors.device)
+    for task, post, gemm in zip(alone, posts, gemms, strict=True):
+        compute = make_kernel(gemm, bench.tensors.device)
         # Rewriting the input here too leaves the caches in the same state for all three.
         tasks += [task, Task(task.what, compute, task.prepare)]
-        tasks.append(replace(task, run=partial(_around, post, compute)))
+        tasks.append(replace(task, run=partial(_overlap, post, compute)))
     times = [each.slowest for each in bench.measure(tasks, case.size)]
 
     rows = []
-    for index, ((backend, _), product) in enumerate(zip(bench.groups, products, strict=True)):
+    for index, ((backend, _), gemm) in enumerate(zip(bench.groups, gemms, strict=True)):
         comm_us, compute_us, both_us = times[3 * index :][:3]
         hidden = (comm_us + compute_us - both_us) / min(comm_us, compute_us)
         figures = {
             "bytes": case.size,
-            "matrix_rows": product.rows,
-            "products": product.count,
+            "matrix_rows": gemm.rows,
+            "products": gemm.count,
             "comm_us": comm_us,
             "compute_us": compute_us,
             "both_us": both_us,
@@ -58,19 +53,19 @@ def time_overlap(bench: Bench, case: Case) -> list[Row]:
     return rows
 
 
-def _around(post: Callable[[], Pending], compute: Callable[[], object]) -> None:
-    pending = post()
+def _overlap(post: Callable[[], Waitable], compute: Callable[[], object]) -> None:
+    work = post()
     compute()
-    pending.wait()
+    work.wait()
 
 
-def _lasting(bench: Bench, microseconds: float) -> Product:
-    """The same on every rank."""
+def _calibrate_gemm(bench: Bench, microseconds: float) -> Gemm:
+    """A matrix product that takes about this long. Every rank gets the same one."""
     rows, count = _PROBE_ROWS, 1
-    for _ in range(_GUESSES):
-        kernel = make_kernel(Product("float32", rows, rows, rows, 1), bench.tensors.device)
+    for _ in range(_CALIBRATION_ROUNDS):
+        kernel = make_kernel(Gemm("float32", rows, rows, rows, 1), bench.tensors.device)
         [times] = bench.measure([Task("a matrix product", kernel)], size=4 * rows**2)
         volume = rows**3 * microseconds / times.slowest
-        rows = min(max(round(volume ** (1 / 3)), _FEWEST_ROWS), _MOST_ROWS)
-        count = max(round(volume / _MOST_ROWS**3), 1)
-    return Product("float32", rows, rows, rows, count)
+        rows = min(max(round(volume ** (1 / 3)), _MIN_ROWS), _MAX_ROWS)
+        count = max(round(volume / _MAX_ROWS**3), 1)
+    return Gemm("float32", rows, rows, rows, count)

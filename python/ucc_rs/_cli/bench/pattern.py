@@ -5,29 +5,29 @@ from functools import cache
 
 import torch
 
-# A prime, so that data which lands a chunk or a part away from its place does not match.
+# A prime, so that data which is off by a whole chunk or a rank's part does not match.
 _PERIOD = 4099
 # A sum up to this is exact in every type, whatever the order in which a backend adds.
-_LARGEST_SUM = 127
+_MAX_SUM = 127
 
 
 class Pattern:
-    """An endless repetition of one row of values, which can be read from any phase."""
+    """An endless repetition of one row of values, read from the offset `phase`."""
 
     def __init__(self, row: torch.Tensor) -> None:
         self._twice = row.repeat(2)
 
     def write(self, tensor: torch.Tensor, phase: int) -> None:
-        for piece, values in self._pieces(tensor, phase):
-            piece.copy_(values)
+        for region, values in self._regions(tensor, phase):
+            region.copy_(values)
 
     def matches(self, tensor: torch.Tensor, phase: int) -> bool:
         return all(
-            torch.equal(piece, values.expand_as(piece))
-            for piece, values in self._pieces(tensor, phase)
+            torch.equal(region, values.expand_as(region))
+            for region, values in self._regions(tensor, phase)
         )
 
-    def _pieces(
+    def _regions(
         self, tensor: torch.Tensor, phase: int
     ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         start = phase % _PERIOD
@@ -47,8 +47,8 @@ def make_patterns(
         # Mostly false, or the sum (an OR) would be true everywhere.
         rows = torch.randint(2 * ranks, (ranks, _PERIOD), generator=generator) == 0
     else:
-        largest = max(_LARGEST_SUM // ranks, 1)
+        largest = max(_MAX_SUM // ranks, 1)
         rows = torch.randint(largest + 1, (ranks, _PERIOD), generator=generator)
         # In a large job, only some of the ranks add to each position.
-        rows *= (torch.arange(ranks)[:, None] + torch.arange(_PERIOD)) % ranks < _LARGEST_SUM
+        rows *= (torch.arange(ranks)[:, None] + torch.arange(_PERIOD)) % ranks < _MAX_SUM
     return [Pattern(row.to(device, dtype)) for row in rows], Pattern(rows.sum(0).to(device, dtype))

@@ -19,13 +19,13 @@ def plot(layout: Layout, rows: Sequence[Row], ranks: int, path: Path) -> None:
     sections: dict[str, list[Row]] = defaultdict(list)
     for row in rows:
         sections["replay" if is_replay else row.collective].append(row)
-    across, down = len(layout.plotted), len(sections)
-    size = _PANEL_INCHES[0] * across, _PANEL_INCHES[1] * down
+    columns, panel_rows = len(layout.plotted), len(sections)
+    size = _PANEL_INCHES[0] * columns, _PANEL_INCHES[1] * panel_rows
     figure = Figure(figsize=size, layout="constrained")
-    grid = figure.subplots(down, across, squeeze=False)
+    grid = figure.subplots(panel_rows, columns, squeeze=False)
     for panels, (title, section) in zip(grid, sections.items(), strict=True):
         for panel, (key, quantity) in zip(panels, layout.plotted.items(), strict=True):
-            # A barrier has no size to go along.
+            # A barrier has no size for the x axis.
             draw = _bars if is_replay or title == "barrier" else _lines
             draw(panel, section, key, quantity)
             panel.set_title(f"{title}, {ranks} ranks")
@@ -51,8 +51,8 @@ def _bars(panel: Axes, rows: Sequence[Row], key: str, quantity: str) -> None:
     every = _series(rows)
     height = 0.8 / len(every)
     for index, (name, series) in enumerate(every.items()):
-        places = [place - 0.4 + (index + 0.5) * height for place in range(len(series))]
-        panel.barh(places, [row.figures[key] for row in series], height, label=name)
+        offsets = [nth - 0.4 + (index + 0.5) * height for nth in range(len(series))]
+        panel.barh(offsets, [row.figures[key] for row in series], height, label=name)
         panel.set_yticks(range(len(series)), [row.collective for row in series])
     panel.invert_yaxis()
     panel.set_xlabel(quantity)

@@ -3,30 +3,29 @@
 import statistics
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 import torch.distributed as dist
 
-from .measure import Bench, Task, describe_task, percentile
+from .measure import Bench, Task, checked_task, describe_task, percentile
+from .prepared_case import PreparedCase, post_batch
 from .sweep import Case
 from .table import Row
-from .trial import AllOf, Trial, rewrite_inputs
 
 
 def time_messages(bench: Bench, case: Case) -> list[Row]:
     pairs = 1 if bench.sweep.pt2pt == "one2one" else bench.sweep.ranks // 2
-    # The way out and the way back. A rank outside the pairs only lines up with the others.
-    legs = []
+    # The ping and the reply. A rank outside the pairs has neither, and only joins the barrier.
+    transfers = []
     if bench.rank < 2 * pairs:
         peer = (bench.rank + pairs) % (2 * pairs)
         for name in ("send", "recv") if bench.rank < peer else ("recv", "send"):
-            leg = replace(case, collective=name, root=peer)
-            legs.append(Trial(leg, bench.members, bench.tensors.zeros))
+            message = replace(case, collective=name, root=peer)
+            transfers.append(PreparedCase(message, bench.members, bench.tensors.zeros))
 
     window, named = bench.sweep.window, [(describe_task(case, b), g) for b, g in bench.groups]
-    ways = (legs[:1], legs)
-    latencies = [_in_sequence(what, way, group) for what, group in named for way in ways]
-    windows = [_in_a_window(what, way, group, window) for what, group in named for way in ways]
+    tests = [(what, some, group) for what, group in named for some in (transfers[:1], transfers)]
+    latencies = [_latency_task(*test) for test in tests]
+    windows = [_bandwidth_task(*test, window) for test in tests]
     times = bench.measure(latencies, case.size) + bench.measure(windows, case.size * window)
     means = [each.means[: 2 * pairs] for each in times]
 
@@ -50,25 +49,14 @@ def time_messages(bench: Bench, case: Case) -> list[Row]:
     return rows
 
 
-def _in_sequence(what: str, legs: Sequence[Trial], group: dist.ProcessGroup) -> Task:
-    calls = [leg.call_on(group) for leg in legs]
-    return _checked(Task(what, lambda: [call() for call in calls]), legs)
+def _latency_task(what: str, transfers: Sequence[PreparedCase], group: dist.ProcessGroup) -> Task:
+    calls = [transfer.call_on(group) for transfer in transfers]
+    return checked_task(what, lambda: [call() for call in calls], transfers)
 
 
-def _in_a_window(what: str, legs: Sequence[Trial], group: dist.ProcessGroup, window: int) -> Task:
-    messages = [message for leg in legs for message in leg.messages] * window
+def _bandwidth_task(
+    what: str, transfers: Sequence[PreparedCase], group: dist.ProcessGroup, window: int
+) -> Task:
+    messages = [message for transfer in transfers for message in transfer.messages] * window
     batch = [dist.P2POp(*message, group, tag) for tag, message in enumerate(messages)]
-    return _checked(Task(what, partial(_run_batch, batch)), legs)
-
-
-def _run_batch(batch: list[dist.P2POp]) -> None:
-    if batch:
-        AllOf(dist.batch_isend_irecv(batch)).wait()
-
-
-def _checked(task: Task, legs: Sequence[Trial]) -> Task:
-    return replace(
-        task,
-        prepare=partial(rewrite_inputs, legs),
-        is_right=lambda: all(leg.result_is_right() for leg in legs),
-    )
+    return checked_task(what, lambda: post_batch(batch).wait(), transfers)

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from ..errors import CommandError
 from ..launch import Groups
-from ..lineup import Lineup
+from ..start_barrier import StartBarrier
 from .collectives import time_collective
 from .files import describe_run, save
 from .job import Job
@@ -25,8 +25,8 @@ _MEASUREMENTS = {"collective": time_collective, "pt2pt": time_messages, "overlap
 _REPLAY_LABEL = len("-reduce_scatter_base")
 
 
-def run_job(job: Job, lineup: Lineup, groups: Groups) -> None:
-    bench, layout = Bench(job.sweep, lineup, groups, job.local_rank), LAYOUTS[job.mode]
+def run_job(job: Job, barrier: StartBarrier, groups: Groups) -> None:
+    bench, layout = Bench(job.sweep, barrier, groups, job.local_rank), LAYOUTS[job.mode]
     backends = [backend for backend, _ in groups]
     report(
         f"Ranks: {job.sweep.ranks}, cores of rank 0: {len(os.sched_getaffinity(0))}, "

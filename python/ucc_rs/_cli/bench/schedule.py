@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..errors import CommandError
 from .sweep import DTYPES
-from .trace import Action, Batch, Call, Group, Lookup, Product, Trace, Wait
+from .trace import Action, Batch, Call, EmbeddingLookup, Gemm, Group, Trace, Wait
 
 # The calls of a channel pair up in order: a group's collectives, or its messages from one of its
 # ranks to another.
@@ -21,18 +21,18 @@ Slot = tuple[str, int]
 
 
 @dataclass(frozen=True, eq=False)
-class Placed:
+class ScheduledCall:
     call: Call
     slot: Slot
-    # Its number in its channel, on which the ranks agree.
-    turn: int
+    # Its position among its channel's calls, which is the same on every rank.
+    sequence: int
 
 
 @dataclass(frozen=True, eq=False)
 class Post:
     """One call, or one batch of messages."""
 
-    calls: Sequence[Placed]
+    calls: Sequence[ScheduledCall]
     request: str | None
     blocking: bool
 
@@ -44,22 +44,24 @@ class Post:
 
 @dataclass(frozen=True)
 class Finish:
+    """Waits for an asynchronous post."""
+
     post: Post
 
 
-Step = Post | Finish | Product | Lookup
+Step = Post | Finish | Gemm | EmbeddingLookup
 
 
 @dataclass
 class Program:
     steps: list[Step] = field(default_factory=list)
-    # The elements of each.
+    # The number of elements in each slot's buffer.
     slots: dict[Slot, int] = field(default_factory=dict)
 
     @property
     def memory(self) -> int:
-        """With as much again as the buffers take, for the backend's own copies."""
-        kernels = {step for step in self.steps if isinstance(step, Product | Lookup)}
+        """The bytes needed. Buffers count twice, to allow for the backend's own copies."""
+        kernels = {step for step in self.steps if isinstance(step, Gemm | EmbeddingLookup)}
         buffers = sum(DTYPES[dtype] * elements for (dtype, _), elements in self.slots.items())
         return 2 * buffers + sum(kernel.memory for kernel in kernels)
 
@@ -68,7 +70,7 @@ class Program:
 class Schedule:
     path: Path
     groups: Sequence[Group]
-    # Each rank's.
+    # By rank.
     programs: Sequence[Program]
 
 
@@ -84,17 +86,17 @@ def make_schedule(trace: Trace, blocking: bool) -> Schedule:
 def _make_program(actions: Sequence[Action], rank: int, blocking: bool) -> Program:
     program = Program()
     pending: list[Post] = []
-    batch: list[Placed] = []
+    batch: list[ScheduledCall] = []
     busy: set[Slot] = set()
-    turns: Counter[_Channel] = Counter()
+    sequences: Counter[_Channel] = Counter()
 
-    def place(call: Call) -> Placed:
+    def assign_slot(call: Call) -> ScheduledCall:
         slot = next(slot for n in count() if (slot := (call.case.dtype, n)) not in busy)
         busy.add(slot)
         # An input and an output.
         program.slots[slot] = max(program.slots.get(slot, 0), 2 * call.case.elements)
-        turns[channel := _channel(call, rank)] += 1
-        return Placed(call, slot, turns[channel])
+        sequences[channel := _channel(call, rank)] += 1
+        return ScheduledCall(call, slot, sequences[channel])
 
     def start(post: Post) -> None:
         program.steps.append(post)
@@ -113,10 +115,10 @@ def _make_program(actions: Sequence[Action], rank: int, blocking: bool) -> Progr
         match action:
             case Call(is_batched=True):
                 if batch and batch[0].call.group != action.group:
-                    raise CommandError(f"{action.place}: a batch cannot mix groups")
-                batch.append(place(action))
+                    raise CommandError(f"{action.location}: a batch cannot mix groups")
+                batch.append(assign_slot(action))
             case Call():
-                start(Post([place(action)], action.request, blocking and not action.is_async))
+                start(Post([assign_slot(action)], action.request, blocking and not action.is_async))
             case Batch():
                 if batch:
                     start(Post(batch, action.request, blocking))
@@ -126,7 +128,7 @@ def _make_program(actions: Sequence[Action], rank: int, blocking: bool) -> Progr
             case _:
                 program.steps.append(action)
     if batch:
-        raise CommandError(f'{batch[0].call.place}: no "batch_isend_irecv" entry posts it')
+        raise CommandError(f'{batch[0].call.location}: no "batch_isend_irecv" entry posts it')
     finish(list(pending))
     return program
 
@@ -160,7 +162,7 @@ def _check_calls_match(trace: Trace) -> None:
             calls = [call for call in found if call is not None]
             if len(calls) < len(ranks):
                 absent = ranks[found.index(None)]
-                raise CommandError(f"{calls[0].place}: rank {absent} has no call to match it")
+                raise CommandError(f"{calls[0].location}: rank {absent} has no call to match it")
             for problem in _differences(calls, ranks):
                 raise CommandError(problem)
 
@@ -169,8 +171,8 @@ def _differences(calls: Sequence[Call], ranks: Sequence[int]) -> Iterator[str]:
     for rank, call in zip(ranks, calls, strict=True):
         if _summary(call) != _summary(calls[0]):
             yield (
-                f"{call.place}: rank {rank} has {_summary(call)} where rank {ranks[0]} has "
-                f"{_summary(calls[0])} ({calls[0].place})"
+                f"{call.location}: rank {rank} has {_summary(call)} where rank {ranks[0]} has "
+                f"{_summary(calls[0])} ({calls[0].location})"
             )
     if calls[0].case.collective.startswith("all_to_all"):
         for source, sender in enumerate(calls):
@@ -179,7 +181,7 @@ def _differences(calls: Sequence[Call], ranks: Sequence[int]) -> Iterator[str]:
                 expected = _count(receiver, receiver.case.receives, source)
                 if sent != expected:
                     yield (
-                        f"{sender.place}: rank {ranks[source]} sends {sent} elements to rank "
+                        f"{sender.location}: rank {ranks[source]} sends {sent} elements to rank "
                         f"{ranks[target]}, which expects {expected}. Uneven splits need a folder "
                         "with a file for each rank, and must agree."
                     )
@@ -202,32 +204,32 @@ def _count(call: Call, split: Sequence[int], index: int) -> int:
 
 
 def _check_for_deadlock(programs: Sequence[Program]) -> None:
-    """Plays the steps, with no call ending before all of its ranks have posted it."""
+    """Simulates the steps, with no call ending before all of its ranks have posted it."""
     posted: Counter[tuple[_Channel, int]] = Counter()
 
-    def play(rank: int) -> Iterator[Call | None]:
+    def simulate(rank: int) -> Iterator[Call | None]:
         """Yields None after each step, and a call for as long as the rank waits for it."""
         for step in programs[rank].steps:
             if isinstance(step, Post):
-                posted.update((_channel(each.call, rank), each.turn) for each in step.calls)
+                posted.update((_channel(each.call, rank), each.sequence) for each in step.calls)
                 yield None
             post = step.post if isinstance(step, Finish) else step
             if isinstance(post, Post) and (post.blocking or isinstance(step, Finish)):
                 for each in post.calls:
                     channel = _channel(each.call, rank)
-                    while posted[channel, each.turn] < len(_ranks_of(channel)):
+                    while posted[channel, each.sequence] < len(_ranks_of(channel)):
                         yield each.call
 
-    players = {rank: play(rank) for rank in range(len(programs))}
-    while players:
+    running = {rank: simulate(rank) for rank in range(len(programs))}
+    while running:
         stuck = {}
-        playing = len(players)
-        for rank, player in list(players.items()):
+        count_before = len(running)
+        for rank, steps in list(running.items()):
             try:
-                if call := next(player):
+                if call := next(steps):
                     stuck[rank] = call
             except StopIteration:
-                del players[rank]
-        if len(stuck) == playing:
-            waits = [f"rank {rank} waits at {call.place}" for rank, call in stuck.items()]
+                del running[rank]
+        if len(stuck) == count_before:
+            waits = [f"rank {rank} waits at {call.location}" for rank, call in stuck.items()]
             raise CommandError(f"the trace would never end: {'; '.join(waits[:2])}")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 # Calls that are posted together each need buffers of their own, or their results could not be
-# checked. These bound a burst, which has two calls even if they exceed the bytes.
+# checked. These bound a burst, but it may have two calls whatever their size.
 _BURST_CALLS = 32
 _BURST_BYTES = 64 << 20
 
@@ -72,7 +72,7 @@ class Case:
 
     collective: str
     dtype: str
-    # Of the larger buffer.
+    # The number of elements in the larger buffer.
     elements: int
     # A rank of the group. For a trace's send or recv, the peer.
     root: int = 0
@@ -110,10 +110,10 @@ class Sweep:
         """How many calls are posted before any is waited for."""
         if self.blocking:
             return 1
-        most = min(max(_BURST_BYTES // max(case.size, 1), 2), _BURST_CALLS)
+        max_calls = min(max(_BURST_BYTES // max(case.size, 1), 2), _BURST_CALLS)
         if self.timed_calls is None:
-            return most
-        bursts = -(-self.timed_calls // most)
+            return max_calls
+        bursts = -(-self.timed_calls // max_calls)
         return -(-self.timed_calls // bursts)
 
 

@@ -16,7 +16,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Column:
-    # In the JSON and CSV files.
+    # Its name in the JSON and CSV files.
     key: str
     heading: str
     decimals: int

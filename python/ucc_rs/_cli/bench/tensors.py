@@ -29,8 +29,8 @@ class Tensors:
         except (RuntimeError, MemoryError) as error:
             raise CommandError(f"no room for {elements} elements: {first_line(error)}") from error
 
-    def finishing(self, call: Callable[[], object]) -> Callable[[], object]:
-        """`call`, made to last until the device has done what it was asked."""
+    def synchronized(self, call: Callable[[], object]) -> Callable[[], object]:
+        """`call`, followed by a synchronisation with the device."""
         if self.device.type == "cpu":
             return call
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..errors import CommandError
 from .sweep import COLLECTIVES, DTYPES, Case
-from .trace_entry import Entry, read_entries, simplify
+from .trace_entry import Entry, normalize_name, read_entries
 
 _MESSAGES = ("send", "isend", "recv", "irecv")
 _COMMS = [
@@ -15,7 +15,7 @@ _COMMS = [
     *_MESSAGES,
     *("batch_isend_irecv", "wait", "init"),
 ]
-_NAMES = {simplify(name): name for name in _COMMS} | {
+_NAMES = {normalize_name(name): name for name in _COMMS} | {
     "alltoallbase": "all_to_allv",
     "recvanysource": "recv",
 }
@@ -30,11 +30,11 @@ class Group:
 
 @dataclass(frozen=True)
 class Call:
-    place: str
+    location: str
     case: Case
     group: Group
     request: str | None
-    # An isend or irecv, which no mode may wait for at once: its peer may be posting one too.
+    # An isend or irecv, which must not block even with --z 1: its peer may be posting one too.
     is_async: bool = False
     is_batched: bool = False
 
@@ -53,7 +53,7 @@ class Wait:
 
 
 @dataclass(frozen=True)
-class Product:
+class Gemm:
     dtype: str
     rows: int
     inner: int
@@ -67,7 +67,7 @@ class Product:
 
 
 @dataclass(frozen=True)
-class Lookup:
+class EmbeddingLookup:
     tables: int
     rows: int
     width: int
@@ -78,18 +78,18 @@ class Lookup:
 
     @property
     def memory(self) -> int:
-        """The tables, and for each pick a row of gradient and copies of its index."""
+        """Bytes for the tables, and for each lookup a row of gradient and copies of its index."""
         return self.tables * (self.rows + self.batch * self.bag) * (4 * self.width + 24)
 
 
-Action = Call | Batch | Wait | Product | Lookup
+Action = Call | Batch | Wait | Gemm | EmbeddingLookup
 
 
 @dataclass(frozen=True)
 class Trace:
     path: Path
     groups: Sequence[Group]
-    # Each rank's.
+    # By rank.
     actions: Sequence[Sequence[Action]]
 
 
@@ -115,7 +115,7 @@ def _read_groups(files: Sequence[Sequence[Entry]], ranks: int) -> dict[str | Non
     for entry in (entry for entries in files for entry in entries):
         if not entry.has("comms") or entry.word("comms") != "init":
             continue
-        name, members = entry.name_in("pg_id"), entry.numbers("global_ranks")
+        name, members = entry.identifier("pg_id"), entry.numbers("global_ranks")
         if name is None:
             raise entry.error('"pg_id" is missing')
         if len(set(members)) < len(members):
@@ -141,9 +141,9 @@ def _read_actions(
         name = _NAMES.get(entry.word("comms"))
         if name is None:
             raise entry.unknown("comms", _COMMS)
-        request, group = entry.name_in("req"), groups.get(entry.name_in("pg_id"))
+        request, group = entry.identifier("req"), groups.get(entry.identifier("pg_id"))
         if group is None:
-            raise entry.error(f'no "init" entry makes the group {entry.name_in("pg_id")!r}')
+            raise entry.error(f'no "init" entry makes the group {entry.identifier("pg_id")!r}')
         if name == "init" or rank not in group.members:
             continue
         if name == "wait":
@@ -151,10 +151,10 @@ def _read_actions(
         elif name == "batch_isend_irecv":
             yield Batch(request)
         elif name not in _MESSAGES:
-            yield Call(entry.place, _read_collective(entry, name, group), group, request)
+            yield Call(entry.location, _read_collective(entry, name, group), group, request)
         elif case := _read_message(entry, name.removeprefix("i"), group, rank):
             is_async, is_batched = name.startswith("i"), entry.is_true("use_batch")
-            yield Call(entry.place, case, group, request, is_async, is_batched)
+            yield Call(entry.location, case, group, request, is_async, is_batched)
 
 
 def _read_collective(entry: Entry, name: str, group: Group) -> Case:
@@ -164,25 +164,25 @@ def _read_collective(entry: Entry, name: str, group: Group) -> Case:
         raise entry.error(f'"world_size" is {recorded}, and its group has {ranks} ranks.{advice}')
     if name == "barrier":
         return Case(name, "uint8", 0)
-    dtype, given, taken = entry.dtype(), entry.number("in_msg_size"), entry.number("out_msg_size")
+    dtype, n_in, n_out = entry.dtype(), entry.number("in_msg_size"), entry.number("out_msg_size")
     root = 0
     if name in ("reduce", "broadcast", "gather", "scatter") and entry.has("root"):
         root = _member(entry, "root", group)
 
     if name.startswith("all_to_all"):
-        sends = _read_split(entry, "in_split", given, ranks)
-        receives = _read_split(entry, "out_split", taken, ranks)
+        sends = _read_split(entry, "in_split", n_in, ranks)
+        receives = _read_split(entry, "out_split", n_out, ranks)
         if len({*sends, *receives}) == 1:
-            return Case(name, dtype, given)
-        return Case(name, dtype, max(given, taken), sends=sends, receives=receives)
+            return Case(name, dtype, n_in)
+        return Case(name, dtype, max(n_in, n_out), sends=sends, receives=receives)
     # As in PARAM, only these must have both sizes right. Recorders differ on the others.
-    if name == "all_gather_base" and taken != given * ranks:
-        raise entry.error(f'on {ranks} ranks, "out_msg_size" must be {given * ranks}, not {taken}')
-    if name.startswith("reduce_scatter") and given != taken * ranks:
-        raise entry.error(f'on {ranks} ranks, "in_msg_size" must be {taken * ranks}, not {given}')
+    if name == "all_gather_base" and n_out != n_in * ranks:
+        raise entry.error(f'on {ranks} ranks, "out_msg_size" must be {n_in * ranks}, not {n_out}')
+    if name.startswith("reduce_scatter") and n_in != n_out * ranks:
+        raise entry.error(f'on {ranks} ranks, "in_msg_size" must be {n_out * ranks}, not {n_in}')
     if name == "scatter":
-        return Case(name, dtype, taken * ranks, root)
-    return Case(name, dtype, given * ranks if "gather" in name else given, root)
+        return Case(name, dtype, n_out * ranks, root)
+    return Case(name, dtype, n_in * ranks if "gather" in name else n_in, root)
 
 
 def _read_split(entry: Entry, key: str, total: int, ranks: int) -> tuple[int, ...]:
@@ -213,7 +213,7 @@ def _member(entry: Entry, key: str, group: Group) -> int:
     return group.members.index(rank)
 
 
-def _read_compute(entry: Entry) -> Product | Lookup:
+def _read_compute(entry: Entry) -> Gemm | EmbeddingLookup:
     count = entry.number("count") if entry.has("count") else 1
     if entry.word("compute") == "emblookup":
         direction = entry.word("direction") if entry.has("direction") else "forward"
@@ -221,15 +221,15 @@ def _read_compute(entry: Entry) -> Product | Lookup:
             raise entry.unknown("direction", ["forward", "backward"])
         keys = ("num_emb_tables", "num_embs", "emb_dim", "batch_size", "bag_size")
         tables, rows, width, batch, bag = (entry.number(key, 1) for key in keys)
-        return Lookup(tables, rows, width, batch, bag, direction == "backward", count)
+        return EmbeddingLookup(tables, rows, width, batch, bag, direction == "backward", count)
     if entry.word("compute") != "gemm":
         raise entry.unknown("compute", ["gemm", "emb_lookup"])
     if entry.dtype() == "bool":
         raise entry.error('a gemm\'s "dtype" cannot be bool')
     if entry.has("mm_dim") or not entry.has("mm0_dim0"):
         rows = entry.number("mm_dim")
-        return Product(entry.dtype(), rows, rows, rows, count)
+        return Gemm(entry.dtype(), rows, rows, rows, count)
     rows, inner = entry.number("mm0_dim0"), entry.number("mm0_dim1")
     if entry.number("mm1_dim0") != inner:
         raise entry.error('"mm0_dim1" and "mm1_dim0" must be equal')
-    return Product(entry.dtype(), rows, inner, entry.number("mm1_dim1"), count)
+    return Gemm(entry.dtype(), rows, inner, entry.number("mm1_dim1"), count)

@@ -8,37 +8,37 @@ from pathlib import Path
 from ..errors import CommandError
 from .sweep import DTYPE_ALIASES, DTYPES
 
-_LARGEST_NUMBER = 2**63 - 1
+_MAX_NUMBER = 2**63 - 1
 
 
-def simplify(name: str) -> str:
+def normalize_name(name: str) -> str:
     """PARAM and PyTorch spell one name as all_reduce and allreduce, pg_id and pgId."""
     return re.sub(r"[\s_-]", "", name.lower())
 
 
 class Entry:
-    def __init__(self, place: str, pairs: Sequence[tuple[str, object]]) -> None:
-        self.place = place
+    def __init__(self, location: str, pairs: Sequence[tuple[str, object]]) -> None:
+        self.location = location
         self._fields: dict[str, object] = {}
         for key, value in pairs:
-            if (name := simplify(key)) in self._fields and self._fields[name] != value:
+            if (name := normalize_name(key)) in self._fields and self._fields[name] != value:
                 raise self.error(f"{_show(key)} is given twice, with different values")
             self._fields[name] = value
 
     def error(self, problem: str) -> CommandError:
-        return CommandError(f"{self.place}: {problem}")
+        return CommandError(f"{self.location}: {problem}")
 
     def get(self, key: str) -> object:
-        return self._fields.get(simplify(key))
+        return self._fields.get(normalize_name(key))
 
     def has(self, key: str) -> bool:
         return self.get(key) is not None
 
     def word(self, key: str) -> str:
-        value = self._need(key)
+        value = self._require(key)
         if not isinstance(value, str):
             raise self.error(f'"{key}" must be a name, not {_show(value)}')
-        return simplify(value)
+        return normalize_name(value)
 
     def unknown(self, key: str, known: Sequence[str]) -> CommandError:
         return self.error(f'"{key}" is {_show(self.get(key))}, not one of {", ".join(known)}')
@@ -55,34 +55,34 @@ class Entry:
         return bool(value)
 
     def number(self, key: str, lowest: int = 0) -> int:
-        return self._whole(key, self._need(key), lowest)
+        return self._integer(key, self._require(key), lowest)
 
     def numbers(self, key: str) -> tuple[int, ...]:
         """Empty if the field is missing."""
         values = self.get(key) if self.has(key) else []
         if not isinstance(values, list):
             raise self.error(f'"{key}" must be a list, not {_show(values)}')
-        return tuple(self._whole(key, value, 0) for value in values)
+        return tuple(self._integer(key, value, 0) for value in values)
 
-    def name_in(self, key: str) -> str | None:
+    def identifier(self, key: str) -> str | None:
         """A request's or a group's name, which is only compared, and may be of any type."""
         value = self.get(key)
         if isinstance(value, float) and value.is_integer():
             value = int(value)
         return None if value is None else str(value).strip()
 
-    def _need(self, key: str) -> object:
+    def _require(self, key: str) -> object:
         if not self.has(key):
             raise self.error(f'"{key}" is missing')
         return self.get(key)
 
-    def _whole(self, key: str, value: object, lowest: int) -> int:
+    def _integer(self, key: str, value: object, lowest: int) -> int:
         number = value
         if isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,19}\s*", value):
             number = int(value)
         if isinstance(value, float) and value.is_integer():
             number = int(value)
-        if type(number) is not int or not lowest <= number <= _LARGEST_NUMBER:
+        if type(number) is not int or not lowest <= number <= _MAX_NUMBER:
             raise self.error(f'"{key}" needs a whole number from {lowest} up, not {_show(value)}')
         return number
 

@@ -7,7 +7,7 @@ table are printed side by side.
 import argparse
 from functools import partial
 
-from ..lineup import MemoryLineup
+from ..start_barrier import SharedMemoryBarrier
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,4 +19,4 @@ def run(arguments: argparse.Namespace) -> None:
     from ..launch import run_ranks
     from .comparison import BACKENDS, RANKS, compare
 
-    run_ranks(RANKS, BACKENDS, partial(compare, MemoryLineup(RANKS)))
+    run_ranks(RANKS, BACKENDS, partial(compare, SharedMemoryBarrier(RANKS)))

@@ -10,13 +10,13 @@ from ..bench.runner import report
 from ..bench.sizes import format_size
 from ..bench.sweep import Sweep, list_cases
 from ..launch import Groups
-from ..lineup import Lineup
+from ..start_barrier import StartBarrier
 
 
-def compare_all_reduce(sizes: Sequence[int], lineup: Lineup, groups: Groups) -> None:
+def compare_all_reduce(sizes: Sequence[int], barrier: StartBarrier, groups: Groups) -> None:
     ranks = dist.get_world_size()
     sweep = Sweep(ranks, list_cases(["all_reduce"], ["float32"], sizes, ranks))
-    bench = Bench(sweep, lineup, groups)
+    bench = Bench(sweep, barrier, groups)
     first, *others = backends = [backend for backend, _ in groups]
     report("all_reduce of float32: the median time of the slowest rank.")
     _report_row(

@@ -20,16 +20,16 @@ _MICROBATCHES = 4
 
 
 def single_process() -> Step:
-    return _on_slice(make_model(), rank=0, ranks=1)
+    return _step_on_batch_slice(make_model(), rank=0, ranks=1)
 
 
 def data_parallel(group: dist.ProcessGroup) -> Step:
     model = DistributedDataParallel(make_model(), process_group=group)
-    return _on_slice(model, group.rank(), group.size())
+    return _step_on_batch_slice(model, group.rank(), group.size())
 
 
 def data_parallel_shared(group: dist.ProcessGroup) -> Step:
-    """DDP asks the backend for its buckets. One that has no memory to offer is not affected."""
+    """DDP allocates its buckets through the backend, if that has an allocator."""
     # Left set, since DDP makes its buckets again after the first step.
     os.environ["DDP_DISABLE_COMM_MEM"] = "0"
     return data_parallel(group)
@@ -39,7 +39,7 @@ def fully_sharded_shared(group: dist.ProcessGroup) -> Step:
     model, mesh = make_model(), DeviceMesh.from_group(group, "cpu")
     for module in [*model, model]:
         fully_shard(module, mesh=mesh).set_allocate_memory_from_process_group_for_comm(True)
-    return _on_slice(model, group.rank(), group.size())
+    return _step_on_batch_slice(model, group.rank(), group.size())
 
 
 def pipeline(group: dist.ProcessGroup) -> Step:
@@ -62,7 +62,7 @@ def pipeline(group: dist.ProcessGroup) -> Step:
     return step
 
 
-def _on_slice(model: nn.Module, rank: int, ranks: int) -> Step:
+def _step_on_batch_slice(model: nn.Module, rank: int, ranks: int) -> Step:
     optimizer = _optimizer(model)
 
     def step(batch: Batch) -> float:

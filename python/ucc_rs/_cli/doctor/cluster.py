@@ -1,5 +1,5 @@
-"""Has the hosts of a job try each other. They report through the launcher's store alone, so that
-a broken link cannot keep its own news from arriving."""
+"""Tests the link between each pair of hosts. Results go through the launcher's store, so that a
+broken link can still be reported."""
 
 import json
 import os
@@ -14,8 +14,8 @@ from ..launcher import Launcher
 from .host import examine_host
 from .link import probe_link
 
-# Hosts may each have a shim to compile, or a row of broken links to wait out.
-_PATIENCE = timedelta(minutes=15)
+# A host may have to compile the shim, or wait for the timeouts of several broken links.
+_STORE_TIMEOUT = timedelta(minutes=15)
 
 
 def examine_cluster(launcher: Launcher, timeout: float) -> tuple[str, list[str]]:
@@ -24,25 +24,25 @@ def examine_cluster(launcher: Launcher, timeout: float) -> tuple[str, list[str]]
         store = dist.PrefixStore("ucc_rs/doctor", _open_store(launcher))
         text, problems = examine_host(build_shim=True)
         store.set(f"host/{launcher.host}", json.dumps([platform.node(), text, problems]))
-        for peer in partners(launcher.host, launcher.hosts):
+        for peer in peer_order(launcher.host, launcher.hosts):
             _try_link(store, launcher.host, peer, timedelta(seconds=timeout))
         return _collect(store, launcher.hosts) if launcher.host == 0 else ("", [])
     except dist.DistError as error:
         raise CommandError(f"the store at {launcher.master_address} failed: {error}") from error
 
 
-def partners(host: int, hosts: int) -> list[int]:
+def peer_order(host: int, hosts: int) -> list[int]:
     """Every other host, in an order that lets disjoint pairs run at the same time."""
-    return [peer for turn in range(hosts) if (peer := (turn - host) % hosts) != host]
+    return [peer for round_ in range(hosts) if (peer := (round_ - host) % hosts) != host]
 
 
 def _open_store(launcher: Launcher) -> dist.Store:
-    is_served = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    agent_hosts_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     store = dist.TCPStore(
         launcher.master_address,
         launcher.master_port,
-        is_master=launcher.rank == 0 and not is_served,
-        timeout=_PATIENCE,
+        is_master=launcher.rank == 0 and not agent_hosts_store,
+        timeout=_STORE_TIMEOUT,
     )
     return dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
 
@@ -50,7 +50,7 @@ def _open_store(launcher: Launcher) -> dist.Store:
 def _try_link(store: dist.Store, host: int, peer: int, timeout: timedelta) -> None:
     # The link's timeout must not run while the peer is busy with another.
     store.set(f"ready/{host}/{peer}", "")
-    store.wait([f"ready/{peer}/{host}"], _PATIENCE)
+    store.wait([f"ready/{peer}/{host}"], _STORE_TIMEOUT)
     pair = sorted([host, peer])
     try:
         outcome = True, probe_link(dist.PrefixStore(str(pair), store), pair, host, timeout)

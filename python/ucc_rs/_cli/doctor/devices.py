@@ -18,15 +18,15 @@ _TIMEOUT = timedelta(minutes=1)
 
 
 def examine_devices() -> tuple[str, bool]:
-    """The report, and whether it is of something broken."""
+    """The report, and whether the test transfer failed."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None:
         return "none", False
     # A process that has asked about its GPUs cannot fork ranks that use them.
-    trial = subprocess.run([sys.executable, "-m", __name__], stdout=subprocess.PIPE, text=True)
-    outcome = trial.stdout.strip() or f"FAILED: the trial ended with status {trial.returncode}"
+    probe = subprocess.run([sys.executable, "-m", __name__], stdout=subprocess.PIPE, text=True)
+    outcome = probe.stdout.strip() or f"FAILED: the trial ended with status {probe.returncode}"
     found = f"{torch.accelerator.device_count()} of type {accelerator.type}"
-    return f"{found}\nbetween two ranks here: {outcome}", trial.returncode != 0
+    return f"{found}\nbetween two ranks here: {outcome}", probe.returncode != 0
 
 
 def device_route(backend: Any, index: int | None) -> str:
@@ -45,7 +45,7 @@ def device_route(backend: Any, index: int | None) -> str:
     return "".join(f"{peer['route']}, as {peer['reason']}" for peer in report["peers"])
 
 
-def _try_as(rank: int, folder: Path) -> None:
+def _probe_as_rank(rank: int, folder: Path) -> None:
     try:
         with open_pair(dist.FileStore(str(folder / "store"), 2), [0, 1], rank, _TIMEOUT) as backend:
             route = device_route(backend, rank)
@@ -57,7 +57,7 @@ def _try_as(rank: int, folder: Path) -> None:
 
 if __name__ == "__main__":
     try:
-        fork_ranks(2, _try_as)
+        fork_ranks(2, _probe_as_rank)
     except CommandError as failure:
         print(f"FAILED: {failure}")
         sys.exit(1)

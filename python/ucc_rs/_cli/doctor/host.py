@@ -10,14 +10,14 @@ import torch
 from ... import _native
 from ..._loader import is_built, load_shim
 from ..._loader.errors import ShimError
-from ..._ucx_wheel import offer_ucx_wheel
+from ..._ucx_wheel import register_ucx_wheel
 from .devices import examine_devices
 
 _Row = tuple[str, str]
 
 
 def examine_host(*, build_shim: bool) -> tuple[str, list[str]]:
-    """The report, and what is broken. A library that is merely absent is not."""
+    """The report, and what is broken. A missing library does not count as broken."""
     host, problems = platform.node(), []
     rows = [
         ("ucc_rs", f"{_native.__version__}, with {_native.vector_instructions()} reductions"),
@@ -53,7 +53,7 @@ def _shim_state(build: bool) -> str:
 
 
 def _network() -> tuple[list[_Row], bool]:
-    offer_ucx_wheel()
+    register_ucx_wheel()
     report = json.loads(_native.network_report())
     devices: dict[str, list[str]] = {}
     for resource in report["transports"]:

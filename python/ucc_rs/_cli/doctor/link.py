@@ -26,7 +26,7 @@ def probe_link(store: dist.Store, pair: list[int], host: int, timeout: timedelta
         total = torch.ones(1)
         backend.allreduce([total]).wait()
         require_intact(total.item() == 2)
-        # Asked now, because the connection goes when the peer has finished.
+        # Read first, because the connection closes when the peer has finished.
         [peer] = json.loads(backend.describe())["peers"]
         latency = _one_way_seconds(backend, _SMALL_BYTES, _SMALL_TRIPS)
         bandwidth = _LARGE_BYTES / _one_way_seconds(backend, _LARGE_BYTES, _LARGE_TRIPS)

@@ -17,7 +17,7 @@ from ..errors import CommandError
 def open_pair(store: dist.Store, pair: list[int], me: int, timeout: timedelta) -> Iterator[Any]:
     """The backend of the member `me` of `pair`."""
     prepare_shim()
-    # init_process_group names a group by a counter, which a failure leaves out of step.
+    # init_process_group names a group by a counter, which differs between hosts after a failure.
     options: Any = _DistributedBackendOptions()
     options.store, options.timeout = store, timeout
     options.group_rank, options.group_size = pair.index(me), 2

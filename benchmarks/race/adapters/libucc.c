@@ -1,7 +1,7 @@
 // libucc with its own defaults, and a request per call as in PyTorch's UCC backend.
 #include <ucc/api/ucc.h>
 
-#include "peer.h"
+#include "adapter.h"
 
 static all_gather_fn gather;
 static size_t ranks;
@@ -9,9 +9,9 @@ static ucc_lib_h library;
 static ucc_context_h context;
 static ucc_team_h team;
 
-static ucc_status_t exchange(void* mine, void* all, size_t bytes, void* track, void** request) {
-  gather(track, mine, all, bytes);
-  *request = track;
+static ucc_status_t exchange(void* mine, void* all, size_t bytes, void* oob_state, void** request) {
+  gather(oob_state, mine, all, bytes);
+  *request = oob_state;
   return UCC_OK;
 }
 
@@ -20,11 +20,11 @@ static ucc_status_t has_ended(void* request) {
   return UCC_OK;
 }
 
-int peer_open(int rank, int size, all_gather_fn all_gather, void* track) {
+int adapter_open(int rank, int size, all_gather_fn all_gather, void* oob_state) {
   gather = all_gather;
   ranks = (size_t)size;
-  const ucc_oob_coll_t oob = {exchange, has_ended,      has_ended,
-                              track,    (uint32_t)size, (uint32_t)rank};
+  const ucc_oob_coll_t oob = {exchange,  has_ended,      has_ended,
+                              oob_state, (uint32_t)size, (uint32_t)rank};
   const ucc_lib_params_t library_params = {.mask = UCC_LIB_PARAM_FIELD_THREAD_MODE,
                                            .thread_mode = UCC_THREAD_SINGLE};
   const ucc_context_params_t context_params = {.mask = UCC_CONTEXT_PARAM_FIELD_OOB, .oob = oob};
@@ -55,7 +55,7 @@ static ucc_coll_buffer_info_t floats(float* data, size_t count) {
   return (ucc_coll_buffer_info_t){data, count, UCC_DT_FLOAT32, UCC_MEMORY_TYPE_HOST};
 }
 
-int peer_run(enum operation operation, float* input, float* output, size_t count) {
+int adapter_run(enum operation operation, float* input, float* output, size_t count) {
   ucc_coll_args_t args = {.op = UCC_OP_SUM};
   switch (operation) {
     case ALL_REDUCE:
@@ -96,7 +96,7 @@ int peer_run(enum operation operation, float* input, float* output, size_t count
   return status || ucc_collective_finalize(request);
 }
 
-int peer_close(void) {
+int adapter_close(void) {
   ucc_status_t status;
   do {
     status = ucc_team_destroy(team);

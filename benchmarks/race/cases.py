@@ -7,7 +7,7 @@ SIZES = (8, 4 * KIB, 64 * KIB, MIB, 16 * MIB, 128 * MIB)
 
 
 @dataclass(frozen=True)
-class Cell:
+class Case:
     operation: str
     # The size of a rank's larger buffer.
     bytes: int
@@ -18,20 +18,20 @@ class Cell:
     def calls(self) -> int:
         return min(max(64 * MIB // self.bytes, 3), 500)
 
-    def plain(self) -> "Cell":
-        """The cell in which the rivals do the same work."""
+    def plain(self) -> "Case":
+        """The case in which the other libraries do the same work."""
         return replace(self, dtype="float32", is_shared=False)
 
 
 @dataclass(frozen=True)
 class Row:
-    """Cells that differ only in size."""
+    """Cases that differ only in size."""
 
     operation: str
     dtype: str = "float32"
     is_shared: bool = False
     smallest: int = 0
-    # The least speed-up wanted with two ranks: in the geometric mean, and in the worst cell.
+    # The least speed-up wanted with two ranks: in the geometric mean, and in the worst case.
     target: tuple[float, float] | None = None
 
     @property
@@ -39,13 +39,13 @@ class Row:
         notes = [self.dtype] * (self.dtype != "float32") + ["shared"] * self.is_shared
         return ", ".join([self.operation, *notes])
 
-    def cell(self, size: int) -> Cell | None:
+    def case(self, size: int) -> Case | None:
         if size < self.smallest:
             return None
-        return Cell(self.operation, size, self.dtype, self.is_shared)
+        return Case(self.operation, size, self.dtype, self.is_shared)
 
 
-RACED = (
+COMPARED = (
     Row("all_reduce", target=(1.8, 1.0)),
     Row("all_reduce", is_shared=True, smallest=64 * KIB, target=(4.5, 3.0)),
     Row("reduce_scatter", target=(1.3, 1.0)),
@@ -56,5 +56,8 @@ RACED = (
     Row("broadcast", target=(1.1, 0.9)),
     Row("send_recv", target=(1.1, 0.9)),
 )
-HALVES = (Row("all_reduce", "bfloat16", smallest=MIB), Row("all_reduce", "float16", smallest=MIB))
+HALF_PRECISION = (
+    Row("all_reduce", "bfloat16", smallest=MIB),
+    Row("all_reduce", "float16", smallest=MIB),
+)
 COPY = Row("copy", smallest=64 * KIB)

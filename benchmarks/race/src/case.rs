@@ -1,14 +1,14 @@
-//! One cell of the table: its buffers, their contents and the right result.
+//! One operation at one size: its buffers, their contents and the right result.
 
 use half::{bf16, f16};
 use serde::Deserialize;
 
-use crate::track::Track;
+use crate::oob::Oob;
 
 /// Inputs repeat after this many elements. It is prime, so that a misplaced chunk shows.
 const PERIOD: usize = 2039;
 
-/// In the order of `operation` in peers/peer.h.
+/// In the order of `operation` in adapters/adapter.h.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[repr(C)]
@@ -33,7 +33,7 @@ pub enum Float {
 }
 
 #[derive(Debug, Deserialize)]
-pub struct Cell {
+pub struct Case {
     pub operation: Operation,
     /// The size of a rank's larger buffer.
     bytes: usize,
@@ -47,7 +47,7 @@ fn value(rank: usize, call: usize, index: usize) -> f32 {
     ((index % PERIOD + 3 * rank + call) % 7) as f32
 }
 
-impl Cell {
+impl Case {
     fn width(&self) -> usize {
         if matches!(self.dtype, Float::Float32) { 4 } else { 2 }
     }
@@ -55,8 +55,8 @@ impl Cell {
     /// The elements in one rank's part.
     pub fn count(&self, size: usize) -> usize {
         use Operation::{AllGather, AllToAll, ReduceScatter};
-        let is_cut = matches!(self.operation, ReduceScatter | AllGather | AllToAll);
-        (self.bytes / self.width() / if is_cut { size } else { 1 }).max(1)
+        let is_split = matches!(self.operation, ReduceScatter | AllGather | AllToAll);
+        (self.bytes / self.width() / if is_split { size } else { 1 }).max(1)
     }
 
     /// The sizes of the input and of the output, which is empty for calls that work in place.
@@ -96,10 +96,10 @@ impl Cell {
         buffer.chunks(period.len()).all(|chunk| period.starts_with(chunk))
     }
 
-    pub fn is_right(&self, input: &[u8], output: &[u8], track: &Track, call: usize) -> bool {
-        let (rank, count) = (track.rank, self.count(track.size));
+    pub fn is_correct(&self, input: &[u8], output: &[u8], oob: &Oob, call: usize) -> bool {
+        let (rank, count) = (oob.rank, self.count(oob.size));
         let of = |from: usize, first: usize| move |index| value(from, call, first + index);
-        let sum = |first: usize| move |index| (0..track.size).map(|r| of(r, first)(index)).sum();
+        let sum = |first: usize| move |index| (0..oob.size).map(|r| of(r, first)(index)).sum();
         let mut parts = output.chunks(count * self.width()).enumerate();
         match self.operation {
             Operation::AllReduce => self.holds(input, sum(0)),

@@ -1,4 +1,4 @@
-"""A barrier that belongs to no backend, so that every backend's calls start alike."""
+"""Starts a timed call on all ranks together, without using the backend that is being timed."""
 
 import mmap
 import os
@@ -10,21 +10,21 @@ _Result = TypeVar("_Result")
 
 # Each rank writes one 8-byte counter, on a cache line of its own.
 _COUNTERS_PER_LINE = 16
-# A rank that is done spins this long before it naps. Napping gives its core to a rank, or to a
-# backend's thread, that is still at work; spinning keeps short calls from finding a cold core.
+# A rank that is done spins this long before it sleeps. Sleeping frees its core for a rank or a
+# backend thread that is still busy. Spinning keeps the core awake between short calls.
 _SPIN_NS = 50_000
-_NAP_SECONDS = 50e-6
+_SLEEP_SECONDS = 50e-6
 
 
-class Lineup(Protocol):
+class StartBarrier(Protocol):
     def time(self, rank: int, call: Callable[[], _Result]) -> tuple[float, _Result]:
         """Start `call` on all ranks together, and return this rank's seconds and result.
 
-        Nobody returns until all are done, or its next piece of work would slow their calls.
+        It returns only once all ranks are done, so that its next work cannot slow their calls.
         """
 
 
-class MemoryLineup:
+class SharedMemoryBarrier:
     """Counters in shared memory. Create it first and then fork the ranks."""
 
     def __init__(self, ranks: int) -> None:
@@ -49,7 +49,7 @@ class MemoryLineup:
         arrivals[rank] = ready + 1
         while min(arrivals) <= ready:
             if time.perf_counter_ns() - end > _SPIN_NS:
-                time.sleep(_NAP_SECONDS)
+                time.sleep(_SLEEP_SECONDS)
             elif self._yields:
                 os.sched_yield()
         return (end - start) / 1e9, result

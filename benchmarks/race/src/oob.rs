@@ -1,4 +1,5 @@
-//! The ranks' own meeting place, so that no contestant's barrier is part of the method.
+//! Out-of-band all-gather and start barrier over a mapped file, so that the timing loop does not
+//! depend on the library that it times.
 
 use std::cell::Cell;
 use std::fs::File;
@@ -11,14 +12,14 @@ use rustix::time::{ClockId, clock_gettime};
 
 use crate::Result;
 
-/// Each rank has two slots, used in turn. One starts with the number of its round.
+/// Each rank has two slots, used in turn. Each starts with the number of its round.
 const SLOT: usize = 64 << 10;
 const HEADER: usize = 8;
 
-/// How long after the last rank is ready the call starts, in nanoseconds. All have heard by then.
-const HEAD_START: u64 = 2_000;
+/// How long after the last rank is ready the call starts, in nanoseconds. All ranks know by then.
+const LEAD_NS: u64 = 2_000;
 
-pub struct Track {
+pub struct Oob {
     pub rank: usize,
     pub size: usize,
     slots: MmapRaw,
@@ -30,7 +31,7 @@ fn now() -> u64 {
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
 
-impl Track {
+impl Oob {
     pub fn open(path: &Path, rank: usize, size: usize) -> Result<Self> {
         let file =
             File::options().read(true).write(true).create(true).truncate(false).open(path)?;
@@ -60,17 +61,17 @@ impl Track {
         }
     }
 
-    pub fn greatest(&self, mine: u64) -> u64 {
-        let mut greatest = 0;
+    pub fn max(&self, mine: u64) -> u64 {
+        let mut max = 0;
         self.all_gather(&mine.to_ne_bytes(), |bytes| {
-            greatest = greatest.max(u64::from_ne_bytes(bytes.try_into().expect("eight bytes")));
+            max = max.max(u64::from_ne_bytes(bytes.try_into().expect("eight bytes")));
         });
-        greatest
+        max
     }
 
     /// Returns at the same instant on every rank.
-    pub fn line_up(&self) {
-        let start = self.greatest(now()) + HEAD_START;
+    pub fn start_barrier(&self) {
+        let start = self.max(now()) + LEAD_NS;
         while now() < start {}
     }
 }

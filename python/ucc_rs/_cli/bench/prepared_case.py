@@ -18,32 +18,32 @@ _reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scat
 _PART_OFFSET = 101
 
 Allocate = Callable[[int, torch.dtype], torch.Tensor]
-# A piece of a buffer, the pattern that it holds, and how far into that pattern it starts.
-_Piece = tuple[torch.Tensor, Pattern, int]
+# A part of a buffer, the pattern that it holds, and how far into that pattern it starts.
+_Region = tuple[torch.Tensor, Pattern, int]
 
 
-class Pending(Protocol):
+class Waitable(Protocol):
     def wait(self) -> object: ...
 
 
 @dataclass
-class AllOf:
-    works: Sequence[Pending]
+class WorkList:
+    works: Sequence[Waitable]
 
     def wait(self) -> None:
         for work in self.works:
             work.wait()
 
 
-def rewrite_inputs(trials: Sequence["Trial"]) -> None:
-    for trial in trials:
-        trial.rewrite_input()
+def post_batch(batch: list[dist.P2POp]) -> WorkList:
+    return WorkList(dist.batch_isend_irecv(batch) if batch else [])
 
 
-class Trial:
-    """All backends share one trial, so that they work on the same memory.
+class PreparedCase:
+    """A case with its buffers. All backends share one, so that they work on the same memory.
 
-    `members` are the group's ranks in the world. They must all give the same `phase`.
+    `members` are the group's ranks in the world. They must all pass the same `phase`, which is
+    the offset into the data pattern.
     """
 
     def __init__(
@@ -55,30 +55,30 @@ class Trial:
         self._new: Callable[[int], torch.Tensor] = lambda elements: allocate(elements, dtype)
         whole = self._new(case.elements)
         self._patterns, self._sum = make_patterns(self._ranks, dtype, whole.device)
-        self._inputs: list[_Piece] = []
-        self._outputs: list[_Piece] = []
+        self._inputs: list[_Region] = []
+        self._outputs: list[_Region] = []
         # Where the call is made of messages: dist.isend or dist.irecv, the tensor and the peer.
         self.messages: list[tuple[Callable[..., Any], torch.Tensor, int]] = []
-        self._call = self._arrange(case, whole)
+        self._call = self._bind_call(case, whole)
 
     def call_on(self, group: dist.ProcessGroup) -> Callable[[], object]:
         return partial(self._call, group=group)
 
-    def post_on(self, group: dist.ProcessGroup) -> Callable[[], Pending]:
+    def post_on(self, group: dist.ProcessGroup) -> Callable[[], Waitable]:
         return partial(self._call, group=group, async_op=True)
 
     def rewrite_input(self) -> None:
         """Write new values, so that no backend gains from lines that a peer's cache still has."""
         self._phase += 1
-        for piece, pattern, offset in self._inputs:
-            pattern.write(piece, self._phase + offset)
+        for part, pattern, offset in self._inputs:
+            pattern.write(part, self._phase + offset)
 
-    def result_is_right(self) -> bool:
+    def is_correct(self) -> bool:
         return all(
-            pattern.matches(piece, self._phase + offset) for piece, pattern, offset in self._outputs
+            pattern.matches(part, self._phase + offset) for part, pattern, offset in self._outputs
         )
 
-    def _arrange(self, case: Case, whole: torch.Tensor) -> Callable[..., Any]:
+    def _bind_call(self, case: Case, whole: torch.Tensor) -> Callable[..., Any]:
         root, is_root = self._members[case.root], self._rank == case.root
         length = case.elements // self._ranks
         match case.collective:
@@ -95,13 +95,13 @@ class Trial:
                 self._expect(whole, self._patterns[case.root])
                 return partial(dist.broadcast, self._input(whole), root)
             case "all_gather":
-                parts = self._from_each(whole)
+                parts = self._expect_from_each(whole)
                 return partial(dist.all_gather, parts, self._input(self._new(length)))
             case "all_gather_base":
-                self._from_each(whole)
+                self._expect_from_each(whole)
                 return partial(_all_gather_single, whole, self._input(self._new(length)))
             case "gather":
-                outputs = self._from_each(whole) if is_root else None
+                outputs = self._expect_from_each(whole) if is_root else None
                 return partial(dist.gather, self._input(self._new(length)), outputs, root)
             case "scatter":
                 part = self._new(length)
@@ -115,11 +115,11 @@ class Trial:
                     return partial(dist.reduce_scatter, part, self._split(self._input(whole)))
                 return partial(_reduce_scatter_single, part, self._input(whole))
             case "all_to_all" | "all_to_all_single" | "all_to_allv":
-                return self._arrange_all_to_all(case, whole)
-        self._arrange_messages(case, whole)
+                return self._bind_all_to_all(case, whole)
+        self._list_messages(case, whole)
         return self._exchange
 
-    def _arrange_all_to_all(self, case: Case, whole: torch.Tensor) -> Callable[..., Any]:
+    def _bind_all_to_all(self, case: Case, whole: torch.Tensor) -> Callable[..., Any]:
         even = [case.elements // self._ranks] * self._ranks
         sends, receives = list(case.sends or even), list(case.receives or even)
         source, output = whole[: sum(sends)], self._new(sum(receives))
@@ -132,7 +132,7 @@ class Trial:
         splits = (receives, sends) if case.sends or case.collective == "all_to_allv" else ()
         return partial(dist.all_to_all_single, output, source, *splits)
 
-    def _arrange_messages(self, case: Case, whole: torch.Tensor) -> None:
+    def _list_messages(self, case: Case, whole: torch.Tensor) -> None:
         others = [rank for rank in range(self._ranks) if rank != case.root]
         match case.collective, self._rank == case.root:
             case "send", _:
@@ -152,13 +152,13 @@ class Trial:
                 elif self._rank + 1 < self._ranks:
                     self._send(whole, [self._rank + 1])
             case _:
-                raise AssertionError(f"no trial for {case.collective}")
+                raise AssertionError(f"no call for {case.collective}")
 
-    def _exchange(self, group: dist.ProcessGroup, async_op: bool = False) -> Pending:
-        pending = AllOf([post(tensor, peer, group) for post, tensor, peer in self.messages])
+    def _exchange(self, group: dist.ProcessGroup, async_op: bool = False) -> Waitable:
+        works = WorkList([post(tensor, peer, group) for post, tensor, peer in self.messages])
         if not async_op:
-            pending.wait()
-        return pending
+            works.wait()
+        return works
 
     def _send(self, tensor: torch.Tensor, peers: Sequence[int]) -> None:
         self._input(tensor)
@@ -178,7 +178,7 @@ class Trial:
     def _split(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         return list(tensor.tensor_split(self._ranks))
 
-    def _from_each(self, output: torch.Tensor) -> list[torch.Tensor]:
+    def _expect_from_each(self, output: torch.Tensor) -> list[torch.Tensor]:
         parts = self._split(output)
         for part, pattern in zip(parts, self._patterns, strict=True):
             self._expect(part, pattern)

@@ -1,7 +1,7 @@
-"""A line-up for ranks on several hosts, which belongs to no backend either.
+"""The start barrier for ranks that a launcher has started, which may be on several hosts.
 
 A message that said "go" would reach each rank at another time, and that delay is as long as a
-small collective. So rank 0 names a moment just ahead, on each rank's own clock.
+small collective. So rank 0 sends each rank a start time just ahead, in that rank's own clock.
 """
 
 import os
@@ -25,22 +25,22 @@ _NUMBER = struct.Struct("!q")
 _READ_CLOCK = -1
 _CLOCK_READINGS = 6
 # Two clocks drift apart by up to some tens of microseconds a second.
-_OFFSET_LIFE_NS = 100_000_000
-_LEAST_NOTICE_NS = 100_000
+_OFFSET_VALID_NS = 100_000_000
+_MIN_LEAD_NS = 100_000
 _SPIN_NS = 2_000_000
 _CONNECT_SECONDS = 60
 
 
-class ClockLineup:
+class ClockBarrier:
     """Connections from every rank to rank 0. All ranks make it, once they have a default group."""
 
     def __init__(self, launcher: Launcher) -> None:
         # The other hosts may be containers that share this machine's cores.
         self._yields = launcher.size > len(os.sched_getaffinity(0))
         self._offsets: list[int] = []
-        self._notice = self._offsets_expire = 0
+        self._lead_ns = self._offsets_expire = 0
         try:
-            self._peers = _accept(launcher) if launcher.rank == 0 else [_call(launcher)]
+            self._peers = _accept(launcher) if launcher.rank == 0 else [_connect(launcher)]
         except OSError as error:
             raise CommandError(
                 f"rank {launcher.rank} cannot line up with the others at MASTER_ADDR "
@@ -51,8 +51,8 @@ class ClockLineup:
             peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def time(self, rank: int, call: Callable[[], _Result]) -> tuple[float, _Result]:
-        moment = self._name_moment() if rank == 0 else self._learn_moment()
-        while (start := time.perf_counter_ns()) < moment:
+        start_time = self._announce_start_time() if rank == 0 else self._receive_start_time()
+        while (start := time.perf_counter_ns()) < start_time:
             if self._yields:
                 os.sched_yield()
         result = call()
@@ -68,24 +68,24 @@ class ClockLineup:
             _receive(self._peers[0])
         return (end - start) / 1e9, result
 
-    def _name_moment(self) -> int:
+    def _announce_start_time(self) -> int:
         for peer in self._peers:
             self._poll(peer)
         if time.perf_counter_ns() > self._offsets_expire:
             readings = [self._read_clock(peer) for peer in self._peers]
             self._offsets = [offset for _, offset in readings]
-            self._notice = _LEAST_NOTICE_NS + 2 * sum(trip for trip, _ in readings)
-            self._offsets_expire = time.perf_counter_ns() + _OFFSET_LIFE_NS
-        moment = time.perf_counter_ns() + self._notice
+            self._lead_ns = _MIN_LEAD_NS + 2 * sum(trip for trip, _ in readings)
+            self._offsets_expire = time.perf_counter_ns() + _OFFSET_VALID_NS
+        start_time = time.perf_counter_ns() + self._lead_ns
         for peer, offset in zip(self._peers, self._offsets, strict=True):
-            _send(peer, moment + offset)
-        return moment
+            _send(peer, start_time + offset)
+        return start_time
 
-    def _learn_moment(self) -> int:
+    def _receive_start_time(self) -> int:
         while True:
             _send(self._peers[0], time.perf_counter_ns())
-            if (moment := self._poll(self._peers[0])) != _READ_CLOCK:
-                return moment
+            if (start_time := self._poll(self._peers[0])) != _READ_CLOCK:
+                return start_time
 
     def _read_clock(self, peer: socket.socket) -> tuple[int, int]:
         """The shortest round trip, and how far ahead it showed the peer's clock to be."""
@@ -98,7 +98,7 @@ class ClockLineup:
         return min(readings)
 
     def _poll(self, peer: socket.socket) -> int:
-        """Spins first, because waking up could take longer than the notice."""
+        """Spins first, because waking up could take longer than the lead time."""
         until = time.perf_counter_ns() + _SPIN_NS
         while time.perf_counter_ns() < until:
             try:
@@ -134,10 +134,10 @@ def _accept(launcher: Launcher) -> list[socket.socket]:
     return peers
 
 
-def _call(launcher: Launcher) -> socket.socket:
-    invitation = [0, 0]
-    dist.broadcast_object_list(invitation, src=0)
-    port, token = invitation
+def _connect(launcher: Launcher) -> socket.socket:
+    port_and_token = [0, 0]
+    dist.broadcast_object_list(port_and_token, src=0)
+    port, token = port_and_token
     address = "127.0.0.1" if launcher.hosts == 1 else launcher.master_address
     peer = socket.create_connection((address, port), _CONNECT_SECONDS)
     _send(peer, token)
@@ -148,15 +148,15 @@ def _send(peer: socket.socket, number: int) -> None:
     try:
         peer.sendall(_NUMBER.pack(number))
     except OSError as error:
-        raise _lost() from error
+        raise _peer_lost_error() from error
 
 
 def _receive(peer: socket.socket) -> int:
     try:
         return int(_NUMBER.unpack(peer.recv(_NUMBER.size, socket.MSG_WAITALL))[0])
     except (OSError, struct.error) as error:
-        raise _lost() from error
+        raise _peer_lost_error() from error
 
 
-def _lost() -> CommandError:
+def _peer_lost_error() -> CommandError:
     return CommandError("another rank has stopped. Its own output says why.")

@@ -1,4 +1,4 @@
-"""What the Python benchmarks share: their flags, pinned ranks, turns and tables."""
+"""Compares variants on pinned ranks: the flags, the launch, the order of runs and the tables."""
 
 import argparse
 import sys
@@ -9,7 +9,7 @@ from ucc_rs._cli.bench.runner import report
 from ucc_rs._cli.counts import at_least
 from ucc_rs._cli.errors import CommandError
 from ucc_rs._cli.launch import Groups, run_ranks
-from ucc_rs._cli.lineup import Lineup, MemoryLineup
+from ucc_rs._cli.start_barrier import SharedMemoryBarrier, StartBarrier
 
 
 def read_flags(description: str | None, rounds: int) -> argparse.Namespace:
@@ -26,19 +26,21 @@ def read_flags(description: str | None, rounds: int) -> argparse.Namespace:
     return parser.parse_args()
 
 
-def start(ranks: int, backends: Sequence[str], main: Callable[[Lineup, Groups], None]) -> None:
+def start(
+    ranks: int, backends: Sequence[str], main: Callable[[StartBarrier, Groups], None]
+) -> None:
     try:
-        run_ranks(ranks, backends, partial(main, MemoryLineup(ranks)), pin=True)
+        run_ranks(ranks, backends, partial(main, SharedMemoryBarrier(ranks)), pin=True)
     except CommandError as error:
         sys.exit(f"error: {error}")
 
 
-def turns(contestants: int, rounds: int) -> Iterator[int]:
-    """Whose turn it is. The order rotates, so that nobody always follows the same rival."""
+def interleave(variants: int, rounds: int) -> Iterator[int]:
+    """The index of each variant to run. The order rotates, so that none always follows another."""
     for round_ in range(rounds):
-        order = range(contestants) if round_ % 2 else range(contestants - 1, -1, -1)
+        order = range(variants) if round_ % 2 else range(variants - 1, -1, -1)
         for index in order:
-            yield (index + round_ // 2) % contestants
+            yield (index + round_ // 2) % variants
 
 
 def report_table(caption: str, headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

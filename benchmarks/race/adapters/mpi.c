@@ -1,13 +1,13 @@
 // Any MPI, with its own defaults.
 #include <mpi.h>
 
-#include "peer.h"
+#include "adapter.h"
 
 static int my_rank, ranks;
 
-int peer_open(int rank, int size, all_gather_fn all_gather, void* track) {
+int adapter_open(int rank, int size, all_gather_fn all_gather, void* oob_state) {
   (void)all_gather;
-  (void)track;
+  (void)oob_state;
   return MPI_Init(NULL, NULL) || MPI_Comm_rank(MPI_COMM_WORLD, &my_rank) ||
          MPI_Comm_size(MPI_COMM_WORLD, &ranks) || my_rank != rank || ranks != size;
 }
@@ -22,7 +22,7 @@ static int send_recv(float* data, int count) {
   return MPI_Recv(data, count, MPI_FLOAT, my_rank - 1, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
 }
 
-int peer_run(enum operation operation, float* input, float* output, size_t count) {
+int adapter_run(enum operation operation, float* input, float* output, size_t count) {
   const int n = (int)count;
   const MPI_Comm world = MPI_COMM_WORLD;
   switch (operation) {
@@ -37,6 +37,6 @@ int peer_run(enum operation operation, float* input, float* output, size_t count
   return MPI_ERR_OP;
 }
 
-int peer_close(void) {
+int adapter_close(void) {
   return MPI_Finalize();
 }
