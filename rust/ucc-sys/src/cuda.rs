@@ -76,7 +76,7 @@ functions! {
 }
 
 impl Cuda {
-    /// The driver, if the process has loaded it. This never does.
+    /// The driver, if the process has already loaded it. This function never loads it.
     pub fn resident() -> Option<Result<&'static Self, String>> {
         static DRIVER: OnceLock<Result<Cuda, String>> = OnceLock::new();
         if DRIVER.get().is_none() {

@@ -1,12 +1,12 @@
 //! Macros that declare bindings. Under test, each also lists what it declared as C conditions,
-//! so that no binding can escape the comparison with the real headers.
+//! so that every binding is compared with the real headers.
 
 macro_rules! aliases {
     ($($name:ident = $ty:ty;)*) => {
         $(pub type $name = $ty;)*
 
         #[cfg(test)]
-        pub(crate) fn alias_claims() -> Vec<String> {
+        pub(crate) fn alias_assertions() -> Vec<String> {
             vec![$(crate::headers::alias::<$ty>(stringify!($name), stringify!($ty))),*]
         }
     };
@@ -17,7 +17,7 @@ macro_rules! constants {
         $($(pub const $name: $ty = $value;)*)*
 
         #[cfg(test)]
-        pub(crate) fn constant_claims() -> Vec<String> {
+        pub(crate) fn constant_assertions() -> Vec<String> {
             vec![$($(format!("{} == {}", stringify!($name), $name),)*)*]
         }
     };
@@ -40,7 +40,7 @@ macro_rules! structs {
         )*
 
         #[cfg(test)]
-        pub(crate) fn struct_claims() -> Vec<String> {
+        pub(crate) fn struct_assertions() -> Vec<String> {
             vec![$(
                 crate::headers::layout::<$name>(stringify!($name)),
                 $(crate::headers::field::<$ty>(
@@ -85,7 +85,7 @@ macro_rules! functions {
         }
 
         #[cfg(test)]
-        pub(crate) fn function_claims() -> Vec<String> {
+        pub(crate) fn function_assertions() -> Vec<String> {
             vec![$(crate::headers::function(
                 stringify!($name),
                 stringify!(fn($($ty),*) $(-> $result)?),

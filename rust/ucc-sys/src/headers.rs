@@ -7,23 +7,23 @@ use std::process::{Command, Stdio};
 use crate::{cuda, prefixes_for_test, ucc, ucp};
 
 /// Spells a Rust type in C.
-fn in_c(rust: &str) -> String {
+fn c_type(rust: &str) -> String {
     let rust = rust.trim();
     if let Some(pointee) = rust.strip_prefix("*mut") {
-        format!("{} *", in_c(pointee))
+        format!("{} *", c_type(pointee))
     } else if let Some(pointee) = rust.strip_prefix("*const") {
-        format!("{} const *", in_c(pointee))
+        format!("{} const *", c_type(pointee))
     } else if let Some(array) = rust.strip_prefix('[') {
         let (element, length) = array.split_once(';').unwrap();
-        format!("{}[{length}", in_c(element))
+        format!("{}[{length}", c_type(element))
     } else if let Some((_, signature)) = rust.split_once('(') {
         let (arguments, rest) = signature.split_once(')').unwrap();
-        let arguments: Vec<_> = arguments.split(',').map(in_c).collect();
+        let arguments: Vec<_> = arguments.split(',').map(c_type).collect();
         let result = rest.trim_matches(|c: char| c != '_' && !c.is_alphanumeric());
         let result = match rest.split_once('*') {
-            Some((_, pointer)) => in_c(&format!("*{pointer}")),
+            Some((_, pointer)) => c_type(&format!("*{pointer}")),
             None if result.is_empty() => "void".to_owned(),
-            None => in_c(result),
+            None => c_type(result),
         };
         format!("{result} (*)({})", arguments.join(", "))
     } else {
@@ -42,7 +42,7 @@ fn in_c(rust: &str) -> String {
 }
 
 fn same_type(c: &str, rust: &str) -> String {
-    format!("__builtin_types_compatible_p({c}, {})", in_c(rust))
+    format!("__builtin_types_compatible_p({c}, {})", c_type(rust))
 }
 
 pub(crate) fn layout<T>(name: &str) -> String {
@@ -67,8 +67,8 @@ pub(crate) fn function(name: &str, rust: &str) -> String {
     same_type(&format!("__typeof__(&{name})"), rust)
 }
 
-/// The compiler's complaints, if any claim is false.
-fn compile(prefixes: &[PathBuf], headers: &[&str], claims: &[String]) -> Result<(), String> {
+/// Compiles each assertion as a `_Static_assert`. The error holds the compiler's messages.
+fn compile(prefixes: &[PathBuf], headers: &[&str], assertions: &[String]) -> Result<(), String> {
     let mut compiler = Command::new("cc")
         .args(["-fsyntax-only", "-x", "c", "-"])
         .args(prefixes.iter().map(|prefix| format!("-I{}/include", prefix.display())))
@@ -78,7 +78,9 @@ fn compile(prefixes: &[PathBuf], headers: &[&str], claims: &[String]) -> Result<
         .unwrap();
     let mut source =
         String::from_iter(headers.iter().map(|header| format!("#include <{header}>\n")));
-    source.extend(claims.iter().map(|claim| format!("_Static_assert({claim}, {claim:?});\n")));
+    source.extend(
+        assertions.iter().map(|assertion| format!("_Static_assert({assertion}, {assertion:?});\n")),
+    );
     let mut input = compiler.stdin.take().unwrap();
     let writer = std::thread::spawn(move || input.write_all(source.as_bytes()));
     let output = compiler.wait_with_output().unwrap();
@@ -91,12 +93,22 @@ fn compile(prefixes: &[PathBuf], headers: &[&str], claims: &[String]) -> Result<
 #[test]
 fn every_binding_matches_the_headers() {
     let Some(prefixes) = prefixes_for_test("the bindings against the C headers") else { return };
-    let claims = [
-        [ucp::alias_claims(), ucp::constant_claims(), ucp::struct_claims(), ucp::function_claims()],
-        [ucc::alias_claims(), ucc::constant_claims(), ucc::struct_claims(), ucc::function_claims()],
+    let assertions = [
+        [
+            ucp::alias_assertions(),
+            ucp::constant_assertions(),
+            ucp::struct_assertions(),
+            ucp::function_assertions(),
+        ],
+        [
+            ucc::alias_assertions(),
+            ucc::constant_assertions(),
+            ucc::struct_assertions(),
+            ucc::function_assertions(),
+        ],
     ];
     let headers = ["ucp/api/ucp.h", "ucc/api/ucc.h"];
-    compile(&prefixes, &headers, &claims.concat().concat())
+    compile(&prefixes, &headers, &assertions.concat().concat())
         .unwrap_or_else(|errors| panic!("{errors}"));
 
     for wrong in [
@@ -117,14 +129,14 @@ fn every_cuda_binding_matches_the_header() {
         return writeln!(std::io::stderr(), "left out {notice}").unwrap();
     };
     let headers = ["stddef.h", "cuda.h"];
-    let check = |claims: &[String]| compile(&[PathBuf::from(&prefix)], &headers, claims);
-    let claims = [
-        cuda::alias_claims(),
-        cuda::constant_claims(),
-        cuda::struct_claims(),
-        cuda::function_claims(),
+    let check = |assertions: &[String]| compile(&[PathBuf::from(&prefix)], &headers, assertions);
+    let assertions = [
+        cuda::alias_assertions(),
+        cuda::constant_assertions(),
+        cuda::struct_assertions(),
+        cuda::function_assertions(),
     ];
-    check(&claims.concat()).unwrap_or_else(|errors| panic!("{errors}"));
+    check(&assertions.concat()).unwrap_or_else(|errors| panic!("{errors}"));
 
     let by_pointer = "fn(*mut CUdeviceptr, *mut CUipcMemHandle, c_uint) -> CUresult";
     assert!(

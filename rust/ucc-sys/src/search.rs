@@ -1,7 +1,7 @@
 //! Finds the libraries.
 //!
 //! A process can hold one UCX only: its parts name each other by soname, so a second libucp would
-//! bind to the first one's libucs. Whichever libucs is loaded therefore decides.
+//! bind to the first one's libucs. So if a libucs is loaded, the libucp beside it is used.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -43,18 +43,16 @@ pub fn load(prefixes: &[PathBuf], fallbacks: &[PathBuf]) -> &'static Libraries {
         let fallbacks = fallbacks.iter().cloned().map(Some);
         let ucp_folders: Vec<_> = folders.iter().cloned().chain(fallbacks).collect();
         let ucp = resident_ucp().unwrap_or_else(|| first_usable(UCP, &ucp_folders, open_ucp));
-        let ucp = ucp.map(|(object, ucp)| {
-            object.keep();
-            ucp
-        });
+        let ucp = ucp.map(keep_loaded);
         // A libucc whose UCX is not on the loader's paths can only load after that UCX.
         let ucc = ucc.or_else(|error| if ucp.is_ok() { find_ucc() } else { Err(error) });
-        let ucc = ucc.map(|(object, ucc)| {
-            object.keep();
-            ucc
-        });
-        Libraries { ucp, ucc }
+        Libraries { ucp, ucc: ucc.map(keep_loaded) }
     })
+}
+
+fn keep_loaded<T>((object, functions): (SharedObject, T)) -> T {
+    object.keep();
+    functions
 }
 
 /// Tries `name` in each folder, where `None` stands for the loader's own search.
@@ -85,7 +83,7 @@ fn open_ucc(path: &Path) -> Result<(SharedObject, Ucc), String> {
 }
 
 fn open_ucp(path: &Path) -> Result<(SharedObject, Ucp), String> {
-    // A UCX that was turned down may have refused to unload.
+    // A UCX that was opened and rejected may have stayed loaded.
     if let Some(found) = resident_ucp() {
         return found;
     }
@@ -119,7 +117,7 @@ fn resident_ucp() -> Option<Result<(SharedObject, Ucp), String>> {
 }
 
 fn open_keeping_handlers(path: &Path) -> Result<SharedObject, String> {
-    let handlers = Handlers::note();
+    let handlers = Handlers::save();
     let object = SharedObject::open(path)?;
     if let Some(ucs) = SharedObject::resident(UCS) {
         handlers.restore(&ucs);

@@ -1,4 +1,4 @@
-//! Takes back the signal handlers that libucs installs as it loads.
+//! Restores the signal handlers that libucs replaces as it loads.
 //!
 //! UCX can also be told through the environment to install none, but changing the environment
 //! can crash any other thread that is reading it.
@@ -8,8 +8,8 @@ use std::ptr::{null, null_mut};
 
 use crate::shared_object::SharedObject;
 
-/// Each signal that libucs takes by default, with the variables by which a user asks for that.
-const TAKEN: [(c_int, &[&str]); 5] = [
+/// Each signal that libucs handles by default, with the variables by which a user asks for that.
+const UCS_SIGNALS: [(c_int, &[&str]); 5] = [
     (libc::SIGHUP, &["UCX_DEBUG_SIGNO"]),
     (libc::SIGILL, ERROR_VARIABLES),
     (libc::SIGSEGV, ERROR_VARIABLES),
@@ -20,16 +20,16 @@ const ERROR_VARIABLES: &[&str] = &["UCX_ERROR_SIGNALS", "UCX_HANDLE_ERRORS"];
 
 /// The handlers, and this thread's signal stack, before a load.
 pub(crate) struct Handlers {
-    handlers: [libc::sighandler_t; TAKEN.len()],
+    handlers: [libc::sighandler_t; UCS_SIGNALS.len()],
     stack: libc::stack_t,
 }
 
 impl Handlers {
-    pub(crate) fn note() -> Self {
+    pub(crate) fn save() -> Self {
         let mut stack = libc::stack_t { ss_sp: null_mut(), ss_flags: libc::SS_DISABLE, ss_size: 0 };
         // SAFETY: with no new stack this only writes to `stack`.
         unsafe { libc::sigaltstack(null(), &mut stack) };
-        Self { handlers: TAKEN.map(|(signal, _)| handler(signal)), stack }
+        Self { handlers: UCS_SIGNALS.map(|(signal, _)| handler(signal)), stack }
     }
 
     /// Goes through libucs, which would otherwise reinstate stale handlers at exit.
@@ -39,7 +39,7 @@ impl Handlers {
         let Ok(disable) = (unsafe { ucs.function::<Disable>("ucs_debug_disable_signal") }) else {
             return;
         };
-        for ((signal, variables), before) in TAKEN.into_iter().zip(self.handlers) {
+        for ((signal, variables), before) in UCS_SIGNALS.into_iter().zip(self.handlers) {
             if handler(signal) != before && !is_any_set(variables) {
                 // SAFETY: `ucs` is loaded, and it reinstates the action that it replaced.
                 unsafe { disable(signal) };

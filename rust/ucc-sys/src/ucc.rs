@@ -30,39 +30,26 @@ constants! {
     ucc_status_t {
         UCC_OK = 0,
         UCC_INPROGRESS = 1,
-        UCC_OPERATION_INITIALIZED = 2,
-        UCC_ERR_NOT_SUPPORTED = -1,
-        UCC_ERR_INVALID_PARAM = -3,
-        UCC_ERR_NO_MEMORY = -4,
-        UCC_ERR_NOT_FOUND = -7,
     }
     ucc_thread_mode_t {
-        UCC_THREAD_SINGLE = 0,
         UCC_THREAD_MULTIPLE = 2,
     }
     ucc_context_type_t {
         UCC_CONTEXT_EXCLUSIVE = 0,
-    }
-    ucc_ep_range_type_t {
-        UCC_COLLECTIVE_EP_RANGE_CONTIG = 0,
     }
     ucc_memory_type_t {
         UCC_MEMORY_TYPE_HOST = 0,
     }
     ucc_coll_type_t {
         UCC_COLL_TYPE_ALLGATHER = 1 << 0,
-        UCC_COLL_TYPE_ALLGATHERV = 1 << 1,
         UCC_COLL_TYPE_ALLREDUCE = 1 << 2,
-        UCC_COLL_TYPE_ALLTOALL = 1 << 3,
         UCC_COLL_TYPE_ALLTOALLV = 1 << 4,
         UCC_COLL_TYPE_BARRIER = 1 << 5,
         UCC_COLL_TYPE_BCAST = 1 << 6,
         UCC_COLL_TYPE_GATHER = 1 << 9,
-        UCC_COLL_TYPE_GATHERV = 1 << 10,
         UCC_COLL_TYPE_REDUCE = 1 << 11,
         UCC_COLL_TYPE_REDUCE_SCATTER = 1 << 12,
         UCC_COLL_TYPE_REDUCE_SCATTERV = 1 << 13,
-        UCC_COLL_TYPE_SCATTER = 1 << 14,
         UCC_COLL_TYPE_SCATTERV = 1 << 15,
     }
     ucc_reduction_op_t {
@@ -89,12 +76,9 @@ constants! {
     u64 {
         UCC_LIB_PARAM_FIELD_THREAD_MODE = 1 << 0,
         UCC_CONTEXT_PARAM_FIELD_TYPE = 1 << 0,
-        UCC_TEAM_PARAM_FIELD_EP = 1 << 2,
-        UCC_TEAM_PARAM_FIELD_EP_RANGE = 1 << 4,
         UCC_TEAM_PARAM_FIELD_OOB = 1 << 7,
         UCC_TEAM_PARAM_FIELD_ID = 1 << 11,
         UCC_COLL_ARGS_FIELD_FLAGS = 1 << 0,
-        UCC_COLL_ARGS_FLAG_IN_PLACE = 1 << 0,
         UCC_COLL_ARGS_FLAG_COUNT_64BIT = 1 << 2,
         UCC_COLL_ARGS_FLAG_DISPLACEMENTS_64BIT = 1 << 3,
         UCC_COLL_ARGS_FLAG_CONTIG_DST_BUFFER = 1 << 5,
@@ -200,9 +184,6 @@ functions! {
     fn ucc_get_version(major: *mut c_uint, minor: *mut c_uint, release: *mut c_uint);
     fn ucc_lib_config_read(
         env_prefix: *const c_char, filename: *const c_char, config: *mut ucc_lib_config_h,
-    ) -> ucc_status_t;
-    fn ucc_lib_config_modify(
-        config: ucc_lib_config_h, name: *const c_char, value: *const c_char,
     ) -> ucc_status_t;
     fn ucc_lib_config_release(config: ucc_lib_config_h);
     fn ucc_init_version(

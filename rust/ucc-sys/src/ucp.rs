@@ -35,65 +35,37 @@ constants! {
     ucs_status_t {
         UCS_OK = 0,
         UCS_INPROGRESS = 1,
-        UCS_ERR_IO_ERROR = -3,
-        UCS_ERR_NO_MEMORY = -4,
-        UCS_ERR_INVALID_PARAM = -5,
-        UCS_ERR_UNREACHABLE = -6,
-        UCS_ERR_MESSAGE_TRUNCATED = -9,
-        UCS_ERR_NO_ELEM = -12,
-        UCS_ERR_NO_DEVICE = -14,
         UCS_ERR_BUSY = -15,
-        UCS_ERR_CANCELED = -16,
-        UCS_ERR_TIMED_OUT = -20,
-        UCS_ERR_UNSUPPORTED = -22,
         UCS_ERR_NOT_CONNECTED = -24,
-        UCS_ERR_CONNECTION_RESET = -25,
-        UCS_ERR_ENDPOINT_TIMEOUT = -80,
         UCS_ERR_LAST = -100,
     }
     ucs_thread_mode_t {
-        UCS_THREAD_MODE_SINGLE = 0,
         UCS_THREAD_MODE_SERIALIZED = 1,
-        UCS_THREAD_MODE_MULTI = 2,
     }
     ucs_memory_type_t {
         UCS_MEMORY_TYPE_HOST = 0,
         UCS_MEMORY_TYPE_CUDA = 1,
     }
     ucp_err_handling_mode_t {
-        UCP_ERR_HANDLING_MODE_NONE = 0,
         UCP_ERR_HANDLING_MODE_PEER = 1,
     }
     u64 {
         UCP_PARAM_FIELD_FEATURES = 1 << 0,
-        UCP_PARAM_FIELD_TAG_SENDER_MASK = 1 << 4,
-        UCP_PARAM_FIELD_MT_WORKERS_SHARED = 1 << 5,
-        UCP_PARAM_FIELD_ESTIMATED_NUM_EPS = 1 << 6,
-        UCP_PARAM_FIELD_NAME = 1 << 8,
         UCP_ATTR_FIELD_MEMORY_TYPES = 1 << 2,
         UCP_FEATURE_TAG = 1 << 0,
         UCP_FEATURE_WAKEUP = 1 << 4,
         UCP_WORKER_PARAM_FIELD_THREAD_MODE = 1 << 0,
-        UCP_WORKER_PARAM_FIELD_NAME = 1 << 6,
-        UCP_WORKER_ATTR_FIELD_THREAD_MODE = 1 << 0,
         UCP_WORKER_ATTR_FIELD_ADDRESS = 1 << 1,
-        UCP_WORKER_ATTR_FIELD_ADDRESS_FLAGS = 1 << 2,
         UCP_EP_PARAM_FIELD_REMOTE_ADDRESS = 1 << 0,
         UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE = 1 << 1,
         UCP_EP_PARAM_FIELD_ERR_HANDLER = 1 << 2,
-        UCP_EP_PARAM_FIELD_USER_DATA = 1 << 3,
         UCP_EP_ATTR_FIELD_TRANSPORTS = 1 << 3,
     }
     u32 {
-        UCP_WORKER_ADDRESS_FLAG_NET_ONLY = 1 << 0,
         UCP_EP_CLOSE_FLAG_FORCE = 1 << 0,
-        UCP_OP_ATTR_FIELD_CALLBACK = 1 << 1,
-        UCP_OP_ATTR_FIELD_USER_DATA = 1 << 2,
         UCP_OP_ATTR_FIELD_FLAGS = 1 << 4,
         UCP_OP_ATTR_FIELD_MEMORY_TYPE = 1 << 6,
-        UCP_OP_ATTR_FIELD_RECV_INFO = 1 << 7,
         UCP_OP_ATTR_FLAG_NO_IMM_CMPL = 1 << 16,
-        UCP_OP_ATTR_FLAG_FAST_CMPL = 1 << 17,
     }
 }
 
@@ -259,7 +231,6 @@ functions! {
         worker: ucp_worker_h, params: *const ucp_ep_params_t, ep: *mut ucp_ep_h,
     ) -> ucs_status_t;
     fn ucp_ep_close_nbx(ep: ucp_ep_h, param: *const ucp_request_param_t) -> ucs_status_ptr_t;
-    fn ucp_ep_flush_nbx(ep: ucp_ep_h, param: *const ucp_request_param_t) -> ucs_status_ptr_t;
     fn ucp_ep_query(ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) -> ucs_status_t;
     fn ucp_tag_send_nbx(
         ep: ucp_ep_h, buffer: *const c_void, count: usize, tag: ucp_tag_t,

@@ -21,7 +21,7 @@ fn is_child() -> bool {
 }
 
 /// A folder in which the library `name` is compiled from `source`.
-fn imitation(name: &str, source: &str) -> PathBuf {
+fn fake_library(name: &str, source: &str) -> PathBuf {
     let test = std::thread::current().name().unwrap().to_owned();
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(test).join(name);
     std::fs::create_dir_all(&folder).unwrap();
@@ -38,7 +38,7 @@ fn version_only(library: &str, minor: u32) -> String {
 }
 
 /// Every handler, this thread's signal stack and the environment.
-fn surroundings() -> impl PartialEq + std::fmt::Debug {
+fn process_state() -> impl PartialEq + std::fmt::Debug {
     // SAFETY: all zeros is a value of both structs, and these calls only write to them.
     unsafe {
         let handlers = Vec::from_iter((1..32).map(|signal| {
@@ -56,9 +56,9 @@ fn surroundings() -> impl PartialEq + std::fmt::Debug {
 fn loading_leaves_handlers_and_environment_as_they_were() {
     let Some(prefixes) = prefixes_for_test("loading UCX") else { return };
     if is_child() {
-        let before = surroundings();
+        let before = process_state();
         let libraries = load(&prefixes, &[]);
-        assert!(surroundings() == before);
+        assert!(process_state() == before);
         for path in [&libraries.ucp.as_ref().unwrap().path, &libraries.ucc.as_ref().unwrap().path] {
             assert!(prefixes.iter().any(|prefix| path.starts_with(prefix)), "{path:?}");
         }
@@ -70,8 +70,9 @@ fn an_unusable_library_gives_way_to_the_next() {
     let Some(prefixes) = prefixes_for_test("the search for UCX") else { return };
     if is_child() {
         let old = ["ucp", "ucc"].iter().zip(["libucp.so.0", "libucc.so.1"]);
-        let old =
-            Vec::from_iter(old.map(|(library, name)| imitation(name, &version_only(library, 2))));
+        let old = Vec::from_iter(
+            old.map(|(library, name)| fake_library(name, &version_only(library, 2))),
+        );
         let fallbacks = Vec::from_iter(prefixes.iter().map(|prefix| prefix.join("lib")));
         assert!(load(&old, &fallbacks).ucp.as_ref().unwrap().version >= (1, 14, 0));
     }
@@ -80,8 +81,8 @@ fn an_unusable_library_gives_way_to_the_next() {
 #[test]
 fn errors_say_what_was_tried_and_why_it_failed() {
     if is_child() {
-        let old = imitation("libucp.so.0", &version_only("ucp", 9));
-        let partial = imitation("libucc.so.1", &version_only("ucc", 8));
+        let old = fake_library("libucp.so.0", &version_only("ucp", 9));
+        let partial = fake_library("libucc.so.1", &version_only("ucc", 8));
         let libraries = load(&[old.clone(), partial.clone()], &[]);
         // Where the system has the real library, that is found instead.
         match &libraries.ucp {
