@@ -1,11 +1,13 @@
-//! Compares the places of a job's ranks.
+//! Compares the placements of a job's ranks.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::{printable, refuse};
-use crate::{CpuSet, Error, PciAddress, View};
+use crate::cpus::CpuSet;
+use crate::device::PciAddress;
+use crate::error::{Error, bail, printable};
+use crate::view::View;
 
 const BIND: &str = "Start each rank through `ucc-rs exec --bind`, or call ucc_rs.topology.bind().";
 
@@ -16,7 +18,7 @@ pub struct Seat {
     pub rank: u32,
     /// The host's name.
     pub host: String,
-    /// Equal for ranks under one kernel, which containers with names of their own may be.
+    /// The kernel's boot id, which is equal in containers of one machine whatever their host names.
     pub kernel: String,
     /// The process.
     pub pid: u32,
@@ -37,11 +39,11 @@ pub struct Seat {
     better_cpus: Option<CpuSet>,
 }
 
-/// What can be wrong with the ranks' places.
+/// What can be wrong with the ranks' placements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Problem {
-    /// Ranks take turns on the same cores.
+    /// Ranks oversubscribe the same cores.
     Crowded,
     /// Ranks use the same GPU.
     SharedGpu,
@@ -66,12 +68,12 @@ impl View {
     /// The seat of a rank that uses `device`, as its runtime numbers it. The caller names the rank.
     pub fn seat(&self, device: Option<usize>) -> Result<Seat, Error> {
         let (machine, cpus, visible) = (&self.machine, &self.affinity, self.visible());
-        let gpu = match (device, visible.doubt) {
+        let gpu = match (device, visible.ambiguity) {
             (None, _) => None,
-            (Some(_), Some(doubt)) => return Err(Error::new(doubt)),
+            (Some(_), Some(ambiguity)) => return Err(Error::new(ambiguity)),
             (Some(device), None) if device < visible.gpus.len() => Some(visible.gpus[device]),
             (Some(device), None) => {
-                refuse!("it uses device {device}, but sysfs shows it {} GPUs", visible.gpus.len())
+                bail!("it uses device {device}, but sysfs shows it {} GPUs", visible.gpus.len())
             }
         };
         let regions = machine.regions();
@@ -87,7 +89,7 @@ impl View {
             cores: machine.cores_of(cpus),
             job_cores: machine.cores_of(&machine.cpuset),
             gpu_address: gpu.map(|gpu| machine.gpus[gpu].pci),
-            better_cpus: far_gpu.map(|gpu| regions[gpu].home.clone()),
+            better_cpus: far_gpu.map(|gpu| regions[gpu].local.clone()),
             ..Seat::default()
         })
     }
@@ -109,10 +111,10 @@ pub fn crowds(cores: &[&CpuSet], some_idle: bool) -> Vec<Vec<usize>> {
         groups.push((used, ranks));
     }
     let is_crowd = |(used, ranks): &(CpuSet, Vec<usize>)| {
-        // A rank that may run anywhere joins those pinned to one core, and must not hide them.
-        let mut twins = HashMap::<Vec<u32>, usize>::new();
-        ranks.iter().for_each(|&rank| *twins.entry(cores[rank].ids().collect()).or_default() += 1);
-        let is_short = used.len() < ranks.len() || twins.iter().any(|(set, &n)| set.len() < n);
+        // An unpinned rank widens the group, which must not hide ranks pinned to the same core.
+        let mut same_cores = BTreeMap::<&CpuSet, usize>::new();
+        ranks.iter().for_each(|&rank| *same_cores.entry(cores[rank]).or_default() += 1);
+        let is_short = used.len() < ranks.len() || same_cores.iter().any(|(set, &n)| set.len() < n);
         ranks.len() > 1 && (some_idle || is_short)
     };
     let mut crowds = Vec::from_iter(groups.into_iter().filter(is_crowd).map(|(_, ranks)| ranks));

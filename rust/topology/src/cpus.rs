@@ -7,11 +7,10 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
-use crate::error::{quoted, refuse};
+use crate::error::{Error, bail, quoted};
 
 /// Linux cannot be built for more.
-pub(crate) const MOST_CPUS: u32 = 8192;
+pub(crate) const MAX_CPUS: u32 = 8192;
 
 /// A set of ids. It parses from and shows as a list, such as `0-3,8`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -29,12 +28,12 @@ impl CpuSet {
             };
             match bits {
                 Some(0) => {}
-                Some(bits) if nth < MOST_CPUS as usize / 32 => {
+                Some(bits) if nth < MAX_CPUS as usize / 32 => {
                     let ones = (0..32).filter(|bit| bits >> bit & 1 == 1);
                     set.extend(ones.map(|bit| nth as u32 * 32 + bit));
                 }
-                Some(_) => refuse!("the CPU mask {} has more than {MOST_CPUS} bits", quoted(text)),
-                None => refuse!("bad CPU mask {}: expected hexadecimal words", quoted(text)),
+                Some(_) => bail!("the CPU mask {} has more than {MAX_CPUS} bits", quoted(text)),
+                None => bail!("bad CPU mask {}: expected hexadecimal words", quoted(text)),
             }
         }
         Ok(set)
@@ -79,8 +78,8 @@ impl FromStr for CpuSet {
                 _ if digits.is_empty() || !digits.bytes().all(|byte| byte.is_ascii_digit()) => {
                     Err(bad("expected ids and ranges, such as 0-3,8".into()))
                 }
-                Ok(id) if id < MOST_CPUS => Ok(id),
-                _ => Err(bad(format!("ids end at {}", MOST_CPUS - 1))),
+                Ok(id) if id < MAX_CPUS => Ok(id),
+                _ => Err(bad(format!("ids end at {}", MAX_CPUS - 1))),
             };
             let (range, stride) = part.split_once(':').unwrap_or((part, "1"));
             let (first, last) = range.split_once('-').unwrap_or((range, range));

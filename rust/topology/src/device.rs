@@ -4,8 +4,7 @@ use std::fmt::{self, Display};
 
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
-use crate::error::quoted;
+use crate::error::{Error, quoted};
 
 pub(crate) const NVIDIA: &str = "NVIDIA";
 pub(crate) const AMD: &str = "AMD";
@@ -37,7 +36,7 @@ pub struct PciAddress {
 
 impl PciAddress {
     /// Buses are numbered depth first, so devices behind one switch have close numbers.
-    pub(crate) fn gap(self, other: Self) -> (u32, u8) {
+    pub(crate) fn bus_distance(self, other: Self) -> (u32, u8) {
         (self.domain.abs_diff(other.domain), self.bus.abs_diff(other.bus))
     }
 }
@@ -75,7 +74,7 @@ impl From<PciAddress> for String {
 /// A graphics or compute processor.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Gpu {
-    /// Its place in PCI order over the whole machine, whatever a process may see.
+    /// Its position in PCI order over the whole machine, whatever a process may see.
     pub index: usize,
     /// Its address.
     pub pci: PciAddress,
@@ -96,7 +95,7 @@ pub struct Gpu {
 /// A network adapter's PCI function.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Nic {
-    /// Its place in PCI order.
+    /// Its position in PCI order.
     pub index: usize,
     /// Its address.
     pub pci: PciAddress,

@@ -1,9 +1,10 @@
 //! The crate's one error.
 
-use std::fmt::{self, Display};
+use std::fmt::Display;
 
-/// Bad input or a refusal by the system, in one line that names the cause.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// Bad input or a failed system call, in one line that names the cause.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
 pub struct Error(String);
 
 impl Error {
@@ -12,24 +13,16 @@ impl Error {
     }
 
     /// Says which file or variable was at fault.
-    pub(crate) fn within(self, place: impl Display) -> Self {
-        Self::new(format!("{place}: {self}"))
+    pub(crate) fn context(self, source: impl Display) -> Self {
+        Self::new(format!("{source}: {self}"))
     }
 }
-
-impl Display for Error {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Error {}
 
 /// Returns an [`Error`] with a formatted message.
-macro_rules! refuse {
+macro_rules! bail {
     ($($message:tt)*) => { return Err($crate::Error::new(format!($($message)*))) };
 }
-pub(crate) use refuse;
+pub(crate) use bail;
 
 /// Text from outside, without what would break a line, steer a terminal or be illegal in XML.
 pub(crate) fn printable(text: &str) -> String {

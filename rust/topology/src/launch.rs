@@ -1,7 +1,7 @@
 //! What torchrun, srun or mpirun has told a process.
 
-use crate::error::{quoted, refuse};
-use crate::{Error, Variables};
+use crate::Variables;
+use crate::error::{Error, bail, quoted};
 
 /// Each launcher's names for the rank, the world size, the local rank and the local size. The
 /// first that is set counts: torchrun may run under mpirun, and either under Slurm.
@@ -21,7 +21,7 @@ const LAUNCHERS: [[&str; 4]; 5] = [
 /// torchrun sets this for its ranks, and does not have it itself.
 pub(crate) const TORCHRUN: &str = "TORCHELASTIC_RUN_ID";
 
-/// A process's place in its job. With no launcher it is rank 0 of 1.
+/// A process's ranks in its job. With no launcher it is rank 0 of 1.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Launch {
     /// The global rank.
@@ -43,7 +43,7 @@ pub struct Launch {
 impl Launch {
     /// Reads the launcher's variables. An empty one counts as unset.
     pub fn read(variables: &Variables) -> Result<Self, Error> {
-        // A batch script has a rank and a task count, and is no task itself.
+        // A batch script has a rank and a task count, but is not a task.
         let is_batch_script = variables.get("ENVIRONMENT").is_some_and(|kind| kind == "BATCH")
             && !variables.contains_key("SLURM_STEP_NUM_TASKS");
         let text = |name: &str| {
@@ -62,14 +62,14 @@ impl Launch {
 
         let (rank, world_size) = match (source(0).zip(value(0)?), source(1).zip(value(1)?)) {
             (Some((name, rank)), Some((size_name, size))) if rank >= size => {
-                refuse!("{name} ({rank}) must be less than {size_name} ({size})")
+                bail!("{name} ({rank}) must be less than {size_name} ({size})")
             }
             (Some((_, rank)), Some((_, size))) => (rank, size),
-            (Some((name, _)), None) => refuse!("{name} is set, but WORLD_SIZE is not. Set it too"),
+            (Some((name, _)), None) => bail!("{name} is set, but WORLD_SIZE is not. Set it too"),
             (None, Some(("WORLD_SIZE", 2..))) => {
-                refuse!("WORLD_SIZE is set, but RANK is not. Set it too")
+                bail!("WORLD_SIZE is set, but RANK is not. Set it too")
             }
-            // salloc's shell has a task count, and is no task itself.
+            // salloc's shell has a task count, but is not a task.
             (None, _) => (0, 1),
         };
         let is_alone = world_size == 1 && source(2).is_none();
@@ -79,7 +79,7 @@ impl Launch {
             Some(name) if name.ends_with("TASKS_PER_NODE") => {
                 let node = number("SLURM_NODEID")?.unwrap_or(0);
                 let tasks = tasks_on_node(text(name).unwrap_or_default(), node);
-                Some(tasks.map_err(|error| error.within(name))?)
+                Some(tasks.map_err(|error| error.context(name))?)
             }
             None => number("SLURM_NTASKS_PER_NODE")?.or((world_size == 1).then_some(1)),
             Some(name) => number(name)?,
@@ -106,11 +106,11 @@ impl Launch {
     pub(crate) fn local(&self) -> Result<(usize, usize), Error> {
         match (self.local_rank, self.local_size) {
             (Some(rank), Some(size)) if rank < size => Ok((rank, size)),
-            (Some(rank), Some(size)) => refuse!(
+            (Some(rank), Some(size)) => bail!(
                 "the local rank is {rank}, but this host has {size} ranks. Check LOCAL_RANK and \
                  LOCAL_WORLD_SIZE"
             ),
-            _ => refuse!(
+            _ => bail!(
                 "the launcher does not say which of this host's ranks this is, and of how many. \
                  Set LOCAL_RANK and LOCAL_WORLD_SIZE"
             ),
@@ -125,12 +125,12 @@ fn tasks_on_node(list: &str, node: usize) -> Result<usize, Error> {
         let repeated = entry.strip_suffix(')').and_then(|entry| entry.split_once("(x"));
         let (tasks, nodes) = repeated.unwrap_or((entry, "1"));
         let (Ok(tasks), Ok(nodes)) = (tasks.parse(), nodes.parse::<usize>()) else {
-            refuse!("{} is not a list of task counts, such as 2(x3),1", quoted(list));
+            bail!("{} is not a list of task counts, such as 2(x3),1", quoted(list));
         };
         match left.checked_sub(nodes) {
             Some(rest) => left = rest,
             None => return Ok(tasks),
         }
     }
-    refuse!("{} has no count for node {node}", quoted(list))
+    bail!("{} has no count for node {node}", quoted(list))
 }

@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde::{Deserialize, Serialize};
 
-use crate::cpus::MOST_CPUS;
-use crate::error::{printable, refuse};
-use crate::{CpuSet, Error, Gpu, Nic};
+use crate::cpus::{CpuSet, MAX_CPUS};
+use crate::device::{Gpu, Nic};
+use crate::error::{Error, bail, printable};
 
 /// More nodes than Linux supports, and more GPUs than any machine has. It bounds the work that a
 /// file can cause.
-const MOST_PARTS: usize = 1024;
+const MAX_PARTS: usize = 1024;
 
 /// The distances that ACPI assumes where the firmware gives none.
 const LOCAL: u32 = 10;
@@ -37,13 +37,16 @@ pub struct NumaNode {
     pub distances: BTreeMap<u32, u32>,
 }
 
-/// The whole machine, and the part of it that the job's cpuset leaves. A list is empty where the
+/// The whole machine, and the part of it that the job's cpuset allows. A list is empty where the
 /// source does not tell.
-#[derive(Clone, Debug, Default, PartialEq)]
+///
+/// Its fields, in this order, are part of the saved JSON format.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Machine {
     /// The online CPUs, which are hardware threads.
     pub cpus: CpuSet,
     /// The sockets.
+    #[serde(default)]
     pub packages: Vec<Package>,
     /// The CPUs of each core. Every CPU is in exactly one.
     pub cores: Vec<CpuSet>,
@@ -56,8 +59,10 @@ pub struct Machine {
     /// In PCI order.
     pub nics: Vec<Nic>,
     /// The CPUs that the job may use, whatever its affinity is now.
+    #[serde(default)]
     pub cpuset: CpuSet,
     /// The nodes whose memory the job may use.
+    #[serde(default)]
     pub memory_nodes: CpuSet,
 }
 
@@ -72,28 +77,28 @@ pub(crate) struct Core<'a> {
 }
 
 impl Machine {
-    /// Makes the fields' promises true of whatever a reader found.
-    pub(crate) fn tidy(mut self) -> Result<Self, Error> {
+    /// Sorts and trims what a reader found, so that the fields' documented invariants hold.
+    pub(crate) fn normalize(mut self) -> Result<Self, Error> {
         match self.cpus.last() {
-            None => refuse!("it describes no CPU"),
-            Some(&id) if id >= MOST_CPUS => refuse!("it has CPU {id}, above Linux's limit"),
+            None => bail!("it describes no CPU"),
+            Some(&id) if id >= MAX_CPUS => bail!("it has CPU {id}, above Linux's limit"),
             Some(_) => {}
         }
-        if self.numa_nodes.len().max(self.gpus.len()) > MOST_PARTS {
-            refuse!("it has more than {MOST_PARTS} NUMA nodes or GPUs");
+        if self.numa_nodes.len().max(self.gpus.len()) > MAX_PARTS {
+            bail!("it has more than {MAX_PARTS} NUMA nodes or GPUs");
         }
         self.packages.sort_by_key(|package| package.id);
-        keep_first_claims(&self.cpus, self.packages.iter_mut().map(|package| &mut package.cpus));
+        make_disjoint(&self.cpus, self.packages.iter_mut().map(|package| &mut package.cpus));
         self.packages.retain(|package| !package.cpus.is_empty());
 
         // hwloc gives a node of high-bandwidth or GPU memory the CPUs of its neighbour.
         self.numa_nodes.sort_by_key(|node| node.id);
         self.numa_nodes.dedup_by_key(|node| node.id);
-        keep_first_claims(&self.cpus, self.numa_nodes.iter_mut().map(|node| &mut node.cpus));
+        make_disjoint(&self.cpus, self.numa_nodes.iter_mut().map(|node| &mut node.cpus));
 
         self.cores.extend(self.cpus.ids().map(|cpu| CpuSet::from_iter([cpu])));
         for sets in [&mut self.cores, &mut self.l3_regions] {
-            keep_first_claims(&self.cpus, sets.iter_mut());
+            make_disjoint(&self.cpus, sets.iter_mut());
             sets.retain(|set| !set.is_empty());
             sets.sort();
         }
@@ -116,8 +121,8 @@ impl Machine {
         }
 
         let nodes = self.numa_nodes.iter().map(|node| node.id).collect();
-        self.memory_nodes = limited(&nodes, &self.memory_nodes);
-        self.cpuset = limited(&self.cpus, &self.cpuset);
+        self.memory_nodes = restrict(&nodes, &self.memory_nodes);
+        self.cpuset = restrict(&self.cpus, &self.cpuset);
         Ok(self)
     }
 
@@ -126,8 +131,8 @@ impl Machine {
         Some(&self.numa_nodes[index])
     }
 
-    /// The node of a device that is local to `cpus`. Local to all of several nodes means unknown.
-    pub(crate) fn node_beside(&self, cpus: &CpuSet) -> Option<u32> {
+    /// The node of a device that is local to `cpus`. `None` if they span all of several nodes.
+    pub(crate) fn node_local_to(&self, cpus: &CpuSet) -> Option<u32> {
         let nodes = self.numa_nodes.iter().filter(|node| !node.cpus.is_empty());
         let (near, far): (Vec<_>, Vec<_>) = nodes.partition(|node| !node.cpus.is_disjoint(cpus));
         near.first().filter(|_| near.len() == 1 || !far.is_empty()).map(|node| node.id)
@@ -164,22 +169,22 @@ impl Machine {
     }
 
     /// The node from which a process on `cpus` should take memory, if they are all in one node.
-    pub(crate) fn memory_beside(&self, cpus: &CpuSet) -> Option<u32> {
-        let home = self.numa_nodes.iter().find(|node| cpus.is_subset(&node.cpus))?.id;
-        self.memory_nodes.ids().min_by_key(|&id| (id != home, self.distance(Some(home), Some(id))))
+    pub(crate) fn memory_node_for(&self, cpus: &CpuSet) -> Option<u32> {
+        let own = self.numa_nodes.iter().find(|node| cpus.is_subset(&node.cpus))?.id;
+        self.memory_nodes.ids().min_by_key(|&id| (id != own, self.distance(Some(own), Some(id))))
     }
 }
 
 /// Leaves each online CPU in the first set that names it, and no other CPU in any.
-fn keep_first_claims<'a>(online: &CpuSet, sets: impl Iterator<Item = &'a mut CpuSet>) {
+fn make_disjoint<'a>(online: &CpuSet, sets: impl Iterator<Item = &'a mut CpuSet>) {
     let mut unclaimed = (**online).clone();
     for set in sets {
         *set = set.ids().filter(|cpu| unclaimed.remove(cpu)).collect();
     }
 }
 
-/// What `limit` leaves of `all`. A limit that leaves nothing is one that was not found.
-pub(crate) fn limited(all: &CpuSet, limit: &CpuSet) -> CpuSet {
+/// The part of `all` within `limit`. If that is empty, the limit is taken as unknown and ignored.
+pub(crate) fn restrict(all: &CpuSet, limit: &CpuSet) -> CpuSet {
     Some(all.and(limit)).filter(|left| !left.is_empty()).unwrap_or_else(|| all.clone())
 }
 

@@ -1,7 +1,6 @@
 //! Parallel ranks, as a function of the global rank.
 
-use crate::Error;
-use crate::error::{quoted, refuse};
+use crate::error::{Error, bail, quoted};
 
 /// Launchers own the variables that dimensions of these names would set.
 const RESERVED: [&str; 6] = ["local", "group", "role", "node", "pmi", "pmix"];
@@ -10,7 +9,7 @@ const RESERVED: [&str; 6] = ["local", "group", "role", "node", "pmi", "pmix"];
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mesh(Vec<(String, usize)>);
 
-/// A rank's place along one dimension.
+/// A rank's index along one dimension.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Coordinate {
     /// The dimension, in lower case.
@@ -26,11 +25,11 @@ pub fn check_dimension_name(name: &str) -> Result<(), Error> {
     let is_word = name.starts_with(|c: char| c.is_ascii_alphabetic())
         && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
     if !is_word {
-        refuse!("the dimension {} needs a name of letters, digits and _, such as tp", quoted(name));
+        bail!("the dimension {} needs a name of letters, digits and _, such as tp", quoted(name));
     }
     if RESERVED.contains(&name.to_ascii_lowercase().as_str()) {
         let variable = format!("{}_RANK", name.to_ascii_uppercase());
-        refuse!("the dimension {name} would overwrite the launcher's {variable}. Rename it");
+        bail!("the dimension {name} would overwrite the launcher's {variable}. Rename it");
     }
     Ok(())
 }
@@ -42,20 +41,20 @@ impl Mesh {
         let mut dimensions = Vec::<(String, Option<usize>)>::new();
         for entry in text.split(',') {
             let Some((name, size)) = entry.split_once('=') else {
-                refuse!("{mesh} has {} in place of name=size, as in pp=2,dp=-1", quoted(entry));
+                bail!("{mesh} has {} in place of name=size, as in pp=2,dp=-1", quoted(entry));
             };
             check_dimension_name(name.trim())?;
             let (name, size) = (name.trim().to_ascii_lowercase(), size.trim());
             if dimensions.iter().any(|(other, _)| *other == name) {
-                refuse!("{mesh} names {name} twice");
+                bail!("{mesh} names {name} twice");
             }
             let size = match size.parse() {
                 Ok(size @ 1..) => Some(size),
                 _ if size != "-1" => {
-                    refuse!("{mesh} gives {name} the size {}. Use 1 or more, or -1", quoted(size))
+                    bail!("{mesh} gives {name} the size {}. Use 1 or more, or -1", quoted(size))
                 }
                 _ if dimensions.iter().any(|(_, size)| size.is_none()) => {
-                    refuse!("{mesh} has more than one size of -1")
+                    bail!("{mesh} has more than one size of -1")
                 }
                 _ => None,
             };
@@ -63,17 +62,17 @@ impl Mesh {
         }
         let mut sizes = dimensions.iter().filter_map(|(_, size)| *size);
         let Some(product) = sizes.try_fold(1, usize::checked_mul) else {
-            refuse!("{mesh} multiplies to far more than the world size, {world_size}");
+            bail!("{mesh} multiplies to far more than the world size, {world_size}");
         };
         if dimensions.iter().all(|(_, size)| size.is_some()) {
             if product != world_size {
-                refuse!(
+                bail!(
                     "{mesh} multiplies to {product}, but the world size is {world_size}. Change a \
                      size, or make one -1"
                 );
             }
         } else if world_size == 0 || !world_size.is_multiple_of(product) {
-            refuse!(
+            bail!(
                 "{mesh} multiplies to {product} without its -1, which does not divide the world \
                  size, {world_size}"
             );
@@ -82,13 +81,13 @@ impl Mesh {
         Ok(Self(dimensions.into_iter().map(sized).collect()))
     }
 
-    /// The place of a global rank along each dimension, in the mesh's order.
+    /// The index of a global rank along each dimension, in the mesh's order.
     pub fn coordinates(&self, rank: usize) -> Vec<Coordinate> {
         let mut stride: usize = self.0.iter().map(|(_, size)| size).product();
-        let place = |(name, size): &(String, usize)| {
+        let coordinate = |(name, size): &(String, usize)| {
             stride /= size;
             Coordinate { name: name.clone(), rank: rank / stride % size, size: *size }
         };
-        self.0.iter().map(place).collect()
+        self.0.iter().map(coordinate).collect()
     }
 }

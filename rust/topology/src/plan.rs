@@ -2,13 +2,15 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::refuse;
-use crate::machine::limited;
-use crate::nearness::{Region, part};
-use crate::{CpuSet, Error, Launch, Machine, View};
+use crate::cpus::CpuSet;
+use crate::error::{Error, bail};
+use crate::launch::Launch;
+use crate::locality::{Region, part};
+use crate::machine::{Machine, restrict};
+use crate::view::View;
 
 /// More than any host runs.
-const MOST_RANKS: usize = 4096;
+const MAX_RANKS: usize = 4096;
 
 /// One local rank's part of the machine.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,7 +23,7 @@ pub struct Share {
     pub gpu: Option<usize>,
 }
 
-/// What is handed out: a core, or one CPU if cores are too few.
+/// The unit of assignment: a core, or one CPU if cores are too few.
 struct Unit {
     cpus: CpuSet,
     node: Option<u32>,
@@ -30,14 +32,11 @@ struct Unit {
 impl View {
     /// The plan for `ranks` ranks that inherit this affinity, as torchrun's do.
     pub fn plan_for(&self, ranks: usize) -> Result<Vec<Share>, Error> {
-        let (machine, gpus, regions) = (&self.machine, self.visible().gpus, self.machine.regions());
-        // An affinity that someone chose is kept to, unless it is the very problem.
-        let inherited = limited(&machine.cpuset, &self.affinity);
+        let (machine, gpus) = (&self.machine, self.visible().gpus);
+        // Stay within the inherited affinity, unless it has too few cores or is far from the GPUs.
+        let inherited = restrict(&machine.cpuset, &self.affinity);
         let plan = machine.plan(&inherited, &gpus, ranks)?;
-        let is_far = |share: &Share| {
-            share.gpu.is_some_and(|gpu| machine.is_far(&share.cpus, gpu, &regions[gpu]))
-        };
-        match machine.cores_of(&inherited).len() >= ranks && !plan.iter().any(is_far) {
+        match machine.cores_of(&inherited).len() >= ranks && machine.far_ranks(&plan).is_empty() {
             true => Ok(plan),
             false => machine.plan(&machine.cpuset, &gpus, ranks),
         }
@@ -48,8 +47,8 @@ impl View {
         let (machine, gpus, (rank, ranks)) = (&self.machine, self.visible().gpus, launch.local()?);
         if let ([gpu], Some(job_gpus @ 2..)) = (&gpus[..], launch.gpus_on_host) {
             // Slurm shows each task only its own GPU, so the others' are unknown.
-            let (home, sharers) = (&machine.regions()[*gpu].home, ranks.div_ceil(job_gpus));
-            let cpus = match machine.cpuset.and(home) {
+            let (local, sharers) = (&machine.regions()[*gpu].local, ranks.div_ceil(job_gpus));
+            let cpus = match machine.cpuset.and(local) {
                 none if none.is_empty() => self.affinity.clone(),
                 near => machine.plan(&near, &[], sharers)?.swap_remove(rank % sharers).cpus,
             };
@@ -72,28 +71,31 @@ impl Machine {
         near.count() * 2 <= cpus.len()
     }
 
-    /// Where the cpuset has forced a poor plan, and the cure.
-    pub(crate) fn flaws(&self, plan: &[Share]) -> Vec<String> {
-        let (regions, mut flaws) = (self.regions(), Vec::new());
+    fn far_ranks(&self, plan: &[Share]) -> CpuSet {
+        let regions = self.regions();
+        let is_far = |s: &&Share| s.gpu.is_some_and(|gpu| self.is_far(&s.cpus, gpu, &regions[gpu]));
+        plan.iter().filter(is_far).map(|share| share.rank as u32).collect()
+    }
+
+    /// A warning, with what to do, for each way in which the cpuset has forced a poor plan.
+    pub(crate) fn plan_warnings(&self, plan: &[Share]) -> Vec<String> {
+        let mut warnings = Vec::new();
         let cores = self.cores_of(&CpuSet::union_of(plan.iter().map(|share| &share.cpus))).len();
         if cores < plan.len() {
             let ranks = plan.len();
-            flaws.push(format!(
+            warnings.push(format!(
                 "the plan has {cores} cores for {ranks} ranks. Ask for more (srun -c)"
             ));
         }
-        let is_far = |share: &&Share| {
-            share.gpu.is_some_and(|gpu| self.is_far(&share.cpus, gpu, &regions[gpu]))
-        };
-        let far = CpuSet::from_iter(plan.iter().filter(is_far).map(|share| share.rank as u32));
+        let far = self.far_ranks(plan);
         if !far.is_empty() {
-            flaws.push(format!(
+            warnings.push(format!(
                 "the plan has no cores beside the GPU of local {}. Ask for those cores too, or \
                  for other GPUs",
                 far.named("rank")
             ));
         }
-        flaws
+        warnings
     }
 
     /// Divides `pool` among `ranks` ranks. Rank i is taken to use `gpus[i % gpus.len()]`, because
@@ -104,14 +106,14 @@ impl Machine {
         gpus: &[usize],
         ranks: usize,
     ) -> Result<Vec<Share>, Error> {
-        if !(1..=MOST_RANKS).contains(&ranks) {
-            refuse!("a plan is for 1 to {MOST_RANKS} ranks, not {ranks}");
+        if !(1..=MAX_RANKS).contains(&ranks) {
+            bail!("a plan is for 1 to {MAX_RANKS} ranks, not {ranks}");
         }
         let units = self.units(pool, ranks);
         let gpu_of = |rank: usize| gpus.get(rank.checked_rem(gpus.len())?).copied();
         let picks = match gpus {
             [] => (0..ranks).map(|rank| part(units.len(), ranks, rank).collect()).collect(),
-            _ => self.pick_beside(&units, &Vec::from_iter((0..ranks).filter_map(gpu_of))),
+            _ => self.pick_near_gpus(&units, &Vec::from_iter((0..ranks).filter_map(gpu_of))),
         };
         let share = |(rank, picks): (usize, Vec<usize>)| {
             let cpus = CpuSet::union_of(picks.iter().map(|&unit| &units[unit].cpus));
@@ -143,22 +145,22 @@ impl Machine {
     }
 
     /// The same number of units for each rank, as near as can be to its entry of `gpus`.
-    fn pick_beside(&self, units: &[Unit], gpus: &[usize]) -> Vec<Vec<usize>> {
+    fn pick_near_gpus(&self, units: &[Unit], gpus: &[usize]) -> Vec<Vec<usize>> {
         let regions = self.regions();
         let sharers = |gpu: usize, ranks: &[usize]| ranks.iter().filter(|&&g| g == gpu).count();
-        let homes = Vec::from_iter(regions.iter().map(|region| {
-            Vec::from_iter((0..units.len()).filter(|&n| units[n].cpus.is_subset(&region.home)))
+        let local_units = Vec::from_iter(regions.iter().map(|region| {
+            Vec::from_iter((0..units.len()).filter(|&n| units[n].cpus.is_subset(&region.local)))
         }));
         let mut used = gpus.to_vec();
         used.sort();
         used.dedup();
 
-        // Ranks wait for each other, so more cores for some would gain nothing. All get what the
-        // poorest finds at home, unless that wastes more than half of what they could have.
-        let whole = |&gpu: &usize| self.cores_of(&regions[gpu].home).len() / sharers(gpu, gpus);
-        let most = used.iter().map(whole).max().unwrap_or(1).clamp(1, units.len() / gpus.len());
-        let poorest = used.iter().map(|&gpu| homes[gpu].len() / sharers(gpu, gpus)).min();
-        let quota = poorest.filter(|poorest| poorest * 2 >= most).map_or(most, |n| n.min(most));
+        // Ranks wait for each other, so more cores for some would gain nothing. Each gets as many
+        // as the rank with the fewest local cores, unless that is under half of what it could get.
+        let per_rank = |&gpu: &usize| self.cores_of(&regions[gpu].local).len() / sharers(gpu, gpus);
+        let most = used.iter().map(per_rank).max().unwrap_or(1).clamp(1, units.len() / gpus.len());
+        let fewest = used.iter().map(|&gpu| local_units[gpu].len() / sharers(gpu, gpus)).min();
+        let quota = fewest.filter(|fewest| fewest * 2 >= most).map_or(most, |n| n.min(most));
 
         let mut is_free = vec![true; units.len()];
         let mut picks = vec![Vec::new(); gpus.len()];
@@ -170,10 +172,10 @@ impl Machine {
             }
         };
         for (rank, &gpu) in gpus.iter().enumerate() {
-            let home = &homes[gpu];
-            take(rank, &home[part(home.len(), sharers(gpu, gpus), sharers(gpu, &gpus[..rank]))]);
+            let local = &local_units[gpu];
+            take(rank, &local[part(local.len(), sharers(gpu, gpus), sharers(gpu, &gpus[..rank]))]);
         }
-        // Nobody goes to another node before everyone has had the leftovers of their own.
+        // No rank takes cores of another node until all have taken the free cores of their own.
         for may_leave in [false, true] {
             for &gpu in &used {
                 let node = self.gpus[gpu].numa;

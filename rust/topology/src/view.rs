@@ -1,8 +1,12 @@
 //! A machine as one process sees it.
 
-use crate::error::refuse;
+use crate::Variables;
+use crate::cpus::CpuSet;
+use crate::device::Nic;
+use crate::error::{Error, bail};
+use crate::machine::Machine;
+use crate::plan::Share;
 use crate::visibility::{VARIABLES, Visible, visible};
-use crate::{CpuSet, Error, Machine, Nic, Share, Variables};
 
 /// A machine, and what one process may use of it.
 #[derive(Clone, Debug, PartialEq)]
@@ -29,10 +33,10 @@ impl View {
     pub fn supposing(mut self, cpus: CpuSet) -> Result<Self, Error> {
         let online = &self.machine.cpus;
         if cpus.is_empty() {
-            refuse!("the CPU list is empty. Name some of {online}");
+            bail!("the CPU list is empty. Name some of {online}");
         }
         if let Some(cpu) = cpus.difference(online).next() {
-            refuse!("the CPU list has CPU {cpu}, but the machine's online CPUs are {online}");
+            bail!("the CPU list has CPU {cpu}, but the machine's online CPUs are {online}");
         }
         self.machine.cpuset = cpus.clone();
         Ok(Self { affinity: cpus, plan: Vec::new(), ..self })
@@ -50,9 +54,9 @@ impl View {
     /// The index by which the process's runtime knows that GPU. It is an error if only the driver
     /// can tell.
     pub fn suggested_device(&self) -> Result<Option<usize>, Error> {
-        let Visible { gpus, doubt } = self.visible();
-        if let Some(doubt) = doubt {
-            return Err(Error::new(doubt));
+        let Visible { gpus, ambiguity } = self.visible();
+        if let Some(ambiguity) = ambiguity {
+            return Err(Error::new(ambiguity));
         }
         Ok(self.suggested_gpu().and_then(|gpu| gpus.iter().position(|&each| each == gpu)))
     }
@@ -62,10 +66,11 @@ impl View {
         self.machine.nearest_nic(&self.affinity, self.suggested_gpu())
     }
 
-    /// What is wrong with this process's place, each with its cure.
+    /// What is wrong with this process's placement, each with what to do.
     pub fn warnings(&self) -> Vec<String> {
-        let (regions, Visible { gpus, doubt }) = (self.machine.regions(), self.visible());
-        let mut warnings = Vec::from_iter(doubt.into_iter().chain(self.machine.flaws(&self.plan)));
+        let (regions, Visible { gpus, ambiguity }) = (self.machine.regions(), self.visible());
+        let mut warnings = Vec::from_iter(ambiguity);
+        warnings.extend(self.machine.plan_warnings(&self.plan));
         let Some(gpu) = self.suggested_gpu() else { return warnings };
         let touches = |gpu: &usize| !regions[*gpu].all.is_disjoint(&self.affinity);
         let touched = CpuSet::from_iter(gpus.into_iter().filter(touches).map(|gpu| gpu as u32));
@@ -77,7 +82,7 @@ impl View {
         } else if touched.is_empty() {
             warnings.push(format!(
                 "these cores are beside no GPU that the process sees. GPU {gpu} goes with CPUs {}",
-                regions[gpu].home
+                regions[gpu].local
             ));
         }
         warnings

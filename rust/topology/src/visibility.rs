@@ -1,8 +1,9 @@
 //! Which GPUs a process sees, and in what order its runtime numbers them.
 
-use crate::device::{AMD, NVIDIA};
+use crate::Variables;
+use crate::device::{AMD, Gpu, NVIDIA};
 use crate::error::quoted;
-use crate::{Gpu, Machine, Variables};
+use crate::machine::Machine;
 
 const CUDA: &str = "CUDA_VISIBLE_DEVICES";
 const ORDER: &str = "CUDA_DEVICE_ORDER";
@@ -15,8 +16,8 @@ pub(crate) const VARIABLES: [&str; 4] = [CUDA, ORDER, ROCR, HIP];
 pub(crate) struct Visible {
     /// The machine's index of device 0, device 1 and so on.
     pub(crate) gpus: Vec<usize>,
-    /// Why that list is only a guess, and the cure.
-    pub(crate) doubt: Option<String>,
+    /// Why that list is only a guess, and what to do about it.
+    pub(crate) ambiguity: Option<String>,
 }
 
 pub(crate) fn visible(machine: &Machine, variables: &Variables) -> Visible {
@@ -35,7 +36,7 @@ pub(crate) fn visible(machine: &Machine, variables: &Variables) -> Visible {
     let is_mixed = vendor == Some(NVIDIA) && gpus.iter().any(|gpu| gpu.model != gpus[0].model);
     let is_ordered = get(ORDER).is_some_and(|(_, order)| order == "PCI_BUS_ID")
         || get(CUDA).is_some_and(|(_, list)| list.split(',').all(|entry| index(entry).is_none()));
-    let mut doubt = (is_mixed && !is_ordered).then(|| {
+    let mut ambiguity = (is_mixed && !is_ordered).then(|| {
         format!("the GPUs differ, so only CUDA knows how it numbers them. Set {ORDER}=PCI_BUS_ID")
     });
     for (name, list) in filters.into_iter().flatten() {
@@ -43,13 +44,13 @@ pub(crate) fn visible(machine: &Machine, variables: &Variables) -> Visible {
             Ok(chosen) => gpus = chosen,
             Err(entry) => {
                 let entry = quoted(entry);
-                doubt = Some(format!(
+                ambiguity = Some(format!(
                     "{name} has {entry}, which only the driver can place. Use indices"
                 ));
             }
         }
     }
-    Visible { gpus: gpus.iter().map(|gpu| gpu.index).collect(), doubt }
+    Visible { gpus: gpus.iter().map(|gpu| gpu.index).collect(), ambiguity }
 }
 
 /// The digits at the start, which is all that the runtimes read.

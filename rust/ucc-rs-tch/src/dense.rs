@@ -25,7 +25,7 @@ macro_rules! with_element {
 }
 pub(crate) use with_element;
 
-/// A contiguous tensor on the CPU. It is the user's own memory where that is fit.
+/// A contiguous tensor on the CPU. It shares the user's memory if that needs no copy.
 pub(crate) struct Dense(Tensor);
 
 impl Dense {
@@ -99,7 +99,7 @@ impl Dense {
         unsafe { slice::from_raw_parts_mut(start, len) }
     }
 
-    /// Leaves the elements in the tensor that they came from.
+    /// Copies the elements back into `tensor`, unless they are in its memory already.
     pub(crate) fn store(self, tensor: &mut Tensor) -> Result<(), Error> {
         if self.0.data_ptr() != tensor.data_ptr() {
             tensor.f_detach()?.f_copy_(&self.0)?;
@@ -108,7 +108,7 @@ impl Dense {
     }
 
     /// As a tensor on the device of `other`.
-    pub(crate) fn beside(self, other: &Tensor) -> Result<Tensor, Error> {
+    pub(crate) fn on_device_of(self, other: &Tensor) -> Result<Tensor, Error> {
         Ok(self.0.f_to_device(other.device())?)
     }
 }

@@ -22,7 +22,7 @@ pub enum Error {
     Torch(#[from] TchError),
 }
 
-/// A [`Group`] whose calls take tensors. They mean what they mean there.
+/// A [`Group`] whose calls take tensors. Each does what the group's call of that name does.
 #[derive(Debug)]
 pub struct TensorGroup(Group);
 
@@ -64,7 +64,7 @@ impl TensorGroup {
         let input = self.check("all_gather", Dense::of(tensor))?;
         let mut output = self.check("all_gather", input.with_shape(&self.stacked(tensor)))?;
         with_element!(input, T => self.0.all_gather(input.values::<T>(), output.values_mut()))?;
-        output.beside(tensor)
+        output.on_device_of(tensor)
     }
 
     /// On rank `root`, all ranks' tensors, stacked along a new first dimension.
@@ -73,15 +73,15 @@ impl TensorGroup {
         let shape = if is_root { self.stacked(tensor) } else { vec![0] };
         let mut output = self.check("gather", input.with_shape(&shape))?;
         with_element!(input, T => self.0.gather(input.values::<T>(), output.values_mut(), root))?;
-        is_root.then(|| output.beside(tensor)).transpose()
+        is_root.then(|| output.on_device_of(tensor)).transpose()
     }
 
-    /// This rank's rows of the `tensor` of rank `root`. The others' give only the shape and kind.
+    /// This rank's rows of the `tensor` of rank `root`. Elsewhere only its shape and kind count.
     pub fn scatter(&self, tensor: &Tensor, root: usize) -> Result<Tensor, Error> {
         let input = self.check("scatter", Dense::of(tensor))?;
         let mut output = self.check("scatter", input.part(self.0.size()))?;
         with_element!(input, T => self.0.scatter(input.values::<T>(), output.values_mut(), root))?;
-        output.beside(tensor)
+        output.on_device_of(tensor)
     }
 
     /// This rank's rows of the reduction of all tensors, whose rows divide evenly among the ranks.
@@ -90,7 +90,7 @@ impl TensorGroup {
         let mut output = self.check("reduce_scatter", input.part(self.0.size()))?;
         let group = &self.0;
         with_element!(input, T => group.reduce_scatter(input.values::<T>(), output.values_mut(), op))?;
-        output.beside(tensor)
+        output.on_device_of(tensor)
     }
 
     /// This rank's rows of each rank's tensor, joined in rank order.
@@ -99,7 +99,7 @@ impl TensorGroup {
         let output = input.rows_each(self.0.size()).and_then(|_| input.with_shape(&tensor.size()));
         let mut output = self.check("all_to_all", output)?;
         with_element!(input, T => self.0.all_to_all(input.values::<T>(), output.values_mut()))?;
-        output.beside(tensor)
+        output.on_device_of(tensor)
     }
 
     /// Sends `tensor` to `peer`.
@@ -119,7 +119,7 @@ impl TensorGroup {
         [vec![self.0.size() as i64], tensor.size()].concat()
     }
 
-    /// A collective that fails before it starts must still take its turn.
+    /// Reports a bad argument through the group, so that the other ranks do not wait for this call.
     fn check(&self, name: &'static str, made: Result<Dense, TchError>) -> Result<Dense, Error> {
         made.map_err(|error| self.0.refuse(name, &error.to_string()).into())
     }

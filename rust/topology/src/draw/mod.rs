@@ -3,7 +3,8 @@
 mod svg;
 mod text;
 
-use crate::{Gpu, Machine, Nic};
+use crate::device::{Gpu, Nic};
+use crate::machine::Machine;
 
 /// Lines in which the cells of `rows` are under each other.
 pub(crate) fn columns<const N: usize>(rows: &[[String; N]]) -> Vec<String> {

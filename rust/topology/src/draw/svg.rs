@@ -2,8 +2,10 @@
 
 use quick_xml::escape::escape;
 
+use crate::cpus::CpuSet;
 use crate::machine::Core;
-use crate::{CpuSet, View};
+use crate::plan::Share;
+use crate::view::View;
 
 const MARGIN: usize = 12;
 const CELL: usize = 46;
@@ -27,12 +29,11 @@ fn rectangle(x: usize, y: usize, width: usize, height: usize, fill: &str) -> Str
     )
 }
 
-fn words(x: usize, y: usize, text: &str) -> String {
+fn text_at(x: usize, y: usize, text: &str) -> String {
     format!("<text x=\"{x}\" y=\"{y}\">{}</text>\n", escape(text))
 }
 
-/// Shapes with a tooltip.
-fn titled(title: &str, shapes: &str) -> String {
+fn with_tooltip(title: &str, shapes: &str) -> String {
     format!("<g><title>{}</title>\n{shapes}</g>\n", escape(title))
 }
 
@@ -40,10 +41,10 @@ impl View {
     /// The plan's ranks on the machine, or this process if there is no plan.
     pub fn svg(&self) -> String {
         let machine = &self.machine;
-        let mut body = words(MARGIN, LINE, &machine.headline());
+        let mut body = text_at(MARGIN, LINE, &machine.headline());
         let who = if self.plan.is_empty() { "this process" } else { "local ranks (r0, r1, ...)" };
         let legend = format!("Each core shows its first CPU. Colour: {who}. Grey: out of reach.");
-        body += &words(MARGIN, 2 * LINE, &legend);
+        body += &text_at(MARGIN, 2 * LINE, &legend);
         let mut y = 2 * LINE + MARGIN;
 
         let cores = machine.cores_in_order();
@@ -83,13 +84,13 @@ impl View {
         devices: &[(String, &str)],
     ) -> String {
         let (left, right) = (2 * MARGIN, 3 * MARGIN + CORES_WIDTH);
-        let mut shapes = words(left, *top + LINE - 5, title);
+        let mut shapes = text_at(left, *top + LINE - 5, title);
         let mut y = *top + LINE + 4;
         for region in cores.chunk_by(|a, b| a.l3 == b.l3) {
             let height = LINE + region.len().div_ceil(CELLS_PER_ROW) * ROW + 2;
             shapes += &rectangle(left, y, CORES_WIDTH, height, "#e9eef3");
             let name = region[0].l3.map_or("Cores".into(), |nth| format!("L3 region {nth}"));
-            shapes += &words(left + 8, y + LINE - 7, &name);
+            shapes += &text_at(left + 8, y + LINE - 7, &name);
             for (nth, core) in region.iter().enumerate() {
                 let (column, row) = (nth % CELLS_PER_ROW, nth / CELLS_PER_ROW);
                 shapes += &self.core(left + 8 + column * CELL, y + LINE + row * ROW, core.cpus);
@@ -98,9 +99,9 @@ impl View {
         }
         let mut device_y = *top + LINE + 4;
         for (label, fill) in devices {
-            let text = words(right + 8, device_y + LINE - 7, label);
+            let text = text_at(right + 8, device_y + LINE - 7, label);
             let frame = rectangle(right, device_y, DEVICES_WIDTH, LINE, fill);
-            shapes += &titled(label, &(frame + &text));
+            shapes += &with_tooltip(label, &(frame + &text));
             device_y += LINE + 6;
         }
         let height = y.max(device_y) - *top;
@@ -114,14 +115,14 @@ impl View {
         let is_mine = !self.affinity.is_disjoint(cpus);
         let is_allowed = is_mine || !self.machine.cpuset.is_disjoint(cpus);
         let mut shapes = rectangle(x, y, CELL - 4, ROW - 4, self.fill(&ranks, is_mine, is_allowed));
-        shapes += &words(x + 4, y + 14, &cpus.first().map(u32::to_string).unwrap_or_default());
+        shapes += &text_at(x + 4, y + 14, &cpus.first().map(u32::to_string).unwrap_or_default());
         let mut title = cpus.named("CPU");
         if let Some(first) = ranks.first() {
             let more = if ranks.len() > 1 { "+" } else { "" };
-            shapes += &words(x + 4, y + 30, &format!("r{first}{more}"));
+            shapes += &text_at(x + 4, y + 30, &format!("r{first}{more}"));
             title += &format!(": {}", ranks.named("rank"));
         }
-        titled(&title, &shapes)
+        with_tooltip(&title, &shapes)
     }
 
     /// The label and colour of each GPU and NIC of a node.
@@ -140,7 +141,7 @@ impl View {
             .collect()
     }
 
-    fn ranks_where(&self, is_here: impl Fn(&crate::Share) -> bool) -> CpuSet {
+    fn ranks_where(&self, is_here: impl Fn(&Share) -> bool) -> CpuSet {
         self.plan.iter().filter(|share| is_here(share)).map(|share| share.rank as u32).collect()
     }
 

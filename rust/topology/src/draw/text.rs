@@ -1,8 +1,10 @@
 //! What `ucc-rs topo` prints. It is ASCII, since a batch job's log may be read anywhere.
 
 use super::{columns, counted};
+use crate::cpus::CpuSet;
+use crate::device::Nic;
 use crate::machine::Core;
-use crate::{CpuSet, View};
+use crate::view::View;
 
 /// Keeps a line of cores within about 100 columns.
 const CPUS_PER_LINE: usize = 16;
@@ -92,14 +94,13 @@ impl View {
         let gpus = self.machine.gpus.iter().zip(regions).map(|(gpu, region)| {
             let mark = star(visible.contains(&gpu.index));
             let mut label = format!("GPU {}{mark}: {}", gpu.index, gpu.label());
-            if !region.home.is_empty() {
-                label += &format!(", goes with {}", region.home.named("CPU"));
+            if !region.local.is_empty() {
+                label += &format!(", goes with {}", region.local.named("CPU"));
             }
             (gpu.numa, Branch::leaf(label))
         });
         let nics = self.machine.nics.iter();
-        let nic =
-            |n: &crate::Nic| (n.numa, Branch::leaf(format!("NIC {}: {}", n.index, n.label())));
+        let nic = |n: &Nic| (n.numa, Branch::leaf(format!("NIC {}: {}", n.index, n.label())));
         gpus.chain(nics.map(nic)).collect()
     }
 

@@ -1,16 +1,19 @@
-//! The running process: where it is, and moving it. Nothing else in the crate changes anything.
+//! The running process: its affinity, and binding it. Nothing else in the crate changes anything.
 
-mod kernel;
 pub(crate) mod network;
+mod syscall;
 
-pub(crate) use kernel::may_use;
 pub use network::far_network_devices;
+pub(crate) use syscall::may_use;
 
-use crate::error::refuse;
-use crate::launch::TORCHRUN;
-use crate::machine::limited;
+use crate::Variables;
+use crate::cpus::CpuSet;
+use crate::error::{Error, bail};
+use crate::launch::{Launch, TORCHRUN};
+use crate::machine::restrict;
+use crate::plan::Share;
 use crate::read::{self, Root, sysfs};
-use crate::{CpuSet, Error, Launch, Share, Variables, View};
+use crate::view::View;
 
 /// This process's variables, but for those that are not text.
 pub fn environment() -> Variables {
@@ -29,20 +32,20 @@ pub fn view(variables: &Variables) -> Result<View, Error> {
 pub fn view_of(pid: u32) -> Result<View, Error> {
     let (root, process) = (Root::here(), pid.to_string());
     if root.text(&format!("proc/{pid}/status")).is_none() {
-        refuse!("there is no process with PID {pid} on this host");
+        bail!("there is no process with PID {pid} on this host");
     }
     sysfs::view(&root, &process, &root.environment(&process).unwrap_or_default())
 }
 
 /// The CPUs that this process's job may use, or none if that cannot be found out.
 pub fn cpuset() -> CpuSet {
-    read::cpuset(&Root::here(), "self", "cpus").unwrap_or_else(kernel::widest_affinity)
+    read::cpuset(&Root::here(), "self", "cpus").unwrap_or_else(syscall::widest_affinity)
 }
 
 /// The affinity of the torchrun that started this process, through any number of wrappers.
 ///
-/// A rank's own will not do: a wrapper, or torchrun's `--numa-binding`, may have narrowed it.
-fn torchruns_affinity(variables: &Variables) -> Option<CpuSet> {
+/// A wrapper, or torchrun's `--numa-binding`, may have narrowed the rank's own affinity.
+fn torchrun_affinity(variables: &Variables) -> Option<CpuSet> {
     let (root, run) = (Root::here(), variables.get(TORCHRUN)?);
     let status = |process: &str, key| root.field(&format!("proc/{process}/status"), key);
     let mut ancestor = status("self", "PPid")?;
@@ -52,17 +55,17 @@ fn torchruns_affinity(variables: &Variables) -> Option<CpuSet> {
     status(&ancestor, "Cpus_allowed_list")?.parse().ok()
 }
 
-/// Moves every thread to this rank's share of the machine, and prefers the memory beside it.
+/// Moves every thread to this rank's share of the machine, and prefers its local memory.
 ///
 /// `inherited` is the affinity from before any call, so that a share is not divided again. The
-/// share comes with the reason why its GPU is only a guess, if there is one.
+/// second result says why the runtime's numbering of the GPUs had to be guessed, if it had.
 pub fn bind(inherited: CpuSet) -> Result<(Share, Option<String>), Error> {
     let variables = environment();
     let (launch, mut view) = (Launch::read(&variables)?, view(&variables)?);
     // A container may hide its cgroup, but the kernel still applies it.
-    view.machine.cpuset = limited(&view.machine.cpuset, &kernel::widest_affinity());
-    let inherited = torchruns_affinity(&variables).unwrap_or(inherited);
-    view.affinity = limited(&view.machine.cpus, &inherited);
+    view.machine.cpuset = restrict(&view.machine.cpuset, &syscall::widest_affinity());
+    let inherited = torchrun_affinity(&variables).unwrap_or(inherited);
+    view.affinity = restrict(&view.machine.cpus, &inherited);
     let share = view.share(&launch)?;
 
     // A thread that starts meanwhile may inherit the old affinity, so look until none is new.
@@ -76,29 +79,29 @@ pub fn bind(inherited: CpuSet) -> Result<(Share, Option<String>), Error> {
             break;
         }
         for thread in threads.ids() {
-            match kernel::set_affinity(thread, &share.cpus) {
+            match syscall::set_affinity(thread, &share.cpus) {
                 Err(error) if error.raw_os_error() != Some(libc::ESRCH) => {
-                    refuse!("cannot move to {}: {error}", share.cpus.named("CPU"))
+                    bail!("cannot move to {}: {error}", share.cpus.named("CPU"))
                 }
                 _ => moved.extend([thread]),
             }
         }
     }
     // Threads with no policy take memory from the node that they run on, which is the same one.
-    if let Some(node) = view.machine.memory_beside(&share.cpus) {
-        kernel::prefer_node(node);
+    if let Some(node) = view.machine.memory_node_for(&share.cpus) {
+        syscall::prefer_node(node);
     }
-    Ok((share, view.visible().doubt))
+    Ok((share, view.visible().ambiguity))
 }
 
-/// Has the pages of a mapping come from the calling thread's NUMA node, whoever first touches them.
+/// Prefers the calling thread's NUMA node for a mapping's pages, whoever touches them first.
 ///
 /// It does nothing if the thread may run on several nodes, or has a memory policy of its own.
 /// `start` must be the start of a page.
 pub fn keep_memory_near(start: *const u8, len: usize) {
-    let (cpus, nodes) = (kernel::affinity(), sysfs::numa_nodes(&Root::here()).unwrap_or_default());
-    let home = nodes.iter().find(|node| !cpus.is_empty() && cpus.is_subset(&node.cpus));
-    if let Some(node) = home.filter(|_| !kernel::has_memory_policy()) {
-        kernel::prefer_node_for(start, len, node.id);
+    let (cpus, nodes) = (syscall::affinity(), sysfs::numa_nodes(&Root::here()).unwrap_or_default());
+    let local = nodes.iter().find(|node| !cpus.is_empty() && cpus.is_subset(&node.cpus));
+    if let Some(node) = local.filter(|_| !syscall::has_memory_policy()) {
+        syscall::prefer_node_for(start, len, node.id);
     }
 }

@@ -1,13 +1,14 @@
 //! Which network devices this process should leave to ranks that are nearer to them.
 
-use super::kernel;
+use super::syscall;
+use crate::Variables;
+use crate::cpus::CpuSet;
 use crate::read::{Root, sysfs};
-use crate::{CpuSet, Variables};
 
-/// Those of `devices` that have a twin nearer to the calling thread: a NIC of the same model on the
-/// same network. Devices are named as UCX does, as in `eth0` and `mlx5_0:1`.
+/// Those of `devices` for which a NIC of the same model on the same network is nearer to the
+/// calling thread. Devices are named as UCX does, as in `eth0` and `mlx5_0:1`.
 pub fn far_network_devices<'a>(devices: &[&'a str]) -> Vec<&'a str> {
-    far_devices(&Root::here(), &kernel::affinity(), devices)
+    far_devices(&Root::here(), &syscall::affinity(), devices)
 }
 
 pub(crate) fn far_devices<'a>(root: &Root, cpus: &CpuSet, devices: &[&'a str]) -> Vec<&'a str> {
@@ -17,7 +18,7 @@ pub(crate) fn far_devices<'a>(root: &Root, cpus: &CpuSet, devices: &[&'a str]) -
         return Vec::new();
     }
     let view = sysfs::view(root, "self", &Variables::new());
-    view.map(|view| view.machine.far_twins(cpus, &known)).unwrap_or_default()
+    view.map(|view| view.machine.redundant_far_nics(cpus, &known)).unwrap_or_default()
 }
 
 /// A name that is equal for devices that reach the same peers.
@@ -25,7 +26,7 @@ fn network(root: &Root, name: &str) -> Option<String> {
     let Some((device, port)) = name.split_once(':') else { return subnets(root, name) };
     let file = |file| root.text(&format!("sys/class/infiniband/{device}/ports/{port}/{file}"));
     match file("link_layer")?.as_str() {
-        // The subnet's prefix, which is the first half of an address, and its manager.
+        // The subnet's prefix, which is the first half of an address, and the subnet manager.
         "InfiniBand" => Some(format!("{} {}", file("gids/0")?.get(..19)?, file("sm_lid")?)),
         _ => subnets(root, &file("gid_attrs/ndevs/0")?),
     }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::Root;
-use crate::CpuSet;
+use crate::cpus::CpuSet;
 
 /// `resource` is `cpus` or `mems`. `process` is a pid, or `self`.
 pub(crate) fn cpuset(root: &Root, process: &str, resource: &str) -> Option<CpuSet> {

@@ -6,15 +6,16 @@ use std::rc::Rc;
 use quick_xml::events::{BytesStart, Event};
 use quick_xml::{Reader, XmlVersion};
 
-use crate::device::PciType;
-use crate::error::{quoted, refuse, shortened};
-use crate::{CpuSet, Error, Machine, NumaNode, Package, PciAddress};
+use crate::cpus::CpuSet;
+use crate::device::{PciAddress, PciType};
+use crate::error::{Error, bail, quoted, shortened};
+use crate::machine::{Machine, NumaNode, Package};
 
 /// Real machines reach about 20.
-const MOST_DEPTH: usize = 128;
+const MAX_DEPTH: usize = 128;
 
-/// Finding a device's node takes a pass over the CPUs.
-const MOST_DEVICES: usize = 16384;
+/// Bounds the work that a file can cause: finding each device's node takes a pass over the CPUs.
+const MAX_DEVICES: usize = 16384;
 
 /// What an element's children belong to.
 #[derive(Clone, Copy, Default)]
@@ -31,13 +32,13 @@ enum Owner {
 
 #[derive(Clone, Default)]
 struct Scope {
-    /// Those of the nearest element that has any. A PCI device has none of its own.
+    /// The CPUs of the nearest element that has any. A PCI device has none of its own.
     cpus: Rc<CpuSet>,
     owner: Owner,
 }
 
 #[derive(Default)]
-struct Found {
+struct Parser {
     machine: Machine,
     localities: HashMap<PciAddress, Rc<CpuSet>>,
     distance_ids: Vec<u32>,
@@ -48,32 +49,32 @@ struct Attributes(HashMap<String, String>);
 
 pub(crate) fn parse(text: &str) -> Result<Machine, Error> {
     let mut reader = Reader::from_str(text);
-    let mut found = Found::default();
-    found.walk(&mut reader).map_err(|error| {
+    let mut parser = Parser::default();
+    parser.walk(&mut reader).map_err(|error| {
         let before = text.bytes().take(reader.buffer_position() as usize);
-        error.within(format!("line {}", before.filter(|&byte| byte == b'\n').count() + 1))
+        error.context(format!("line {}", before.filter(|&byte| byte == b'\n').count() + 1))
     })?;
-    found.finish()
+    parser.finish()
 }
 
 fn malformed(error: impl ToString) -> Error {
     Error::new(format!("the XML is malformed: {}", shortened(&error.to_string(), 200)))
 }
 
-impl Found {
+impl Parser {
     fn walk(&mut self, reader: &mut Reader<&[u8]>) -> Result<(), Error> {
         let (mut open, mut has_root) = (Vec::<Scope>::new(), false);
         reader.config_mut().expand_empty_elements = true;
         loop {
             match reader.read_event() {
-                Ok(Event::Start(_)) if open.len() == MOST_DEPTH => {
-                    refuse!("the XML is nested too deep: more than {MOST_DEPTH} levels")
+                Ok(Event::Start(_)) if open.len() == MAX_DEPTH => {
+                    bail!("the XML is nested too deep: more than {MAX_DEPTH} levels")
                 }
                 Ok(Event::Start(element)) => {
                     let (name, attributes) = (element.name().0, Attributes::of(&element)?);
                     open.push(match open.last() {
                         Some(parent) => self.enter(name, &attributes, parent)?,
-                        None if has_root => refuse!("a second document follows the first"),
+                        None if has_root => bail!("a second document follows the first"),
                         None => check_format(name, &attributes).map(|()| Scope::default())?,
                     });
                     has_root = true;
@@ -83,7 +84,7 @@ impl Found {
                 Ok(Event::Eof) if has_root && open.is_empty() => return Ok(()),
                 // Each syntax error is about something that was not closed before the end.
                 Ok(Event::Eof) | Err(quick_xml::Error::Syntax(_)) => {
-                    refuse!("the XML is truncated: it ends before </topology>. Copy it again")
+                    bail!("the XML is truncated: it ends before </topology>. Copy it again")
                 }
                 Ok(_) => {}
                 Err(error) => return Err(malformed(error)),
@@ -166,7 +167,7 @@ impl Found {
         let words = text.split([' ', '[', ':', ']']).filter(|word| !word.is_empty());
         let mut ids = words.map(|word| u16::from_str_radix(word, 16).ok());
         let [Some(class), vendor, device] = [(); 3].map(|()| ids.next().flatten()) else {
-            refuse!("the device {pci} has the bad pci_type {}", quoted(text));
+            bail!("the device {pci} has the bad pci_type {}", quoted(text));
         };
         let (kind, Machine { gpus, nics, .. }) =
             (PciType { class, vendor, device }, &mut self.machine);
@@ -179,8 +180,8 @@ impl Found {
         } else {
             return Ok(Owner::Nothing);
         };
-        if gpus.len() + nics.len() > MOST_DEVICES {
-            refuse!("it has more than {MOST_DEVICES} GPUs and NICs");
+        if gpus.len() + nics.len() > MAX_DEVICES {
+            bail!("it has more than {MAX_DEVICES} GPUs and NICs");
         }
         self.localities.insert(pci, cpus.clone());
         Ok(owner)
@@ -200,9 +201,9 @@ impl Found {
     }
 
     fn finish(self) -> Result<Machine, Error> {
-        let (mut machine, ids) = (self.machine.tidy()?, self.distance_ids);
+        let (mut machine, ids) = (self.machine.normalize()?, self.distance_ids);
         if ids.len().checked_pow(2) != Some(self.distance_values.len()) {
-            refuse!("{} nodes cannot have {} distances", ids.len(), self.distance_values.len());
+            bail!("{} nodes cannot have {} distances", ids.len(), self.distance_values.len());
         }
         for (id, row) in ids.iter().zip(self.distance_values.chunks(ids.len().max(1))) {
             if let Some(node) = machine.numa_nodes.iter_mut().find(|node| node.id == *id) {
@@ -210,7 +211,7 @@ impl Found {
             }
         }
         let nodes = HashMap::<_, _>::from_iter(
-            self.localities.into_iter().map(|(pci, cpus)| (pci, machine.node_beside(&cpus))),
+            self.localities.into_iter().map(|(pci, cpus)| (pci, machine.node_local_to(&cpus))),
         );
         machine.gpus.iter_mut().for_each(|gpu| gpu.numa = nodes[&gpu.pci]);
         machine.nics.iter_mut().for_each(|nic| nic.numa = nodes[&nic.pci]);
@@ -220,12 +221,12 @@ impl Found {
 
 fn check_format(name: &str, root: &Attributes) -> Result<(), Error> {
     if name != "topology" {
-        refuse!("this is not hwloc XML: it starts with {}, not <topology>", quoted(name));
+        bail!("this is not hwloc XML: it starts with {}, not <topology>", quoted(name));
     }
     // Format 1 states no version.
     let version = root.0.get("version").map_or("1", |version| version.trim());
     if !matches!(version.split('.').next(), Some("2" | "3")) {
-        refuse!(
+        bail!(
             "hwloc XML format {} is not supported. Convert it to format 2 or 3 with \
              `lstopo -i old.xml new.xml`",
             quoted(version)

@@ -14,10 +14,11 @@ use std::path::Path;
 pub(crate) use cgroup::cpuset;
 pub(crate) use root::Root;
 
-use crate::error::refuse;
-use crate::{Error, Variables, View};
+use crate::Variables;
+use crate::error::{Error, bail};
+use crate::view::View;
 
-const MOST_MIB: u64 = 64;
+const MAX_MIB: u64 = 64;
 
 impl View {
     /// Reads a folder that stands for `/`, an hwloc XML file or saved JSON. Only the JSON records
@@ -27,7 +28,7 @@ impl View {
             true => sysfs::view(&Root::new(path), "self", variables),
             false => contents(path).and_then(|bytes| parse(&bytes, variables)),
         };
-        view.map_err(|error| error.within(path.display()))
+        view.map_err(|error| error.context(path.display()))
     }
 }
 
@@ -35,10 +36,10 @@ impl View {
 fn contents(path: &Path) -> Result<Vec<u8>, Error> {
     let mut bytes = Vec::new();
     File::open(path)
-        .and_then(|file| file.take((MOST_MIB << 20) + 1).read_to_end(&mut bytes))
+        .and_then(|file| file.take((MAX_MIB << 20) + 1).read_to_end(&mut bytes))
         .map_err(|error| Error::new(format!("cannot read it: {error}")))?;
-    if bytes.len() as u64 > MOST_MIB << 20 {
-        refuse!("it is larger than {MOST_MIB} MiB, too large to be a machine's description");
+    if bytes.len() as u64 > MAX_MIB << 20 {
+        bail!("it is larger than {MAX_MIB} MiB, too large to be a machine's description");
     }
     Ok(bytes)
 }
@@ -47,15 +48,15 @@ pub(crate) fn parse(bytes: &[u8], variables: &Variables) -> Result<View, Error> 
     const EXPECTED: &str = "hwloc XML or the output of `ucc-rs topo --json`";
     let archives: [&[u8]; 4] = [b"BZh", b"\x1f\x8b", b"\xfd7zXZ", b"PK\x03\x04"];
     if archives.iter().any(|magic| bytes.starts_with(magic)) {
-        refuse!("it is compressed. Unpack it, and name the file or the folder that holds sys/");
+        bail!("it is compressed. Unpack it, and name the file or the folder that holds sys/");
     }
     let text = decode(bytes);
     let text = text.trim_start_matches('\u{feff}').trim_end_matches(['\0', '\x1a']);
     match text.trim_start().chars().next() {
         Some('<') => Ok(View::of_job(hwloc::parse(text)?, variables)),
         Some('{' | '[') => saved::parse(text),
-        Some(_) => refuse!("it is not {EXPECTED}"),
-        None => refuse!("it is empty, and should be {EXPECTED}"),
+        Some(_) => bail!("it is not {EXPECTED}"),
+        None => bail!("it is empty, and should be {EXPECTED}"),
     }
 }
 

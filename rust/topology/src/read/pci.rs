@@ -1,8 +1,10 @@
 //! Reads GPUs and NICs from sysfs, and what their drivers add.
 
 use super::Root;
-use crate::device::{NVIDIA, PciType};
-use crate::{Error, Gpu, Machine, Nic, PciAddress, process};
+use crate::device::{Gpu, NVIDIA, Nic, PciAddress, PciType};
+use crate::error::Error;
+use crate::machine::Machine;
+use crate::process;
 
 const DEVICES: &str = "sys/bus/pci/devices";
 
@@ -37,7 +39,7 @@ fn node(root: &Root, folder: &str, machine: &Machine) -> Result<Option<u32>, Err
         }
         None => {
             let local = root.cpus(folder, "local_cpulist", "local_cpus")?;
-            machine.node_beside(if local.is_empty() { &machine.cpus } else { &local })
+            machine.node_local_to(if local.is_empty() { &machine.cpus } else { &local })
         }
     })
 }
@@ -65,11 +67,11 @@ fn with_driver(root: &Root, folder: &str, mut gpu: Gpu) -> Gpu {
         minor.map(|minor| format!("dev/dri/renderD{minor}"))
     };
     // sysfs shows every GPU, but a runtime numbers only those that it can open. Where the driver's
-    // common file is missing too, nothing has been hidden: this is a copy, or it has yet to start.
-    let has_driver = ["dev/nvidiactl", "dev/kfd", "dev/dri"].map(|file| root.path(file).exists());
+    // common file is missing too, nothing is hidden: this is a copy of sysfs, or no driver runs.
+    let exists = |file| root.path(file).exists();
     let has_driver = match gpu.vendor.as_deref() {
-        Some(NVIDIA) => has_driver[0],
-        _ => has_driver[1] || has_driver[2],
+        Some(NVIDIA) => exists("dev/nvidiactl"),
+        _ => exists("dev/kfd") || exists("dev/dri"),
     };
     gpu.denied = has_driver && device_file.is_some_and(|file| !process::may_use(&root.path(&file)));
     gpu

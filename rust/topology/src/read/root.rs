@@ -4,15 +4,17 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use crate::{CpuSet, Error, Variables};
+use crate::Variables;
+use crate::cpus::CpuSet;
+use crate::error::Error;
 
 /// More than any file that is read here, a process's environment included.
-const MOST_BYTES: u64 = 4 << 20;
+const MAX_BYTES: u64 = 4 << 20;
 
 pub(crate) struct Root(PathBuf);
 
 impl Root {
-    /// Also takes the folder `sys` itself.
+    /// `folder` may also be the folder `sys` itself.
     pub(crate) fn new(folder: &Path) -> Self {
         Self(folder.to_owned())
     }
@@ -33,7 +35,7 @@ impl Root {
         // Opening a pipe would block.
         let path = Some(self.path(name)).filter(|path| path.is_file())?;
         let mut bytes = Vec::new();
-        File::open(path).ok()?.take(MOST_BYTES).read_to_end(&mut bytes).ok()?;
+        File::open(path).ok()?.take(MAX_BYTES).read_to_end(&mut bytes).ok()?;
         let is_padding = |c: char| c == '\0' || c.is_whitespace();
         Some(String::from_utf8_lossy(&bytes).trim_matches(is_padding).to_owned())
     }
@@ -55,14 +57,14 @@ impl Root {
 
     /// A list such as `0-3,8`, which is empty if the file is missing.
     pub(crate) fn list(&self, name: &str) -> Result<CpuSet, Error> {
-        self.text(name).unwrap_or_default().parse().map_err(|error: Error| error.within(name))
+        self.text(name).unwrap_or_default().parse().map_err(|error: Error| error.context(name))
     }
 
     /// The CPUs that `folder` gives as a list, or else as a mask.
     pub(crate) fn cpus(&self, folder: &str, list: &str, mask: &str) -> Result<CpuSet, Error> {
         let (listed, mask) = (self.list(&format!("{folder}/{list}"))?, format!("{folder}/{mask}"));
         match listed.is_empty().then(|| self.text(&mask)).flatten() {
-            Some(text) => CpuSet::from_mask(&text).map_err(|error| error.within(mask)),
+            Some(text) => CpuSet::from_mask(&text).map_err(|error| error.context(mask)),
             None => Ok(listed),
         }
     }

@@ -3,10 +3,13 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::device::VENDORS;
-use crate::error::{quoted, refuse, shortened};
-use crate::machine::limited;
-use crate::{CpuSet, Error, Gpu, Machine, Nic, NumaNode, Package, Share, Variables, View};
+use crate::Variables;
+use crate::cpus::CpuSet;
+use crate::device::{Gpu, VENDORS};
+use crate::error::{Error, bail, quoted, shortened};
+use crate::machine::{Machine, restrict};
+use crate::plan::Share;
+use crate::view::View;
 
 /// Goes up when a field changes its meaning or is removed. Readers ignore fields that they do not
 /// know, so adding one does not change it.
@@ -15,18 +18,9 @@ const VERSION: u64 = 1;
 #[derive(Serialize, Deserialize)]
 struct Saved {
     version: u64,
-    cpus: CpuSet,
-    #[serde(default)]
-    packages: Vec<Package>,
-    cores: Vec<CpuSet>,
-    l3_regions: Vec<CpuSet>,
-    numa_nodes: Vec<NumaNode>,
-    gpus: Vec<Gpu>,
-    nics: Vec<Nic>,
-    #[serde(default)]
-    cpuset: CpuSet,
-    #[serde(default)]
-    memory_nodes: CpuSet,
+    /// Read in a pass of its own: through `flatten`, serde cannot read maps with integer keys.
+    #[serde(flatten, skip_deserializing)]
+    machine: Machine,
     affinity: CpuSet,
     #[serde(default)]
     variables: Variables,
@@ -49,15 +43,7 @@ impl View {
         let Self { machine, affinity, variables, plan } = self.clone();
         let saved = Saved {
             version: VERSION,
-            cpus: machine.cpus,
-            packages: machine.packages,
-            cores: machine.cores,
-            l3_regions: machine.l3_regions,
-            numa_nodes: machine.numa_nodes,
-            gpus: machine.gpus,
-            nics: machine.nics,
-            cpuset: machine.cpuset,
-            memory_nodes: machine.memory_nodes,
+            machine,
             affinity,
             variables,
             plan,
@@ -74,69 +60,60 @@ pub(crate) fn parse(text: &str) -> Result<View, Error> {
     // The version comes first, because a newer file may differ in any other way.
     match serde_json::from_str::<Value>(text).map_err(explain)?.get("version") {
         Some(version) if version.as_u64() == Some(VERSION) => {}
-        Some(version) if version.as_u64() > Some(VERSION) => refuse!(
+        Some(version) if version.as_u64() > Some(VERSION) => bail!(
             "it has version {version}, and this ucc_rs reads version {VERSION}. Upgrade ucc_rs"
         ),
-        Some(version) => refuse!("it has the bad version {}", quoted(&version.to_string())),
-        None => refuse!("it has no \"version\", so it is not the output of `ucc-rs topo --json`"),
+        Some(version) => bail!("it has the bad version {}", quoted(&version.to_string())),
+        None => bail!("it has no \"version\", so it is not the output of `ucc-rs topo --json`"),
     }
-    let saved: Saved = serde_json::from_str(text).map_err(explain)?;
+    let machine = serde_json::from_str(text).map_err(explain)?;
+    let saved = Saved { machine, ..serde_json::from_str(text).map_err(explain)? };
     saved.check()?;
-    let machine = Machine {
-        cpus: saved.cpus,
-        packages: saved.packages,
-        cores: saved.cores,
-        l3_regions: saved.l3_regions,
-        numa_nodes: saved.numa_nodes,
-        gpus: saved.gpus,
-        nics: saved.nics,
-        cpuset: saved.cpuset,
-        memory_nodes: saved.memory_nodes,
-    };
-    let view = View::of_job(machine.tidy()?, &saved.variables);
-    Ok(View { affinity: limited(&view.machine.cpus, &saved.affinity), plan: saved.plan, ..view })
+    let view = View::of_job(saved.machine.normalize()?, &saved.variables);
+    Ok(View { affinity: restrict(&view.machine.cpus, &saved.affinity), plan: saved.plan, ..view })
 }
 
 impl Saved {
-    /// We wrote the file, so a contradiction in it is damage, and is not tidied away.
+    /// We wrote the file, so a contradiction in it means damage, and is an error.
     fn check(&self) -> Result<(), Error> {
-        let packages = self.packages.iter().map(|package| &package.cpus);
+        let Self { machine, affinity, plan, .. } = self;
+        let packages = machine.packages.iter().map(|package| &package.cpus);
         let lists = [
             ("packages", Vec::from_iter(packages)),
-            ("cores", Vec::from_iter(&self.cores)),
-            ("l3_regions", Vec::from_iter(&self.l3_regions)),
-            ("numa_nodes", self.numa_nodes.iter().map(|node| &node.cpus).collect()),
-            ("cpuset", vec![&self.cpuset]),
-            ("affinity", vec![&self.affinity]),
+            ("cores", Vec::from_iter(&machine.cores)),
+            ("l3_regions", Vec::from_iter(&machine.l3_regions)),
+            ("numa_nodes", machine.numa_nodes.iter().map(|node| &node.cpus).collect()),
+            ("cpuset", vec![&machine.cpuset]),
+            ("affinity", vec![affinity]),
         ];
         for (name, sets) in lists {
-            let mut unclaimed = (*self.cpus).clone();
+            let mut unclaimed = (*machine.cpus).clone();
             if let Some(cpu) = sets.iter().flat_map(|set| set.ids()).find(|c| !unclaimed.remove(c))
             {
-                refuse!("\"{name}\" has CPU {cpu} twice, or \"cpus\" lacks it");
+                bail!("\"{name}\" has CPU {cpu} twice, or \"cpus\" lacks it");
             }
         }
-        let nodes = CpuSet::from_iter(self.numa_nodes.iter().map(|node| node.id));
-        let gpus = self.gpus.iter().map(|gpu| (gpu.pci, gpu.numa));
-        for (pci, numa) in gpus.chain(self.nics.iter().map(|nic| (nic.pci, nic.numa))) {
+        let nodes = CpuSet::from_iter(machine.numa_nodes.iter().map(|node| node.id));
+        let gpus = machine.gpus.iter().map(|gpu| (gpu.pci, gpu.numa));
+        for (pci, numa) in gpus.chain(machine.nics.iter().map(|nic| (nic.pci, nic.numa))) {
             if let Some(id) = numa.filter(|id| !nodes.contains(id)) {
-                refuse!("the device {pci} is on node {id}, which \"numa_nodes\" lacks");
+                bail!("the device {pci} is on node {id}, which \"numa_nodes\" lacks");
             }
         }
         // The vendor decides which GPUs a runtime counts.
-        for Gpu { pci, vendor, model, .. } in &self.gpus {
+        for Gpu { pci, vendor, model, .. } in &machine.gpus {
             let id = model.as_ref().and_then(|model| u16::from_str_radix(model.get(..4)?, 16).ok());
             let known =
                 |&(each, name): &(u16, &str)| Some(each) == id || Some(name) == vendor.as_deref();
             let expected = VENDORS.into_iter().find(known).map(|(_, name)| name);
             if vendor.as_deref() != expected {
                 let expected = expected.unwrap_or("NVIDIA, AMD, Intel or null");
-                refuse!("the \"vendor\" of the GPU {pci} must be {expected}");
+                bail!("the \"vendor\" of the GPU {pci} must be {expected}");
             }
         }
-        for Share { rank, cpus, gpu } in &self.plan {
-            if !cpus.is_subset(&self.cpus) || gpu.is_some_and(|gpu| gpu >= self.gpus.len()) {
-                refuse!("\"plan\" gives rank {rank} a CPU or a GPU that the machine lacks");
+        for Share { rank, cpus, gpu } in plan {
+            if !cpus.is_subset(&machine.cpus) || gpu.is_some_and(|gpu| gpu >= machine.gpus.len()) {
+                bail!("\"plan\" gives rank {rank} a CPU or a GPU that the machine lacks");
             }
         }
         Ok(())

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 
 use super::{Root, cpuset, pci};
-use crate::cpus::MOST_CPUS;
-use crate::error::refuse;
-use crate::machine::limited;
-use crate::{CpuSet, Error, Machine, NumaNode, Package, Variables, View};
+use crate::Variables;
+use crate::cpus::{CpuSet, MAX_CPUS};
+use crate::error::{Error, bail};
+use crate::machine::{Machine, NumaNode, Package, restrict};
+use crate::view::View;
 
 const CPUS: &str = "sys/devices/system/cpu";
 const NODES: &str = "sys/devices/system/node";
@@ -20,7 +21,7 @@ pub(crate) fn view(root: &Root, process: &str, variables: &Variables) -> Result<
         cpus => cpus,
     };
     let Some(cpus) = Some(cpus).filter(|cpus| !cpus.is_empty()).or(affinity.clone()) else {
-        refuse!("it lists no CPU in {CPUS}. Name the folder that holds sys/ and proc/");
+        bail!("it lists no CPU in {CPUS}. Name the folder that holds sys/ and proc/");
     };
     let core = |cpu| {
         root.cpus(&format!("{CPUS}/cpu{cpu}/topology"), "thread_siblings_list", "thread_siblings")
@@ -37,9 +38,10 @@ pub(crate) fn view(root: &Root, process: &str, variables: &Variables) -> Result<
         cpus,
         ..Machine::default()
     };
-    let mut view = View::of_job(pci::add_devices(root, machine.tidy()?)?.tidy()?, variables);
+    let mut view =
+        View::of_job(pci::add_devices(root, machine.normalize()?)?.normalize()?, variables);
     if let Some(affinity) = affinity {
-        view.affinity = limited(&view.machine.cpus, &affinity);
+        view.affinity = restrict(&view.machine.cpus, &affinity);
     }
     Ok(view)
 }
@@ -50,7 +52,7 @@ fn online(root: &Root) -> Result<CpuSet, Error> {
         return Ok(listed);
     }
     let is_online = |cpu: &u32| root.number(&format!("{CPUS}/cpu{cpu}/online")) != Some(0);
-    Ok(root.numbered(CPUS, "cpu").ids().filter(|&cpu| cpu < MOST_CPUS).filter(is_online).collect())
+    Ok(root.numbered(CPUS, "cpu").ids().filter(|&cpu| cpu < MAX_CPUS).filter(is_online).collect())
 }
 
 /// Asks only the first CPU of each group, which keeps a large machine quick to read.

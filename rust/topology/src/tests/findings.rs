@@ -1,9 +1,11 @@
-//! What `check` makes of a job's places.
+//! What `check` makes of a job's placements.
 
 use super::generate::Shape;
 use super::set;
-use crate::Problem::{self, Crowded, FarFromGpu, SharedGpu};
-use crate::{Seat, Variables, View, check, table};
+use crate::Variables;
+use crate::check::Problem::{self, Crowded, FarFromGpu, SharedGpu};
+use crate::check::{Seat, check, table};
+use crate::view::View;
 
 /// Each place is a host, an affinity and a device.
 fn seats(cpuset: &str, places: &[(&str, &str, Option<usize>)]) -> Vec<Seat> {
@@ -48,9 +50,9 @@ fn the_cure_is_to_bind_only_if_the_job_has_the_cores() {
         let seats = seats(cpuset, &[("n07", "1", Some(4)), ("n07", "1", Some(0))]);
         table(&seats, &check(&seats))
     };
-    let (roomy, tight) = (report("0-127"), report("1"));
-    assert!(roomy.contains("ranks 0-1 crowd onto CPU 1: 1 of the job's 64 cores"), "{roomy}");
-    assert!(roomy.contains("far from its GPU 0, which goes with CPUs 48-55,112-119"), "{roomy}");
-    assert_eq!(roomy.matches("ucc-rs exec --bind").count(), 2);
+    let (wide, tight) = (report("0-127"), report("1"));
+    assert!(wide.contains("ranks 0-1 crowd onto CPU 1: 1 of the job's 64 cores"), "{wide}");
+    assert!(wide.contains("far from its GPU 0, which goes with CPUs 48-55,112-119"), "{wide}");
+    assert_eq!(wide.matches("ucc-rs exec --bind").count(), 2);
     assert!(tight.contains("Ask for 2 cores") && !tight.contains("--bind"), "{tight}");
 }

@@ -11,8 +11,14 @@ use quick_xml::events::Event;
 
 use super::generate::{Shape, folder, sysfs, with, xml};
 use super::variables;
+use crate::Variables;
+use crate::check::{check, table};
+use crate::cpus::CpuSet;
+use crate::error::Error;
+use crate::launch::Launch;
+use crate::mesh::Mesh;
 use crate::read::parse;
-use crate::{CpuSet, Error, Launch, Mesh, Variables, View, check, table};
+use crate::view::View;
 
 const NUMBERS: [&str; 10] =
     ["0", "1", "2", "7", "-1", "8191", "8192", "4294967295", "18446744073709551615", ""];

@@ -6,7 +6,11 @@ use std::fs;
 use proptest::prelude::*;
 use tempfile::TempDir;
 
-use crate::{CpuSet, Gpu, Machine, Nic, NumaNode, Package, PciAddress, Variables, View};
+use crate::Variables;
+use crate::cpus::CpuSet;
+use crate::device::{Gpu, Nic, PciAddress};
+use crate::machine::{Machine, NumaNode, Package};
+use crate::view::View;
 
 /// A regular machine. Each count is per part of the level above.
 #[derive(Clone, Debug)]

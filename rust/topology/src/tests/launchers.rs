@@ -3,7 +3,8 @@
 use proptest::prelude::*;
 
 use super::{seeded, variables};
-use crate::{Launch, Mesh};
+use crate::launch::Launch;
+use crate::mesh::Mesh;
 
 const SRUN: &str = "SLURM_PROCID=6 SLURM_NTASKS=64 SLURM_STEP_NUM_TASKS=7 SLURM_LOCALID=0 \
                     SLURM_NODEID=3 SLURM_STEP_TASKS_PER_NODE=2(x3),1";

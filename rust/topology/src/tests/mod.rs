@@ -4,14 +4,15 @@ mod findings;
 mod fuzz;
 mod generate;
 mod launchers;
-mod nearness;
+mod locality;
 mod plans;
 mod readers;
 mod visibility;
 
 use proptest::test_runner::{Config, RngSeed};
 
-use crate::{CpuSet, Variables};
+use crate::Variables;
+use crate::cpus::CpuSet;
 
 fn seeded(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(8), failure_persistence: None, ..Config::default() }

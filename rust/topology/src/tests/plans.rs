@@ -6,7 +6,12 @@ use proptest::prelude::*;
 
 use super::generate::{Shape, shapes};
 use super::{seeded, set, variables};
-use crate::{CpuSet, Launch, Seat, Share, Variables, View, check};
+use crate::Variables;
+use crate::check::{Seat, check};
+use crate::cpus::CpuSet;
+use crate::launch::Launch;
+use crate::plan::Share;
+use crate::view::View;
 
 /// A process in a job that has some of a machine's CPUs, and runs on some of those.
 fn jobs() -> impl Strategy<Value = View> {
@@ -128,8 +133,8 @@ fn a_task_that_sees_only_its_own_gpu_goes_beside_it() {
 #[test]
 fn memory_comes_from_the_ranks_own_node_or_the_nearest_that_the_job_has() {
     let mut machine = Shape { nodes: 2, ..Shape::dgx() }.machine();
-    assert_eq!(machine.memory_beside(&set("16-19")), Some(2));
-    assert_eq!(machine.memory_beside(&set("15-16")), None);
+    assert_eq!(machine.memory_node_for(&set("16-19")), Some(2));
+    assert_eq!(machine.memory_node_for(&set("15-16")), None);
     machine.memory_nodes = set("0,3");
-    assert_eq!(machine.memory_beside(&set("16-19")), Some(3));
+    assert_eq!(machine.memory_node_for(&set("16-19")), Some(3));
 }

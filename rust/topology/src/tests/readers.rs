@@ -4,8 +4,11 @@ use proptest::prelude::*;
 
 use super::generate::{Files, Shape, folder, shapes, sysfs, with, xml};
 use super::{seeded, set, variables};
+use crate::Variables;
+use crate::cpus::CpuSet;
+use crate::error::Error;
 use crate::read::parse;
-use crate::{CpuSet, Error, Variables, View};
+use crate::view::View;
 
 fn read(files: &Files) -> Result<View, Error> {
     View::read(folder(files).path(), &Variables::new())

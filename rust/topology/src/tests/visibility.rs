@@ -2,7 +2,7 @@
 
 use super::generate::Shape;
 use super::{set, variables};
-use crate::View;
+use crate::view::View;
 
 /// The suggested GPU and device.
 fn suggestion(view: View, cpus: &str) -> Option<(usize, usize)> {

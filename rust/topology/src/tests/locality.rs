@@ -2,9 +2,10 @@
 
 use super::generate::{Shape, folder, sysfs, with};
 use super::set;
+use crate::Variables;
 use crate::process::network::far_devices;
 use crate::read::Root;
-use crate::{Variables, View};
+use crate::view::View;
 
 fn on(shape: &Shape, cpus: &str) -> View {
     shape.view(&Variables::new()).supposing(set(cpus)).unwrap()
@@ -49,7 +50,7 @@ fn the_nearest_nic_is_on_the_same_node() {
 }
 
 #[test]
-fn a_nic_is_left_out_only_for_a_nearer_twin_on_the_same_network() {
+fn a_nic_is_left_out_only_for_a_nearer_one_of_its_model_on_the_same_network() {
     let far = |cpus, subnet: &str, manager: &str, more: &[(&str, &str)]| {
         let routes = format!("eth0 0001 00000000 1 0 0 0 FF\neth1 {subnet} 00000000 1 0 0 0 FF");
         let mut files = with(sysfs(&Shape::dgx().machine()), more);

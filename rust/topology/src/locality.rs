@@ -4,15 +4,15 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::device::VENDORS;
-use crate::machine::Core;
-use crate::{CpuSet, Gpu, Machine, Nic};
+use crate::cpus::CpuSet;
+use crate::device::{Gpu, Nic, VENDORS};
+use crate::machine::{Core, Machine, NumaNode};
 
 /// The CPUs that go with one GPU.
 #[derive(Clone, Default)]
 pub(crate) struct Region {
     /// Its share of its own NUMA node.
-    pub(crate) home: CpuSet,
+    pub(crate) local: CpuSet,
     /// That, and its share of nearby nodes that have no GPU.
     pub(crate) all: CpuSet,
 }
@@ -24,7 +24,7 @@ pub(crate) fn part(len: usize, parts: usize, nth: usize) -> Range<usize> {
 
 impl Machine {
     /// The GPUs that a job computes on. PyTorch is built for one vendor, and a second one's GPU
-    /// beside NVIDIA's or AMD's is most often the processor's own.
+    /// beside NVIDIA's or AMD's is most often an integrated one.
     pub(crate) fn compute_gpus(&self) -> Vec<&Gpu> {
         let of = |vendor| self.gpus.iter().filter(move |gpu| gpu.vendor.as_deref() == Some(vendor));
         let mut choices = VENDORS.into_iter().map(|(_, name)| Vec::from_iter(of(name)));
@@ -46,21 +46,21 @@ impl Machine {
         for (node, gpus) in &gpus {
             // GPUs of no known node are as near to one core as to another.
             let cores = if node.is_some() { &cores[node] } else { &all_cores };
-            for (&gpu, cpus) in gpus.iter().zip(deal(cores, gpus.len())) {
-                regions[gpu] = Region { home: cpus.clone(), all: cpus };
+            for (&gpu, cpus) in gpus.iter().zip(split_cores(cores, gpus.len())) {
+                regions[gpu] = Region { local: cpus.clone(), all: cpus };
             }
         }
-        let mut adopted = BTreeMap::from_iter(gpus.keys().map(|&node| (node, 0)));
-        let orphans = cores.iter().filter(|(node, _)| !gpus.contains_key(node));
-        for (&orphan, orphan_cores) in orphans.filter(|_| !gpus.contains_key(&None)) {
-            // Of equally distant nodes, those in the same package take turns.
-            let nearest = adopted.iter_mut().min_by_key(|(node, count)| {
-                let is_abroad = cores[*node][0].package != orphan_cores[0].package;
-                (self.distance(orphan, **node), is_abroad, **count)
+        let mut assigned = BTreeMap::from_iter(gpus.keys().map(|&node| (node, 0)));
+        let gpuless = cores.iter().filter(|(node, _)| !gpus.contains_key(node));
+        for (&gpuless_node, its_cores) in gpuless.filter(|_| !gpus.contains_key(&None)) {
+            // Of equally distant nodes, one in the same package wins, and then the least used.
+            let nearest = assigned.iter_mut().min_by_key(|(node, count)| {
+                let is_other_package = cores[*node][0].package != its_cores[0].package;
+                (self.distance(gpuless_node, **node), is_other_package, **count)
             });
             let Some((node, count)) = nearest else { break };
             *count += 1;
-            for (&gpu, cpus) in gpus[node].iter().zip(deal(orphan_cores, gpus[node].len())) {
+            for (&gpu, cpus) in gpus[node].iter().zip(split_cores(its_cores, gpus[node].len())) {
                 regions[gpu].all.extend(cpus.ids());
             }
         }
@@ -68,8 +68,8 @@ impl Machine {
     }
 
     /// The sum of the distances from each of `cpus` to a device on `node`.
-    pub(crate) fn remoteness(&self, cpus: &CpuSet, node: Option<u32>) -> u64 {
-        let from = |each: &crate::NumaNode| {
+    pub(crate) fn total_distance(&self, cpus: &CpuSet, node: Option<u32>) -> u64 {
+        let from = |each: &NumaNode| {
             each.cpus.intersection(cpus).count() as u64
                 * u64::from(self.distance(Some(each.id), node))
         };
@@ -81,25 +81,26 @@ impl Machine {
         let regions = self.regions();
         candidates.iter().copied().min_by_key(|&gpu| {
             let held = regions[gpu].all.intersection(cpus).count();
-            (Reverse(held), self.remoteness(cpus, self.gpus[gpu].numa), gpu)
+            (Reverse(held), self.total_distance(cpus, self.gpus[gpu].numa), gpu)
         })
     }
 
     /// Of equally distant NICs, one with RDMA wins, and then the one next to `gpu` on the bus.
     pub(crate) fn nearest_nic(&self, cpus: &CpuSet, gpu: Option<usize>) -> Option<&Nic> {
-        let mut remoteness = BTreeMap::new();
+        let mut by_node = BTreeMap::new();
         self.nics.iter().min_by_key(|nic| {
-            let far = remoteness.entry(nic.numa).or_insert_with(|| self.remoteness(cpus, nic.numa));
-            let gap = gpu.map(|gpu| self.gpus[gpu].pci.gap(nic.pci));
-            (*far, nic.rdma_devices.is_empty(), nic.interfaces.is_empty(), gap)
+            let far =
+                by_node.entry(nic.numa).or_insert_with(|| self.total_distance(cpus, nic.numa));
+            let bus_distance = gpu.map(|gpu| self.gpus[gpu].pci.bus_distance(nic.pci));
+            (*far, nic.rdma_devices.is_empty(), nic.interfaces.is_empty(), bus_distance)
         })
     }
 
-    /// Those of `devices` that a process on `cpus` is better off without: each has a nearer twin of
-    /// the same model on the same network, so nothing becomes slower or unreachable.
+    /// Those of `devices` for which a NIC of the same model and network is nearer to `cpus`.
+    /// Leaving them out makes nothing slower or unreachable.
     ///
     /// A device is named as UCX does (`eth0`, `mlx5_0:1`), and comes with a name for its network.
-    pub(crate) fn far_twins<'a>(
+    pub(crate) fn redundant_far_nics<'a>(
         &self,
         cpus: &CpuSet,
         devices: &[(&'a str, String)],
@@ -109,11 +110,11 @@ impl Machine {
             let device = device.unwrap_or(name);
             let nic = self.nics.iter().find(|nic| nic.names().any(|each| each == device))?;
             let kind = (nic.model.as_ref()?, port.is_some(), network);
-            Some((*name, kind, self.remoteness(cpus, Some(nic.numa?))))
+            Some((*name, kind, self.total_distance(cpus, Some(nic.numa?))))
         }));
         let far = located.iter().filter(|(_, kind, far)| {
-            // A tenth nearer or less is what a process that spans uneven nodes sees.
-            located.iter().any(|(_, twin, near)| twin == kind && near * 11 < far * 10)
+            // Up to 10% is ignored: a process that spans nodes unevenly sees such differences.
+            located.iter().any(|(_, other_kind, near)| other_kind == kind && near * 11 < far * 10)
         });
         far.map(|(name, ..)| *name).collect()
     }
@@ -121,7 +122,7 @@ impl Machine {
 
 /// Shares the L3 regions of `cores` in order among `count` GPUs, or the cores themselves if there
 /// are too few regions. With too few cores as well, neighbouring GPUs get the same one.
-fn deal(cores: &[Core<'_>], count: usize) -> Vec<CpuSet> {
+fn split_cores(cores: &[Core<'_>], count: usize) -> Vec<CpuSet> {
     let mut units = Vec::from_iter(cores.chunk_by(|a, b| a.l3 == b.l3));
     if units.len() < count {
         units = cores.chunks(1).collect();

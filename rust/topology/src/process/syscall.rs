@@ -1,6 +1,6 @@
 //! System calls for affinity and memory policy.
 //!
-//! A memory policy here is only ever a preference, so a full node spills over and kills nothing.
+//! A memory policy here is only ever a preference, so a full node does not cause an OOM kill.
 //! Docker forbids these calls by default. The kernel's own choice is then good enough, so their
 //! failures are ignored.
 
@@ -12,15 +12,14 @@ use std::ptr;
 
 use libc::{c_int, c_ulong, syscall};
 
-use crate::CpuSet;
-use crate::cpus::MOST_CPUS;
+use crate::cpus::{CpuSet, MAX_CPUS};
 
 const WORD: u32 = c_ulong::BITS;
-type Mask = [c_ulong; (MOST_CPUS / WORD) as usize];
+type Mask = [c_ulong; (MAX_CPUS / WORD) as usize];
 
 fn mask(ids: impl IntoIterator<Item = u32>) -> Mask {
     let mut mask = [0; _];
-    for id in ids.into_iter().filter(|&id| id < MOST_CPUS) {
+    for id in ids.into_iter().filter(|&id| id < MAX_CPUS) {
         mask[(id / WORD) as usize] |= 1 << (id % WORD);
     }
     mask
@@ -31,7 +30,7 @@ pub(super) fn affinity() -> CpuSet {
     let mut mask = mask([]);
     // SAFETY: the kernel writes at most the given number of bytes, which is the mask's size.
     unsafe { syscall(libc::SYS_sched_getaffinity, 0, size_of::<Mask>(), mask.as_mut_ptr()) };
-    (0..MOST_CPUS).filter(|id| mask[(id / WORD) as usize] >> (id % WORD) & 1 == 1).collect()
+    (0..MAX_CPUS).filter(|id| mask[(id / WORD) as usize] >> (id % WORD) & 1 == 1).collect()
 }
 
 pub(super) fn set_affinity(thread: u32, cpus: &CpuSet) -> io::Result<()> {
@@ -46,7 +45,7 @@ pub(super) fn set_affinity(thread: u32, cpus: &CpuSet) -> io::Result<()> {
 
 /// What the kernel grants to a spare thread that asks for every CPU.
 pub(super) fn widest_affinity() -> CpuSet {
-    let ask = || set_affinity(0, &(0..MOST_CPUS).collect()).map(|()| affinity()).ok();
+    let ask = || set_affinity(0, &(0..MAX_CPUS).collect()).map(|()| affinity()).ok();
     let granted = std::thread::Builder::new().spawn(ask).ok().and_then(|thread| thread.join().ok());
     granted.flatten().unwrap_or_default()
 }
@@ -60,13 +59,13 @@ pub(super) fn has_memory_policy() -> bool {
 
 /// Applies to the calling thread, and to the threads and programs that it starts.
 pub(super) fn prefer_node(node: u32) {
-    let (mask, bits) = (mask([node]), c_ulong::from(MOST_CPUS));
+    let (mask, bits) = (mask([node]), c_ulong::from(MAX_CPUS));
     // SAFETY: the kernel reads at most `bits` bits, which the mask has.
     unsafe { syscall(libc::SYS_set_mempolicy, libc::MPOL_PREFERRED, mask.as_ptr(), bits) };
 }
 
 pub(super) fn prefer_node_for(start: *const u8, len: usize, node: u32) {
-    let (mask, bits) = (mask([node]), c_ulong::from(MOST_CPUS));
+    let (mask, bits) = (mask([node]), c_ulong::from(MAX_CPUS));
     let mode = libc::MPOL_PREFERRED as c_ulong;
     // SAFETY: as above. The kernel checks the range, and a policy changes nothing that is in it.
     unsafe { syscall(libc::SYS_mbind, start, len, mode, mask.as_ptr(), bits, 0) };
