@@ -4,7 +4,7 @@ use std::mem::{self, MaybeUninit};
 use std::sync::Arc;
 
 use ucc_rs::Store;
-use ucc_rs::engine::{Caller, Outcome, Owner, Plan, Step, Stream};
+use ucc_rs::engine::{Caller, MemoryKind, Outcome, Owner, Plan, Step, Stream};
 
 use crate::convert;
 use crate::ffi::{self, Failure, Status};
@@ -97,6 +97,11 @@ impl Call {
     pub unsafe fn new(table: &'static Table, address: usize, caller: Caller) -> Self {
         Self { table, address, caller }
     }
+
+    /// Where the call's spans are.
+    pub fn memory_kind(&self) -> MemoryKind {
+        if self.stream().is_some() { MemoryKind::Device } else { MemoryKind::Host }
+    }
 }
 
 impl Owner for Call {
@@ -135,12 +140,12 @@ impl Plan for Call {
         self.caller
     }
 
-    fn next_step(&mut self) -> Result<Step, String> {
+    fn next_step(&mut self) -> Result<Step<'_>, String> {
         let mut step = MaybeUninit::uninit();
         // SAFETY: the call has not ended, since that consumes `self`.
         attempt(|error| unsafe { (self.table.next_step)(self.address, step.as_mut_ptr(), error) })?;
         // SAFETY: success means that the step was written, and `new` requires its memory to last.
-        unsafe { convert::step(step.assume_init_ref()) }
+        unsafe { convert::step(step.assume_init_ref(), self.memory_kind()) }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::slice;
 
-use ucc_rs::engine::{Buffer, Buffers, Caller, Collective, DType, Outcome, Step};
+use ucc_rs::engine::{Buffer, Buffers, Caller, Collective, DType, MemoryKind, Outcome, Step};
 use ucc_rs::{Error, ErrorKind, ReduceOp};
 
 use crate::ffi::{self, Failure, Kind, Span, Status};
@@ -76,24 +76,13 @@ pub fn status(outcome: &Outcome) -> Status {
 
 /// # Safety
 ///
-/// The span's memory must stay valid, and be left to the engine, until its call has ended.
-pub unsafe fn buffer(span: Span) -> Buffer {
-    if span.bytes == 0 {
-        return Buffer::EMPTY;
-    }
-    // SAFETY: the caller vouches for the memory.
-    unsafe { Buffer::host(span.data, span.bytes) }
-}
-
-/// # Safety
-///
-/// `step.spans` must point to as many spans as the step counts, each of them fit for [`buffer`].
-pub unsafe fn step(step: &ffi::Step) -> Result<Step, String> {
+/// `step.spans` must point to as many spans as the step counts, each fit for [`Buffer::new`].
+pub unsafe fn step<'a>(step: &ffi::Step, kind: MemoryKind) -> Result<Step<'a>, String> {
     // SAFETY: the caller vouches for the array.
     let spans = unsafe { slice::from_raw_parts(step.spans, step.input_count + step.output_count) };
     let (inputs, outputs) = spans.split_at(step.input_count);
     // SAFETY: the caller vouches for every span.
-    let convert = |span: &Span| unsafe { buffer(*span) };
+    let convert = |span: &Span| unsafe { Buffer::new(kind, span.data, span.bytes) };
     let one = |spans: &[Span]| spans.first().map_or(Buffer::EMPTY, convert);
     let each = |spans: &[Span]| spans.iter().map(convert).collect::<Buffers>();
 

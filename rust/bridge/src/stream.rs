@@ -1,7 +1,9 @@
 //! The shim's streams, wrapped in the engine's trait.
 
+use std::sync::Arc;
+
 use ucc_rs::ReduceOp;
-use ucc_rs::engine::{Allocation, Buffer, DType, Place, Stream};
+use ucc_rs::engine::{Allocation, Buffer, DType, MemoryKind, Stream};
 pub use ucc_rs::engine::{is_capturing, is_cuda_memory};
 
 use crate::callbacks::attempt;
@@ -57,7 +59,8 @@ fn span(buffer: Buffer) -> Span {
     Span { data: buffer.as_ptr(), bytes: buffer.len() }
 }
 
-impl Stream for ShimStream {
+// SAFETY: PyTorch never destroys the streams of its pool, and the events are its own.
+unsafe impl Stream for ShimStream {
     fn id(&self) -> usize {
         self.queue
     }
@@ -76,33 +79,35 @@ impl Stream for ShimStream {
         Ok(handle)
     }
 
-    fn allocate(&self, place: Place, bytes: usize) -> Result<Allocation, String> {
-        let (is_pinned, mut address, mut block) = (place == Place::Pinned, 0, 0);
+    fn allocate(&self, kind: MemoryKind, bytes: usize) -> Result<Allocation, String> {
+        let (is_pinned, mut address, mut block) = (kind == MemoryKind::Pinned, 0, 0);
         // SAFETY: the queue is alive, and the arguments outlive the call.
         attempt(|error| unsafe {
             (self.table.allocate)(self.queue, is_pinned, bytes, &mut address, &mut block, error)
         })?;
-        Ok(Allocation { address, owner: Box::new(Block(self.table, block)) })
+        let owner = Arc::new(Block(self.table, block));
+        // SAFETY: the block keeps the memory, and PyTorch's allocators reuse it only in stream order.
+        Ok(unsafe { Allocation::new(Buffer::new(kind, address as *mut u8, bytes), owner) })
     }
 
-    fn copy(&self, to: Buffer, from: Buffer) -> Result<(), String> {
-        let (to_device, from_device) = (to.is_on_device(), from.is_on_device());
-        // SAFETY: the queue is alive, and the engine vouches for the buffers.
+    unsafe fn queue_copy(&self, to: Buffer, from: Buffer) -> Result<(), String> {
+        let (to_device, from_device) =
+            (to.kind() == MemoryKind::Device, from.kind() == MemoryKind::Device);
+        // SAFETY: the queue is alive, and the caller vouches for the buffers.
         attempt(|error| unsafe {
             (self.table.copy)(self.queue, &span(to), to_device, &span(from), from_device, error)
         })
     }
 
-    fn reduce(
+    unsafe fn queue_reduce(
         &self,
-        output: Buffer,
-        inputs: &[Buffer],
+        buffers: &[Buffer],
         dtype: DType,
         op: ReduceOp,
     ) -> Result<(), String> {
-        let spans = Vec::from_iter([output].iter().chain(inputs).copied().map(span));
+        let spans = Vec::from_iter(buffers.iter().copied().map(span));
         let (dtype, op) = (shim_dtype(dtype).repr, shim_op(op).repr);
-        // SAFETY: the queue is alive, and the engine vouches for the buffers.
+        // SAFETY: the queue is alive, and the caller vouches for the buffers.
         attempt(|error| unsafe {
             (self.table.reduce)(self.queue, spans.as_ptr(), spans.len(), dtype, op, error)
         })

@@ -4,7 +4,7 @@ use std::panic::{self, AssertUnwindSafe};
 use std::time::Duration;
 
 use ucc_rs::Error;
-use ucc_rs::engine::{Caller, Engine, Mode, Settings, TeamSpec};
+use ucc_rs::engine::{Buffer, Caller, Engine, Mode, Settings, TeamSpec};
 
 use crate::callbacks::{Call, Rendezvous, Table};
 use crate::ffi::{self, Failure, Span, Spec};
@@ -104,9 +104,11 @@ impl Team {
     /// `call` must be fit for [`Call::new`], and keep `data` alive.
     pub unsafe fn send(&self, data: Span, peer: usize, tag: u32, call: usize) -> Box<Request> {
         // SAFETY: the caller vouches for both.
-        let (data, call) =
-            unsafe { (convert::buffer(data), Call::new(self.table, call, Caller::Program)) };
-        Request::of(|| self.team.send(data, peer, tag, Box::new(call), Mode::Background))
+        unsafe {
+            let call = Call::new(self.table, call, Caller::Program);
+            let data = Buffer::new(call.memory_kind(), data.data, data.bytes);
+            Request::of(|| self.team.send(data, peer, tag, Box::new(call), Mode::Background))
+        }
     }
 
     /// A negative peer stands for any.
@@ -115,11 +117,13 @@ impl Team {
     ///
     /// `call` must be fit for [`Call::new`], and keep `data` alive.
     pub unsafe fn recv(&self, data: Span, peer: i64, tag: u32, call: usize) -> Box<Request> {
-        // SAFETY: the caller vouches for both.
-        let (data, call) =
-            unsafe { (convert::buffer(data), Call::new(self.table, call, Caller::Program)) };
         let peer = usize::try_from(peer).ok();
-        Request::of(|| self.team.recv(data, peer, tag, Box::new(call), Mode::Background))
+        // SAFETY: the caller vouches for both.
+        unsafe {
+            let call = Call::new(self.table, call, Caller::Program);
+            let data = Buffer::new(call.memory_kind(), data.data, data.bytes);
+            Request::of(|| self.team.recv(data, peer, tag, Box::new(call), Mode::Background))
+        }
     }
 
     /// The caller is about to raise the argument's error, so a panic is only logged.

@@ -75,7 +75,7 @@ fn any_case(rng: &mut Rng) -> Case {
 #[test]
 fn a_signature_matches_only_if_its_call_is_intact_and_can_always_be_shown() {
     run(|rng| {
-        let mine = Signature::of(&any_case(rng).pose(0).step, rng.u64(..1000), 0);
+        let mine = Signature::of(any_case(rng).pose(0).step(), rng.u64(..1000), 0);
         let (sent, received) = (mine.to_bytes(), damage_array(rng, mine.to_bytes()));
         let theirs = Signature::from_bytes(received);
         assert_eq!(theirs.to_bytes(), received);
@@ -115,7 +115,7 @@ fn an_agreement_record_is_never_read_past_its_end() {
         let case = any_case(rng);
         let meet = |rank: usize, reply: Option<Vec<u8>>| {
             let (posed, transport) = (case.pose(rank), Tape { sent: Mutex::default(), reply });
-            let (step, channel) = (&posed.step, Channel::Signatures);
+            let (step, channel) = (posed.step(), Channel::Signatures);
             let signature = Signature::of(step, 1, rank);
             let totals = Totals { balance: signature.balance(), longest: 0 };
             let fold = step.collective.reduce_op().map(|op| Fold::new(step.dtype, op, 2, true));

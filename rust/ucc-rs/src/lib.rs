@@ -55,9 +55,9 @@ pub mod engine {
     pub use crate::call::origin::{CallbackId, Caller};
     pub use crate::call::owner::{Outcome, Owner, Plan};
     pub use crate::call::{Collective, Step};
-    pub use crate::memory::buffer::{Buffer, Buffers};
+    pub use crate::memory::buffer::{Buffer, Buffers, MemoryKind, Scratch};
     pub use crate::memory::shared_heap::SharedMemory;
-    pub use crate::memory::stream::{Allocation, Place, Stream};
+    pub use crate::memory::stream::{Allocation, Stream};
     pub use crate::progress::lane::Mode;
     pub use crate::progress::request::Request;
     pub use crate::reduce::vector_instructions;

@@ -88,9 +88,16 @@ static LAST_SUM: RefCell<(Option<Case>, Vec<f32>)> = RefCell::default();
 
 /// One rank's memory for a [`Case`].
 pub(crate) struct Posed {
-    pub(crate) step: Step,
+    /// It borrows from the fields below.
+    step: Step<'static>,
     inputs: Vec<Scratch>,
     outputs: Vec<Scratch>,
+}
+
+impl Posed {
+    pub(crate) fn step(&self) -> &Step<'_> {
+        &self.step
+    }
 }
 
 impl Case {
@@ -162,9 +169,9 @@ impl Case {
         let inputs = Vec::from_iter(self.input_values(rank).iter().map(|v| Scratch::new(bytes(v))));
         let poisoned = |values: &Vec<f32>| Scratch::new(vec![0xee; 4 * values.len()]);
         let outputs = Vec::from_iter(self.output_values(rank).iter().map(poisoned));
-        let buffers = |all: &[Scratch]| Buffers::from_iter(all.iter().map(Scratch::buffer));
+        let buffers = |all| Buffers::from_iter(<[_]>::iter(all).map(Scratch::buffer));
         let (ins, outs, root, op) = (buffers(&inputs), buffers(&outputs), self.root, ReduceOp::Sum);
-        let first = |all: &Buffers| all.first().copied().unwrap_or(Buffer::EMPTY);
+        let first = |all| <[_]>::first(all).copied().unwrap_or(Buffer::EMPTY);
         let (mut input, output) = (first(&ins), first(&outs));
         if self.operation == "broadcast" && rank == root
             || self.operation == "all_reduce" && self.is_in_place
@@ -183,7 +190,8 @@ impl Case {
             "scatter" => Collective::Scatter { inputs: ins, output, root },
             _ => Collective::AllToAll { inputs: ins, outputs: outs },
         };
-        Posed { step: Step::new(collective, DType::F32), inputs, outputs }
+        // SAFETY: the step stays beside its memory, and is handed out only for a borrow of both.
+        Posed { step: unsafe { Step::new(collective, DType::F32).detach() }, inputs, outputs }
     }
 
     /// Asserts that the outputs are right to the bit, and that the inputs are as they were.

@@ -15,32 +15,32 @@ use crate::reduce::op::ReduceOp;
 #[derive(Clone, Debug)]
 #[allow(missing_docs, reason = "each variant's text covers its fields")]
 #[allow(clippy::large_enum_variant, reason = "boxing would cost an allocation per call")]
-pub enum Collective {
+pub enum Collective<'a> {
     /// Ends once every rank has posted it.
     Barrier,
     /// Copies the root's `data` into every other rank's.
-    Broadcast { data: Buffer, root: usize },
+    Broadcast { data: Buffer<'a>, root: usize },
     /// Reduces the inputs into every rank's output.
-    AllReduce { input: Buffer, output: Buffer, op: ReduceOp },
+    AllReduce { input: Buffer<'a>, output: Buffer<'a>, op: ReduceOp },
     /// Reduces the inputs into the root's output. Other ranks' outputs are ignored.
-    Reduce { input: Buffer, output: Buffer, op: ReduceOp, root: usize },
+    Reduce { input: Buffer<'a>, output: Buffer<'a>, op: ReduceOp, root: usize },
     /// Copies rank `r`'s input into everyone's `outputs[r]`. Sizes may differ between ranks.
-    AllGather { input: Buffer, outputs: Buffers },
+    AllGather { input: Buffer<'a>, outputs: Buffers<'a> },
     /// Reduces everyone's `inputs[r]` into rank `r`'s output. Sizes may differ between ranks.
-    ReduceScatter { inputs: Buffers, output: Buffer, op: ReduceOp },
+    ReduceScatter { inputs: Buffers<'a>, output: Buffer<'a>, op: ReduceOp },
     /// Copies rank `r`'s input into the root's `outputs[r]`. Other ranks pass no outputs.
-    Gather { input: Buffer, outputs: Buffers, root: usize },
+    Gather { input: Buffer<'a>, outputs: Buffers<'a>, root: usize },
     /// Copies the root's `inputs[r]` into rank `r`'s output. Other ranks pass no inputs.
-    Scatter { inputs: Buffers, output: Buffer, root: usize },
+    Scatter { inputs: Buffers<'a>, output: Buffer<'a>, root: usize },
     /// Copies rank `s`'s `inputs[r]` into rank `r`'s `outputs[s]`. Sizes may differ between pairs.
-    AllToAll { inputs: Buffers, outputs: Buffers },
+    AllToAll { inputs: Buffers<'a>, outputs: Buffers<'a> },
 }
 
 /// One collective of a call. Most calls have one; a coalesced call has several.
 #[derive(Clone, Debug)]
-pub struct Step {
+pub struct Step<'a> {
     /// The operation.
-    pub collective: Collective,
+    pub collective: Collective<'a>,
     /// The type of the elements.
     pub dtype: DType,
     /// The type that the user passed, which ranks must agree on. It differs from `dtype` if the
@@ -50,7 +50,7 @@ pub struct Step {
     pub remaining: u32,
 }
 
-impl Collective {
+impl<'a> Collective<'a> {
     pub(crate) fn root(&self) -> Option<usize> {
         match *self {
             Self::Broadcast { root, .. }
@@ -71,7 +71,7 @@ impl Collective {
     }
 
     /// The buffers that are read and those that are written. A broadcast's counts as both.
-    pub(crate) fn buffers(&self) -> (&[Buffer], &[Buffer]) {
+    pub(crate) fn buffers(&self) -> (&[Buffer<'a>], &[Buffer<'a>]) {
         use std::slice::from_ref as one;
         match self {
             Self::Barrier => (&[], &[]),
@@ -97,10 +97,20 @@ impl Collective {
     }
 }
 
-impl Step {
+impl<'a> Step<'a> {
     /// The only step of a call, on elements of the type that the user passed.
-    pub fn new(collective: Collective, dtype: DType) -> Self {
+    pub fn new(collective: Collective<'a>, dtype: DType) -> Self {
         Self { collective, dtype, declared: dtype, remaining: 0 }
+    }
+
+    /// The same step, with a lifetime that the compiler no longer checks.
+    ///
+    /// # Safety
+    ///
+    /// The result must be used only while its memory lives.
+    pub(crate) unsafe fn detach(self) -> Step<'static> {
+        // SAFETY: only the lifetime changes, for which the caller vouches.
+        unsafe { std::mem::transmute(self) }
     }
 
     /// Checks all that one rank can check alone. The algorithms rely on it.

@@ -58,5 +58,5 @@ pub trait Plan: Owner {
 
     /// The next step. First asked when all earlier calls of the team have ended, and again after
     /// each step that has more [`remaining`](Step::remaining). An error fails the team, and every rank reports it.
-    fn next_step(&mut self) -> Result<Step, String>;
+    fn next_step(&mut self) -> Result<Step<'_>, String>;
 }

@@ -75,7 +75,7 @@ impl Signature {
     }
 
     /// The signature of a checked step.
-    pub(crate) fn of(step: &Step, sequence: u64, rank: usize) -> Self {
+    pub(crate) fn of(step: &Step<'_>, sequence: u64, rank: usize) -> Self {
         let collective = &step.collective;
         let (inputs, outputs) = collective.buffers();
         let even = |parts: &[Buffer]| parts.iter().all(|part| part.len() == parts[0].len());
@@ -204,7 +204,7 @@ impl Signature {
 }
 
 /// For each rank of an uneven call, the bytes that this rank sends to it and expects from it.
-pub(crate) fn pair_sizes(collective: &Collective) -> impl Iterator<Item = (usize, usize)> {
+pub(crate) fn pair_sizes(collective: &Collective<'_>) -> impl Iterator<Item = (usize, usize)> {
     let (inputs, outputs) = collective.buffers();
     let size = |parts: &[Buffer], peer: usize| parts[peer.min(parts.len() - 1)].len();
     (0..inputs.len().max(outputs.len())).map(move |peer| (size(inputs, peer), size(outputs, peer)))

@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 
 use crate::base::dtype::DType;
-use crate::memory::buffer::{Buffer, Buffers};
+use crate::memory::buffer::{Buffer, Buffers, MemoryKind};
 
 /// An integer of 8 to 64 bits, or a float of 16 to 64.
 pub trait Element: Copy + sealed::Plain {}
@@ -28,18 +28,17 @@ macro_rules! elements {
 elements!(u8: U8, u16: U16, u32: U32, u64: U64, i8: I8, i16: I16, i32: I32, i64: I64);
 elements!(f16: F16, bf16: BF16, f32: F32, f64: F64);
 
-/// For a blocking call that does not write to it, made while the slice is borrowed.
-pub(super) fn read<T: Element>(values: &[T]) -> Buffer {
-    // SAFETY: the call ends within the borrow, during which nothing writes to the slice.
-    unsafe { Buffer::host(values.as_ptr().cast_mut().cast(), size_of_val(values)) }
+/// For a call that does not write to it.
+pub(super) fn read<T: Element>(values: &[T]) -> Buffer<'_> {
+    // SAFETY: nothing writes to the slice while it is borrowed.
+    unsafe { Buffer::new(MemoryKind::Host, values.as_ptr().cast_mut().cast(), size_of_val(values)) }
 }
 
-/// For a blocking call that is made while the slice is borrowed.
-pub(super) fn written<T: Element>(values: &mut [T]) -> Buffer {
-    // SAFETY: the call ends within the borrow, which is exclusive, and any bytes are an element.
-    unsafe { Buffer::host(values.as_mut_ptr().cast(), size_of_val(values)) }
+pub(super) fn written<T: Element>(values: &mut [T]) -> Buffer<'_> {
+    // SAFETY: the borrow is exclusive, and any bytes are an element.
+    unsafe { Buffer::new(MemoryKind::Host, values.as_mut_ptr().cast(), size_of_val(values)) }
 }
 
-pub(super) fn equal_parts(whole: Buffer, count: usize) -> Buffers {
+pub(super) fn equal_parts(whole: Buffer<'_>, count: usize) -> Buffers<'_> {
     whole.split(std::iter::repeat_n(whole.len() / count, count))
 }

@@ -87,7 +87,8 @@ impl Group {
         output: &mut [T],
         root: usize,
     ) -> Result<(), Error> {
-        let parts = || self.parts::<T>("gather", written(output), input.len());
+        let output = written(output);
+        let parts = || self.parts::<T>("gather", output, input.len());
         let outputs = (self.rank == root).then(parts).transpose()?.unwrap_or_default();
         self.run::<T>("gather", Collective::Gather { input: read(input), outputs, root })
     }
@@ -153,12 +154,17 @@ impl Group {
         Error::new(ErrorKind::Invalid, reason).at(name)
     }
 
-    fn run<T: Element>(&self, name: &'static str, collective: Collective) -> Result<(), Error> {
+    fn run<T: Element>(&self, name: &'static str, collective: Collective<'_>) -> Result<(), Error> {
         self.team.run(name, &Step::new(collective, T::DTYPE))
     }
 
     /// Cuts a buffer into a part of `len` elements for each rank.
-    fn parts<T>(&self, name: &'static str, whole: Buffer, len: usize) -> Result<Buffers, Error> {
+    fn parts<'a, T>(
+        &self,
+        name: &'static str,
+        whole: Buffer<'a>,
+        len: usize,
+    ) -> Result<Buffers<'a>, Error> {
         let (found, size) = (whole.len() / size_of::<T>(), self.size);
         if len.checked_mul(size) == Some(found) {
             return Ok(equal_parts(whole, size));

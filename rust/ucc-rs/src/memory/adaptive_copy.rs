@@ -32,7 +32,7 @@ pub(crate) struct AdaptiveCopy {
 impl AdaptiveCopy {
     /// Fills `target` from the start of `source`.
     #[inline]
-    pub(crate) fn copy(&mut self, target: Buffer, source: Buffer) {
+    pub(crate) fn copy(&mut self, target: Buffer<'_>, source: Buffer<'_>) {
         if target.len() < SHORTEST || !copy::is_amd() {
             return target.copy_from(source);
         }

@@ -53,7 +53,7 @@ impl BounceBuffer {
         Self { memory: Some(memory), len }
     }
 
-    pub(crate) fn copy_of(data: Buffer) -> Self {
+    pub(crate) fn copy_of(data: Buffer<'_>) -> Self {
         let bounce = Self::new(data.len());
         bounce.buffer().copy_from(data);
         bounce
@@ -69,7 +69,7 @@ impl BounceBuffer {
         self.len = self.len.min(len);
     }
 
-    pub(crate) fn buffer(&self) -> Buffer {
+    pub(crate) fn buffer(&self) -> Buffer<'_> {
         self.memory.as_ref().map_or(Buffer::EMPTY, |memory| memory.buffer().part(0, self.len))
     }
 

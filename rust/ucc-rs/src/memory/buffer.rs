@@ -1,8 +1,11 @@
-//! The memory that algorithms work on. They touch it only through the methods here.
+//! A borrowed range of memory. The algorithms touch memory only through the methods here.
 
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
 use std::ptr::{self, NonNull};
 
 use smallvec::SmallVec;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::copy;
 use crate::reduce::Kernel;
@@ -14,50 +17,77 @@ const HUGE: usize = 4 << 20;
 /// A shorter copy does not earn back the fence that ends a streaming one.
 const SHORTEST_STREAM: usize = 4096;
 
-/// One buffer for each rank of a team.
-pub type Buffers = SmallVec<[Buffer; 8]>;
-
 /// Where a buffer lives. It may differ between the ranks of a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum MemoryKind {
+pub enum MemoryKind {
+    /// Ordinary memory, which only the CPU may touch.
     Host,
+    /// Host memory that a stream may copy to and from as well.
+    Pinned,
+    /// A device's memory, which only a stream may touch.
     Device,
 }
 
-/// A dense run of bytes that something else keeps alive.
+/// A dense run of bytes, borrowed for `'a` from whatever owns them.
+///
+/// Copies of it may overlap, as a call's input and output do. Any access outside its bounds, and any
+/// access by the CPU to a device's memory, panics.
+///
+/// ```compile_fail,E0597
+/// let buffer = {
+///     let scratch = ucc_rs::engine::Scratch::new(vec![0; 8]);
+///     scratch.buffer()
+/// };
+/// buffer.len();
+/// ```
 #[derive(Clone, Copy, Debug)]
-pub struct Buffer {
+pub struct Buffer<'a> {
     start: *mut u8,
     len: usize,
     kind: MemoryKind,
     /// Whether this is part of a buffer that is too large to stay in cache.
     is_huge: bool,
+    owner: PhantomData<&'a ()>,
 }
 
-// SAFETY: the contract of `Buffer::host` lets any thread of the engine use the memory.
-unsafe impl Send for Buffer {}
+// SAFETY: the contract of `Buffer::new` lets any thread of the engine use the memory.
+unsafe impl Send for Buffer<'_> {}
 // SAFETY: as above; a `Buffer` has no state of its own that could be raced on.
-unsafe impl Sync for Buffer {}
+unsafe impl Sync for Buffer<'_> {}
 
-impl Buffer {
+impl<'a> Buffer<'a> {
     /// The buffer of no bytes.
     pub const EMPTY: Self = Self {
         start: NonNull::dangling().as_ptr(),
         len: 0,
         kind: MemoryKind::Host,
         is_huge: false,
+        owner: PhantomData,
     };
 
-    /// Describes `bytes` bytes of ordinary memory at `ptr`, which may have any alignment.
+    /// Describes `len` bytes at `start`, which may have any alignment.
     ///
     /// # Safety
     ///
-    /// Until the call that is given this buffer has ended, the memory must stay readable from any
-    /// thread, writable too if it is an output, and nothing else may write to it. If the call's
-    /// owner has a [`Stream`](crate::Stream), the memory is that device's and only it needs access.
-    pub unsafe fn host(ptr: *mut u8, bytes: usize) -> Self {
-        let start = if bytes == 0 { Self::EMPTY.start } else { ptr };
-        Self { start, len: bytes, is_huge: bytes >= HUGE, ..Self::EMPTY }
+    /// For all of `'a` the memory must be of this kind, readable from any thread, and writable too
+    /// if it is an output. Nothing else may write to it. Pinned and device memory must also outlast
+    /// the work that is queued on it during `'a`.
+    pub unsafe fn new(kind: MemoryKind, start: *mut u8, len: usize) -> Self {
+        if len == 0 {
+            Self::EMPTY
+        } else {
+            Self { start, len, kind, is_huge: len >= HUGE, ..Self::EMPTY }
+        }
+    }
+
+    /// The same buffer, with a lifetime that the compiler no longer checks.
+    ///
+    /// # Safety
+    ///
+    /// The result must be used only while its memory lives.
+    pub(crate) unsafe fn detach<'b>(self) -> Buffer<'b> {
+        let Self { start, len, kind, is_huge, .. } = self;
+        Buffer { start, len, kind, is_huge, owner: PhantomData }
     }
 
     /// The size in bytes.
@@ -70,13 +100,9 @@ impl Buffer {
         self.len == 0
     }
 
-    /// Whether the address is a device's, which the CPU must not touch.
-    pub fn is_on_device(self) -> bool {
-        self.kind() == MemoryKind::Device
-    }
-
-    pub(crate) fn on_device(self) -> Self {
-        Self { kind: MemoryKind::Device, ..self }
+    /// Where the bytes live.
+    pub fn kind(self) -> MemoryKind {
+        self.kind
     }
 
     /// The address, for a library that moves the bytes.
@@ -84,8 +110,11 @@ impl Buffer {
         self.start
     }
 
-    pub(crate) fn kind(self) -> MemoryKind {
-        self.kind
+    /// The address of the first `len` bytes, after checking that the CPU may touch them.
+    #[inline]
+    fn accessible(self, len: usize) -> *mut u8 {
+        assert!(self.kind != MemoryKind::Device || len == 0, "the CPU cannot touch device memory");
+        self.part(0, len).start
     }
 
     /// The same bytes, which copies write through the cache however large the buffer is.
@@ -120,7 +149,7 @@ impl Buffer {
     }
 
     /// Consecutive parts of these lengths, from the start.
-    pub(crate) fn split(self, lens: impl Iterator<Item = usize>) -> Buffers {
+    pub(crate) fn split(self, lens: impl Iterator<Item = usize>) -> Buffers<'a> {
         let mut end = 0;
         lens.map(|len| {
             end += len;
@@ -131,67 +160,93 @@ impl Buffer {
 
     /// Fills this buffer from the start of `source`.
     #[inline]
-    pub(crate) fn copy_from(self, source: Self) {
-        let source = source.part(0, self.len);
-        let distance = self.start.addr().abs_diff(source.start.addr());
+    pub(crate) fn copy_from(self, source: Buffer<'_>) {
+        let (source, target) = (source.accessible(self.len), self.accessible(self.len));
+        let distance = target.addr().abs_diff(source.addr());
         if self.len >= copy::SHORTEST && distance >= self.len {
             let is_streamed = self.is_huge && self.len >= SHORTEST_STREAM;
             let copy = if is_streamed { copy::streaming } else { copy::cached };
-            // SAFETY: both hold `len` valid bytes by the contract of `host`, and lie apart.
-            unsafe { copy(source.start, self.start, self.len) }
+            // SAFETY: both hold `len` accessible bytes, and lie apart.
+            unsafe { copy(source, target, self.len) }
         } else if distance != 0 && self.len != 0 {
-            // SAFETY: both hold `len` valid bytes by the contract of `host`.
-            unsafe { ptr::copy(source.start, self.start, self.len) }
+            // SAFETY: both hold `len` accessible bytes.
+            unsafe { ptr::copy(source, target, self.len) }
         }
     }
 
-    /// Fills the start of this buffer from `bytes`.
-    pub(crate) fn write(self, bytes: &[u8]) {
-        let target = self.part(0, bytes.len());
-        // SAFETY: `target` holds that many valid bytes, and `bytes` is not written while borrowed.
-        unsafe { ptr::copy(bytes.as_ptr(), target.start, bytes.len()) }
+    /// Fills the start of this buffer with the bytes of `value`.
+    pub(crate) fn write(self, value: &(impl IntoBytes + Immutable + ?Sized)) {
+        let bytes = value.as_bytes();
+        // SAFETY: that many bytes are accessible, and `value` is not written while borrowed.
+        unsafe { ptr::copy(bytes.as_ptr(), self.accessible(bytes.len()), bytes.len()) }
     }
 
-    /// The first `N` bytes.
-    pub(crate) fn read<const N: usize>(self) -> [u8; N] {
-        // SAFETY: `part` has checked that `N` valid bytes are there.
-        unsafe { self.part(0, N).start.cast::<[u8; N]>().read() }
+    /// The value in the first bytes.
+    pub(crate) fn read<T: FromBytes>(self) -> T {
+        // SAFETY: that many bytes are accessible, and any bytes are a `T`.
+        unsafe { self.accessible(size_of::<T>()).cast::<T>().read_unaligned() }
     }
 
     /// A copy of the bytes.
     pub(crate) fn to_vec(self) -> Vec<u8> {
-        // SAFETY: the bytes are valid, and nobody writes them during the copy.
-        unsafe { std::slice::from_raw_parts(self.start, self.len) }.to_vec()
+        // SAFETY: the bytes are accessible, and nobody writes them during the copy.
+        unsafe { std::slice::from_raw_parts(self.accessible(self.len), self.len) }.to_vec()
     }
 
     /// Fills this buffer, and `copy` if given, with the reduction of `inputs` in their order.
     /// Either may be exactly one of the inputs.
     #[inline]
-    pub(crate) fn reduce(
+    pub(crate) fn reduce<'b>(
         self,
         kernel: Kernel,
-        copy: Option<Self>,
-        inputs: impl Iterator<Item = Self>,
+        copy: Option<Buffer<'_>>,
+        inputs: impl Iterator<Item = Buffer<'b>>,
     ) {
         if self.is_empty() {
             return;
         }
         let mut starts = SmallVec::<[*const u8; 16]>::new();
-        inputs.for_each(|input| starts.push(input.part(0, self.len).start));
+        inputs.for_each(|input| starts.push(input.accessible(self.len)));
         assert!(!starts.is_empty() && self.len.is_multiple_of(kernel.element_size()));
-        let copy = copy.map(|copy| copy.part(0, self.len).start);
-        // SAFETY: every pointer has `len` valid bytes, which is a whole number of elements.
-        unsafe { kernel.run(self.start, copy, &starts, self.len) }
+        let copy = copy.map(|copy| copy.accessible(self.len));
+        // SAFETY: every pointer has `len` accessible bytes, which is a whole number of elements.
+        unsafe { kernel.run(self.accessible(self.len), copy, &starts, self.len) }
     }
 }
 
-/// Memory of the engine's own, which lends itself out as a [`Buffer`].
-///
-/// Whoever takes the buffer keeps the `Scratch` for as long as the buffer is in use.
-pub(crate) struct Scratch(Buffer);
+/// One buffer for each rank of a team. A bare `SmallVec` would not let `'a` be shortened.
+#[derive(Clone, Debug, Default)]
+pub struct Buffers<'a>(SmallVec<[Buffer<'static>; 8]>, PhantomData<Buffer<'a>>);
+
+impl<'a> FromIterator<Buffer<'a>> for Buffers<'a> {
+    #[inline]
+    fn from_iter<I: IntoIterator<Item = Buffer<'a>>>(buffers: I) -> Self {
+        // SAFETY: they are only ever handed out for `'a`.
+        Self(buffers.into_iter().map(|buffer| unsafe { buffer.detach() }).collect(), PhantomData)
+    }
+}
+
+impl<'a> Deref for Buffers<'a> {
+    type Target = [Buffer<'a>];
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl DerefMut for Buffers<'_> {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        // SAFETY: this is the same slice, and what is stored in it lives as long as `deref` says.
+        unsafe { std::slice::from_raw_parts_mut(self.0.as_mut_ptr().cast(), self.0.len()) }
+    }
+}
+
+/// Heap memory of the engine's own.
+pub struct Scratch(Buffer<'static>);
 
 impl Scratch {
-    pub(crate) fn new(bytes: Vec<u8>) -> Self {
+    /// Takes over `bytes`.
+    pub fn new(bytes: Vec<u8>) -> Self {
         let len = bytes.len();
         let start = Box::into_raw(bytes.into_boxed_slice()).cast();
         Self(Buffer { start, len, ..Buffer::EMPTY })
@@ -201,7 +256,8 @@ impl Scratch {
         Self::new(vec![0; len])
     }
 
-    pub(crate) fn buffer(&self) -> Buffer {
+    /// All of the bytes.
+    pub fn buffer(&self) -> Buffer<'_> {
         self.0
     }
 }
@@ -210,5 +266,37 @@ impl Drop for Scratch {
     fn drop(&mut self) {
         // SAFETY: this is the boxed slice that `new` took apart.
         drop(unsafe { Box::from_raw(ptr::slice_from_raw_parts_mut(self.0.start, self.0.len)) });
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use std::panic::{AssertUnwindSafe, catch_unwind};
+
+    use super::*;
+    use crate::base::dtype::DType;
+    use crate::reduce::op::ReduceOp;
+
+    #[test]
+    fn every_access_of_the_cpu_to_device_memory_is_refused() {
+        let (memory, scratch) = (Scratch::new(vec![7; 8]), Scratch::zeroed(8));
+        // SAFETY: `memory` outlives the buffer, and no stream sees it.
+        let device = unsafe { Buffer::new(MemoryKind::Device, memory.buffer().as_ptr(), 8) };
+        let (host, sum) = (scratch.buffer(), Kernel::new(DType::U8, ReduceOp::Sum, 1).unwrap());
+        let accesses: [&dyn Fn(); 8] = [
+            &|| host.copy_from(device),
+            &|| device.window(4, 4).copy_from(host),
+            &|| device.write(&1u8),
+            &|| _ = device.read::<u8>(),
+            &|| drop(device.to_vec()),
+            &|| host.reduce(sum, None, [host, device].into_iter()),
+            &|| host.reduce(sum, Some(device), [host].into_iter()),
+            &|| device.reduce(sum, None, [host].into_iter()),
+        ];
+        for access in accesses {
+            let panic = catch_unwind(AssertUnwindSafe(access)).unwrap_err();
+            assert_eq!(panic.downcast_ref(), Some(&"the CPU cannot touch device memory"));
+        }
+        assert_eq!((memory.buffer().read(), host.read()), ([7u8; 8], 0u64));
     }
 }

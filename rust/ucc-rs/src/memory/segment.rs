@@ -7,7 +7,7 @@ use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-use super::buffer::Buffer;
+use super::buffer::{Buffer, MemoryKind};
 use crate::base::error::Error;
 use crate::base::fork::ForkGuard;
 
@@ -70,10 +70,10 @@ impl Segment {
         }
     }
 
-    /// Some of the bytes. The caller keeps the segment for as long as it uses them.
-    pub(crate) fn buffer(&self, offset: usize, len: usize) -> Buffer {
+    /// Some of the bytes.
+    pub(crate) fn buffer(&self, offset: usize, len: usize) -> Buffer<'_> {
         // SAFETY: the range is mapped, and flags give it one writer at a time.
-        unsafe { Buffer::host(self.at(offset, len), len) }
+        unsafe { Buffer::new(MemoryKind::Host, self.at(offset, len), len) }
     }
 
     /// The address of an aligned word.

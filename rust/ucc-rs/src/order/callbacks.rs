@@ -216,7 +216,7 @@ impl Order {
         if let (Some(queue), Some(callback)) =
             (self.queues.get_mut(&group), self.callbacks.get_mut(&id))
         {
-            callback.places.push((group, queue.insert(Entry::Place(id), within)));
+            callback.places.push((group, queue.insert(Entry::MemoryKind(id), within)));
         }
     }
 
@@ -264,7 +264,7 @@ impl Order {
             callbacks.get(id).is_some_and(|callback| matches!(callback.state, State::Ready(_)))
         };
         let first = match queue.entries.front() {
-            Some(Entry::Place(id)) => Some((*id, &self.callbacks[id])),
+            Some(Entry::MemoryKind(id)) => Some((*id, &self.callbacks[id])),
             _ => None,
         };
         let is_at_work = |id: &CallbackId| {

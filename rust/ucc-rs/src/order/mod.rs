@@ -88,7 +88,7 @@ pub(crate) struct Order {
 enum Entry {
     Call(Posted),
     /// The end of a callback's place. What it posts goes in just before.
-    Place(CallbackId),
+    MemoryKind(CallbackId),
 }
 
 /// What one group has not yet handed to its [`Executor`].

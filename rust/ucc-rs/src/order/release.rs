@@ -107,7 +107,7 @@ impl Order {
     pub(crate) fn holds(&self, group: TeamId) -> impl Iterator<Item = Hold> {
         self.queues.get(&group).into_iter().flat_map(|queue| {
             let callback = queue.entries.front().and_then(|entry| match entry {
-                Entry::Place(id) => Some(self.callbacks[id].root.origin_on(&queue.group)),
+                Entry::MemoryKind(id) => Some(self.callbacks[id].root.origin_on(&queue.group)),
                 Entry::Call(_) => None,
             });
             let is_voted_on = queue.candidate.is_some() && queue.outvoted_at.is_none();
@@ -115,7 +115,7 @@ impl Order {
                 Entry::Call(Posted { name, timeout, .. }) => {
                     Some(Hold { name, timeout, callback, is_voted_on })
                 }
-                Entry::Place(_) => None,
+                Entry::MemoryKind(_) => None,
             })
         })
     }
@@ -139,7 +139,7 @@ impl Order {
         let queue = &self.queues[&group];
         let Entry::Call(call) = &queue.entries[at] else { return None };
         let passed = queue.entries.iter().map_while(|entry| match entry {
-            Entry::Place(id) => Some(&self.callbacks[id]),
+            Entry::MemoryKind(id) => Some(&self.callbacks[id]),
             Entry::Call(_) => None,
         });
         let mut behind = None;
@@ -164,7 +164,7 @@ impl Order {
     fn first_call_behind_stalls(&mut self, group: TeamId, now: Instant) -> Option<Index<Entry>> {
         let Queue { entries, stall_time, .. } = &self.queues[&group];
         for (at, entry) in entries.indices().zip(entries) {
-            let Entry::Place(id) = entry else { return Some(at) };
+            let Entry::MemoryKind(id) = entry else { return Some(at) };
             let follows_sibling = self.follows_sibling(*id);
             let callback = self.callbacks.get_mut(id)?;
             // Its calls have ended, and the time that they took was not its own.

@@ -80,7 +80,7 @@ impl Channels {
         &mut self,
         peer: usize,
         frame: Frame,
-        payload: Buffer,
+        payload: Buffer<'_>,
     ) -> Result<Option<FrameNumber>, Error> {
         Ok(match self.hosts.local_peer(self.rank, peer) {
             Some(place) => self.rings.write(place, frame.to_bytes(), payload)?.then_some(0),
@@ -100,7 +100,7 @@ impl Channels {
     /// The error is the sender of a frame that made no sense.
     pub(super) fn read(
         &mut self,
-        mut handle: impl FnMut(usize, Frame, Buffer) -> Option<()>,
+        mut handle: impl FnMut(usize, Frame, Buffer<'_>) -> Option<()>,
     ) -> Result<bool, usize> {
         let (size, mut has_read) = (self.hosts.everyone.len(), false);
         let mut take = |peer: usize, header, payload: Buffer| {

@@ -14,11 +14,10 @@ use super::matching::PendingUpload;
 use super::pair::Pair;
 use super::transfer::Transfer;
 use crate::base::error::{Error, ErrorKind};
-use crate::memory::buffer::Buffer;
-use crate::memory::stream::{DeviceResult, Event, Place, Stream};
+use crate::memory::buffer::{Buffer, MemoryKind};
+use crate::memory::stream::{Allocation, DeviceResult, Event, Stream};
 use crate::team::health::Health;
 use crate::transport::LaneKind;
-use crate::transport::cuda::Memory;
 use crate::transport::cuda::channel::DeviceChannels;
 use crate::transport::cuda::report::DeviceRoute;
 use crate::transport::shm::team::ShmTeam;
@@ -42,8 +41,29 @@ pub(super) struct DeviceTransfer {
     pub(super) pulled: usize,
     /// How many bytes have been given a slot to be sent from, or have come in frames.
     staged: usize,
-    /// The slots in use, oldest first. A sender's are ready after their marks.
-    slots: VecDeque<(Buffer, Option<Event>)>,
+    /// The slots in use, oldest first.
+    slots: VecDeque<Slot>,
+}
+
+/// A pinned slot, of which `len` bytes are in use.
+struct Slot {
+    memory: Allocation,
+    len: usize,
+    /// The stream is using it until then.
+    event: Option<Event>,
+}
+
+impl Slot {
+    fn buffer(&self) -> Buffer<'_> {
+        self.memory.buffer().part(0, self.len)
+    }
+
+    fn is_idle(&mut self) -> DeviceResult<bool> {
+        if self.event.as_ref().map_or(Ok(false), Event::is_complete)? {
+            self.event = None;
+        }
+        Ok(self.event.is_none())
+    }
 }
 
 impl DeviceTransfer {
@@ -57,11 +77,14 @@ impl DeviceTransfer {
     }
 
     /// Puts a frame's payload into the slots. `None` if it is more than was asked for.
-    pub(super) fn absorb(&mut self, mut payload: Buffer, moved: usize) -> Option<()> {
+    pub(super) fn absorb(&mut self, mut payload: Buffer<'_>, moved: usize) -> Option<()> {
         while !payload.is_empty() {
             let held = self.staged - moved;
-            let room =
-                self.slots.get(held / SLOT_BYTES)?.0.window(held % SLOT_BYTES, payload.len());
+            let room = self
+                .slots
+                .get(held / SLOT_BYTES)?
+                .buffer()
+                .window(held % SLOT_BYTES, payload.len());
             (!room.is_empty()).then(|| room.copy_from(payload))?;
             self.staged += room.len();
             payload = payload.window(room.len(), usize::MAX);
@@ -70,26 +93,19 @@ impl DeviceTransfer {
     }
 }
 
-/// One stream's pinned slots.
-struct Pool {
-    memory: Memory,
-    /// By offset, oldest first, each with the point until which the stream may still use it.
-    free: VecDeque<(usize, Option<Event>)>,
-}
+/// One stream's free slots, oldest first.
+struct Pool(VecDeque<Slot>);
 
 impl Pool {
-    fn take(&mut self, len: usize) -> DeviceResult<Option<Buffer>> {
-        let is_free = match self.free.front() {
-            Some((_, Some(event))) => event.is_complete()?,
-            front => front.is_some(),
-        };
-        let offset = is_free.then(|| self.free.pop_front()).flatten();
-        Ok(offset.map(|(offset, _)| self.memory.buffer().part(offset, len.min(SLOT_BYTES))))
+    /// A slot for up to `len` bytes, if the stream is done with one.
+    fn take(&mut self, len: usize) -> DeviceResult<Option<Slot>> {
+        let is_free = self.0.front_mut().map_or(Ok(false), Slot::is_idle)?;
+        let slot = is_free.then(|| self.0.pop_front()).flatten();
+        Ok(slot.map(|slot| Slot { len: len.min(SLOT_BYTES), ..slot }))
     }
 
-    fn give(&mut self, slot: Buffer, event: Option<Event>) {
-        let offset = slot.as_ptr().addr() - self.memory.buffer().as_ptr().addr();
-        self.free.push_back((offset, event));
+    fn give(&mut self, slot: Slot, event: Option<Event>) {
+        self.0.push_back(Slot { event, ..slot });
     }
 }
 
@@ -120,15 +136,17 @@ impl DeviceStaging {
     fn pool(&mut self, stream: &dyn Stream) -> DeviceResult<&mut Pool> {
         Ok(match self.pools.entry(stream.id()) {
             Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(Pool {
-                memory: Memory::new(
-                    stream,
-                    Place::Pinned,
-                    SLOTS * SLOT_BYTES,
-                    &self.health.devices,
-                )?,
-                free: (0..SLOTS).map(|index| (index * SLOT_BYTES, None)).collect(),
-            }),
+            Entry::Vacant(entry) => {
+                let all =
+                    self.health.devices.allocate(stream, MemoryKind::Pinned, SLOTS * SLOT_BYTES)?;
+                let part = |index| all.part(index * SLOT_BYTES, SLOT_BYTES);
+                entry.insert(Pool(
+                    (0..SLOTS)
+                        .map(part)
+                        .map(|memory| Slot { memory, len: 0, event: None })
+                        .collect(),
+                ))
+            }
         })
     }
 
@@ -146,7 +164,7 @@ impl DeviceStaging {
 
     /// Chooses the route, and has the stream wait for the tensor. False while a self-test runs.
     fn start(&mut self, peer: usize, transfer: &mut Transfer) -> DeviceResult<bool> {
-        let Transfer { device: Some(device), owner, data, .. } = transfer else { return Ok(false) };
+        let Transfer { device: Some(device), data, .. } = transfer else { return Ok(false) };
         let Some(stream) = device.stream.as_ref().filter(|_| !device.has_started) else {
             return Ok(true);
         };
@@ -160,10 +178,10 @@ impl DeviceStaging {
         let channel = self.device_channels.to(peer).filter(|_| device.can_use_channel);
         devices.count(
             channel.as_ref().map_or(DeviceRoute::Staged, |channel| channel.route()),
-            data.len(),
+            data.buffer().len(),
         );
         (device.can_use_channel, device.has_started) = (channel.is_some(), true);
-        owner.start().map(|()| true)
+        transfer.start().map(|()| true)
     }
 
     fn send(
@@ -176,17 +194,15 @@ impl DeviceStaging {
         if !self.start(peer, send)? {
             return Ok(false);
         }
-        let (data, moved) = (send.data, send.moved);
+        let (data, moved) = (send.data.buffer(), send.moved);
         let device = send.device.as_deref_mut().expect("it has started");
         if let (true, Some(stream), Some(channel)) =
             (device.can_use_channel, &device.stream, self.device_channels.to(peer))
         {
-            let chunk = data.on_device().window(moved, channel.capacity());
+            let chunk = data.window(moved, channel.capacity());
             let has_sent = !chunk.is_empty() && channel.try_send(stream, chunk)?;
-            if has_sent {
-                send.advance(chunk.len());
-            }
-            if channel.flush()? && send.moved == data.len() {
+            let is_all_sent = if has_sent { send.advance(chunk.len()) } else { chunk.is_empty() };
+            if channel.flush()? && is_all_sent {
                 pair.outgoing
                     .pop_front()
                     .into_iter()
@@ -207,15 +223,16 @@ impl DeviceStaging {
         }
         let written =
             channels.write(peer, Frame::Data, fragment).map_err(|error| error.to_string())?;
-        let Some(event) = written else { return Ok(has_fetched) };
+        let Some(number) = written else { return Ok(has_fetched) };
+        let (len, is_slot_sent) = (fragment.len(), fragment.len() == source.len());
         if let Some(stream) = &device.stream
-            && fragment.len() == source.len()
-            && let Some((slot, _)) = device.slots.pop_front()
+            && is_slot_sent
+            && let Some(slot) = device.slots.pop_front()
         {
             self.pool(&**stream)?.give(slot, None);
         }
-        if send.advance(fragment.len()) {
-            pair.written.extend(pair.outgoing.pop_front().map(|send| (event, send)));
+        if send.advance(len) {
+            pair.written.extend(pair.outgoing.pop_front().map(|send| (number, send)));
         }
         Ok(true)
     }
@@ -224,27 +241,27 @@ impl DeviceStaging {
     /// the unsent rest of the first slot, if that is ready.
     ///
     /// A slot is taken only for bytes that were asked for, so a sender's slots always come free.
-    fn fetch(
+    fn fetch<'a>(
         &mut self,
-        device: &mut DeviceTransfer,
+        device: &'a mut DeviceTransfer,
         stream: &Arc<dyn Stream>,
-        wanted: Buffer,
+        wanted: Buffer<'_>,
         moved: usize,
-    ) -> DeviceResult<(Buffer, bool)> {
-        let (rest, before) = (wanted.on_device().window(device.staged, SLOT_BYTES), device.staged);
+    ) -> DeviceResult<(Buffer<'a>, bool)> {
+        let (rest, before) = (wanted.window(device.staged, SLOT_BYTES), device.staged);
         if device.slots.len() < SLOTS_PER_MESSAGE
             && !rest.is_empty()
             && let Some(slot) = self.pool(&**stream)?.take(rest.len())?
         {
-            stream.copy(slot, rest)?;
-            device.slots.push_back((slot, Some(Event::on(stream)?)));
-            device.staged += slot.len();
+            stream.copy(slot.buffer(), rest)?;
+            device.staged += slot.len;
+            device.slots.push_back(Slot { event: Some(Event::on(stream)?), ..slot });
         }
         let mut ready = Buffer::EMPTY;
-        if let Some((slot, event)) = device.slots.front_mut()
-            && event.as_ref().map_or(Ok(true), Event::is_complete)?
+        if let Some(slot) = device.slots.front_mut()
+            && slot.is_idle()?
         {
-            (*event, ready) = (None, slot.window(moved % SLOT_BYTES, usize::MAX));
+            ready = slot.buffer().window(moved % SLOT_BYTES, usize::MAX);
         }
         Ok((ready, device.staged > before))
     }
@@ -254,7 +271,7 @@ impl DeviceStaging {
         if !self.start(peer, receive)? {
             return Ok(false);
         }
-        let (data, moved) = (receive.data.on_device(), receive.moved);
+        let (data, moved) = (receive.data.buffer(), receive.moved);
         let device = receive.device.as_deref_mut().expect("it has started");
         let stream = device.stream.clone().expect("a receive on the host has no leg");
         let (mut stored, mut has_pulled) = (0, false);
@@ -265,21 +282,20 @@ impl DeviceStaging {
             }
         } else {
             let pool = self.pool(&*stream)?;
-            if let Some(&(slot, _)) =
-                device.slots.front().filter(|(s, _)| device.staged - moved >= s.len())
+            if device.slots.front().is_some_and(|slot| device.staged - moved >= slot.len)
+                && let Some(slot) = device.slots.pop_front()
             {
-                stream.copy(data.part(moved, slot.len()), slot)?;
+                stored = slot.len;
+                stream.copy(data.part(moved, stored), slot.buffer())?;
                 pool.give(slot, Some(Event::on(&stream)?));
-                device.slots.pop_front();
-                stored = slot.len();
             }
             if device.slots.len() < SLOTS_PER_MESSAGE
                 && device.pulled < data.len()
                 && let Some(slot) = pool.take(data.len() - device.pulled)?
             {
-                pair.replies.push_back(Frame::Pull { id: device.offer, len: slot.len() as u64 });
-                device.slots.push_back((slot, None));
-                device.pulled += slot.len();
+                pair.replies.push_back(Frame::Pull { id: device.offer, len: slot.len as u64 });
+                device.pulled += slot.len;
+                device.slots.push_back(slot);
                 has_pulled = true;
             }
         }
@@ -312,9 +328,9 @@ impl DeviceStaging {
         let stream = receive.device.as_ref().and_then(|device| device.stream.as_ref());
         let stream = stream.expect("only a receive on a device lands");
         let pool = self.pool(&**stream)?;
-        let Some(slot) = pool.take(receive.data.len())? else { return Ok(false) };
-        slot.copy_from(message.buffer());
-        stream.copy(receive.data.on_device(), slot)?;
+        let Some(slot) = pool.take(receive.data.buffer().len())? else { return Ok(false) };
+        slot.buffer().copy_from(message.buffer());
+        stream.copy(receive.data.buffer(), slot.buffer())?;
         pool.give(slot, Some(Event::on(stream)?));
         Ok(true)
     }

@@ -13,20 +13,20 @@ use crate::team::roster::Call;
 
 impl Messages {
     /// The peer's place on this host, if a call for `data` may bypass the queues.
-    fn shortcut(&self, data: Buffer, peer: usize) -> Option<usize> {
+    fn shortcut(&self, data: Buffer<'_>, peer: usize) -> Option<usize> {
         let is_plain = data.len() <= EAGER_LIMIT && peer < self.health.roster.size();
         let channels = self.channels.as_ref().filter(|_| is_plain)?;
         channels.local_rank(peer).filter(|_| self.health.is_calm() && self.is_idle())
     }
 
-    fn record(&mut self, call: impl FnOnce(u64) -> Call, data: Buffer) {
+    fn record(&mut self, call: impl FnOnce(u64) -> Call, data: Buffer<'_>) {
         self.posted += 1;
         self.last_call = Some(call(self.posted));
         self.health.note_call(true);
         self.shm_traffic.count(data.len());
     }
 
-    pub(crate) fn send_at_once(&mut self, data: Buffer, peer: usize, tag: u32) -> bool {
+    pub(crate) fn send_at_once(&mut self, data: Buffer<'_>, peer: usize, tag: u32) -> bool {
         let (Some(place), Some(channels)) = (self.shortcut(data, peer), &mut self.channels) else {
             return false;
         };
@@ -43,7 +43,7 @@ impl Messages {
     /// Looks at most `spins` times for the message to be the next frame from `peer`.
     pub(crate) fn receive_at_once(
         &mut self,
-        data: Buffer,
+        data: Buffer<'_>,
         peer: usize,
         tag: u32,
         spins: u32,

@@ -1,5 +1,7 @@
 //! The frames of the point-to-point protocol.
 
+use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
+
 use crate::transport::FRAME_HEADER;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,9 +28,19 @@ pub(super) enum Frame {
     Credit { bytes: u64 },
 }
 
+/// The fields of every kind of frame, as they travel.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Header {
+    kind: u32,
+    tag: u32,
+    id: u64,
+    len: u64,
+}
+
 impl Frame {
     pub(super) fn to_bytes(self) -> [u8; FRAME_HEADER] {
-        let (kind, tag, id, len): (u32, u32, u64, u64) = match self {
+        let (kind, tag, id, len) = match self {
             Self::Eager { tag } => (1, tag, 0, 0),
             Self::Offer { tag, id, len } => (2, tag, id, len),
             Self::Accept { id } => (3, 0, id, 0),
@@ -40,19 +52,12 @@ impl Frame {
             Self::Claim { id, can_use_channel } => (9, can_use_channel.into(), id, 0),
             Self::Pull { id, len } => (10, 0, id, len),
         };
-        let mut bytes = [0; FRAME_HEADER];
-        bytes[..4].copy_from_slice(&kind.to_le_bytes());
-        bytes[4..8].copy_from_slice(&tag.to_le_bytes());
-        bytes[8..16].copy_from_slice(&id.to_le_bytes());
-        bytes[16..].copy_from_slice(&len.to_le_bytes());
-        bytes
+        transmute!(Header { kind, tag, id, len })
     }
 
     pub(super) fn from_bytes(bytes: [u8; FRAME_HEADER]) -> Option<Self> {
-        let short = |at: usize| u32::from_le_bytes(std::array::from_fn(|i| bytes[at + i]));
-        let long = |at: usize| u64::from_le_bytes(std::array::from_fn(|i| bytes[at + i]));
-        let (tag, id, len) = (short(4), long(8), long(16));
-        Some(match short(0) {
+        let Header { kind, tag, id, len } = transmute!(bytes);
+        Some(match kind {
             1 => Self::Eager { tag },
             2 => Self::Offer { tag, id, len },
             3 => Self::Accept { id },

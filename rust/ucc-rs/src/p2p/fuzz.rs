@@ -22,7 +22,8 @@ fn frames_write_only_into_posted_receives() {
         let (memory, payload) = (Scratch::zeroed(3 * MESSAGE), Scratch::new(vec![1; 2 * MESSAGE]));
         let transfer = |call| {
             let data = memory.buffer().part(MESSAGE, MESSAGE);
-            Transfer::new(call, data, Duration::MAX, Box::new(NoOwner), Arc::default())
+            // SAFETY: nothing polls the transfers once `memory` is dropped.
+            unsafe { Transfer::new(call, data, Duration::MAX, Box::new(NoOwner), Arc::default()) }
         };
         let mut all_made_sense = true;
         for sequence in 0..rng.u64(..16) {

@@ -60,7 +60,7 @@ impl Matching {
         &mut self,
         sender: usize,
         frame: Frame,
-        payload: Buffer,
+        payload: Buffer<'_>,
         health: &Arc<Health>,
     ) -> Option<()> {
         let pair = self.pair(sender);
@@ -99,7 +99,7 @@ impl Matching {
                 if let Some(device) = &mut receive.device {
                     return device.absorb(payload, receive.moved);
                 }
-                let target = receive.data.window(receive.moved, payload.len());
+                let target = receive.data.buffer().window(receive.moved, payload.len());
                 (target.len() == payload.len()).then(|| target.copy_from(payload))?;
                 if receive.advance(payload.len()) {
                     pair.incoming.remove(at)?.succeed(health, Some(sender));
@@ -112,7 +112,13 @@ impl Matching {
         Some(())
     }
 
-    fn arrive(&mut self, sender: usize, tag: u32, content: Content<Buffer>, health: &Arc<Health>) {
+    fn arrive(
+        &mut self,
+        sender: usize,
+        tag: u32,
+        content: Content<Buffer<'_>>,
+        health: &Arc<Health>,
+    ) {
         if let Some(receive) = self.receives.take(sender, tag) {
             return self.deliver(receive, sender, content, health);
         }
@@ -132,10 +138,10 @@ impl Matching {
         &mut self,
         mut receive: Transfer,
         sender: usize,
-        content: Content<Buffer>,
+        content: Content<Buffer<'_>>,
         health: &Arc<Health>,
     ) {
-        let (pair, wanted) = (self.pair(sender), receive.data.len());
+        let (pair, wanted) = (self.pair(sender), receive.data.buffer().len());
         let len = match content {
             Content::Whole(payload) => {
                 pair.repay(payload.len());
@@ -145,7 +151,7 @@ impl Matching {
                         let message = Scratch::new(payload.to_vec());
                         return self.uploads.push_back(PendingUpload { receive, sender, message });
                     }
-                    receive.data.copy_from(payload);
+                    receive.data.buffer().copy_from(payload);
                     return receive.succeed(health, Some(sender));
                 }
                 payload.len()

@@ -94,7 +94,7 @@ impl Messages {
                 .peer()
                 .map_or(self.health.contacts.hosts.count() == 1, |peer| channels.is_local(peer))
             {
-                self.shm_traffic.count(transfer.data.len());
+                self.shm_traffic.count(transfer.data.buffer().len());
             }
         }
         transfer.start_staging(&self.health);
@@ -234,7 +234,7 @@ impl Driver for Messages {
         self.fresh.is_empty()
             && self.matching.uploads.is_empty()
             && receives.len() <= 16
-            && receives.iter().all(|receive| receive.data.len() <= pair::EAGER_LIMIT)
+            && receives.iter().all(|receive| receive.data.buffer().len() <= pair::EAGER_LIMIT)
             && pairs.values().all(|pair| !pair.has_transfers() && pair.replies.is_empty())
     }
 

@@ -122,7 +122,7 @@ impl Pair {
     ) -> Result<bool, Error> {
         let (fragment, mut wrote, mut is_out_of_credit) = (channels.fragment(peer), false, false);
         let mine = |error: Error| error.at(health.roster.label(health.roster.rank));
-        let mut write = |frame: Frame, payload| {
+        let mut write = |frame: Frame, payload: Buffer| {
             let number = channels.write(peer, frame, payload);
             wrote |= matches!(number, Ok(Some(_)));
             number.map_err(mine)
@@ -137,10 +137,10 @@ impl Pair {
             let Some(send) = self.unannounced.front().filter(|send| !send.is_staging()) else {
                 break;
             };
-            let (tag, id, len) = (send.tag(), send.sequence(), send.data.len());
+            let (tag, id, len) = (send.tag(), send.sequence(), send.data.buffer().len());
             let is_eager = self.has_credit_for(len) && send.device.is_none();
             let number = match is_eager {
-                true => write(Frame::Eager { tag }, send.data)?,
+                true => write(Frame::Eager { tag }, send.data.buffer())?,
                 false if send.device.as_ref().is_some_and(|device| device.can_use_channel) => {
                     write(Frame::DeviceOffer { tag, id, len: len as u64 }, Buffer::EMPTY)?
                 }
@@ -160,7 +160,7 @@ impl Pair {
             }
         }
         if let Some(send) = self.outgoing.front_mut().filter(|send| send.device.is_none()) {
-            let fragment = send.data.window(send.moved, fragment);
+            let fragment = send.data.buffer().window(send.moved, fragment);
             if let Some(number) = write(Frame::Data, fragment)?
                 && send.advance(fragment.len())
             {

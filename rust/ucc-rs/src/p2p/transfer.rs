@@ -16,15 +16,24 @@ use crate::team::roster::Call;
 /// The owner of a send, back from the staging thread, and how its copy went.
 type Staged = (Box<dyn Owner>, Result<(), String>);
 
+/// The caller's memory. It is borrowed from the [`Transfer`], whose end consumes that.
+pub(super) struct UserBuffer(Buffer<'static>);
+
+impl UserBuffer {
+    pub(super) fn buffer(&self) -> Buffer<'_> {
+        self.0
+    }
+}
+
 pub(crate) struct Transfer {
     pub(super) call: Call,
-    pub(super) data: Buffer,
+    pub(super) data: UserBuffer,
     /// How many bytes have been written or read.
     pub(super) moved: usize,
     pub(super) timeout: Duration,
     /// When it was posted, or last moved.
     pub(super) since: Instant,
-    pub(super) owner: Box<dyn Owner>,
+    owner: Box<dyn Owner>,
     staging: Option<Receiver<Staged>>,
     completion: Arc<Completion>,
     /// Set if the memory at either end is on a device.
@@ -32,15 +41,19 @@ pub(crate) struct Transfer {
 }
 
 impl Transfer {
-    pub(crate) fn new(
+    /// # Safety
+    ///
+    /// `data` must live until `owner` is told of the end.
+    pub(crate) unsafe fn new(
         call: Call,
-        data: Buffer,
+        data: Buffer<'_>,
         timeout: Duration,
         owner: Box<dyn Owner>,
         completion: Arc<Completion>,
     ) -> Self {
         let device = owner.stream().filter(|_| !data.is_empty()).map(DeviceTransfer::on);
-        let since = Instant::now();
+        // SAFETY: the caller vouches for the memory, and only consuming the transfer ends it.
+        let (data, since) = (UserBuffer(unsafe { data.detach() }), Instant::now());
         Self { call, data, moved: 0, timeout, since, owner, staging: None, completion, device }
     }
 
@@ -55,6 +68,11 @@ impl Transfer {
                 _ = sender.send((owner, result));
             });
         }
+    }
+
+    /// See [`Owner::start`].
+    pub(super) fn start(&mut self) -> Result<(), String> {
+        self.owner.start()
     }
 
     pub(super) fn is_staging(&self) -> bool {
@@ -116,7 +134,7 @@ impl Transfer {
     pub(super) fn advance(&mut self, bytes: usize) -> bool {
         self.moved += bytes;
         self.since = Instant::now();
-        self.moved == self.data.len()
+        self.moved == self.data.buffer().len()
     }
 
     pub(super) fn succeed(self, health: &Arc<Health>, sender: Option<usize>) {

@@ -122,7 +122,8 @@ mod tests {
                     prop_assert_eq!(arrivals.take(peer, tag), expected);
                     if expected.is_none() {
                         let (call, owner) = (Call::Recv { sequence, peer, tag }, Box::new(NoOwner));
-                        receives.push(Transfer::new(call, Buffer::EMPTY, Duration::MAX, owner, Arc::default()));
+                        // SAFETY: an empty buffer has no memory.
+                        receives.push(unsafe { Transfer::new(call, Buffer::EMPTY, Duration::MAX, owner, Arc::default()) });
                         posted.push((peer, tag, sequence));
                     }
                 } else {

@@ -25,14 +25,14 @@ use crate::progress::request::{Completion, Request};
 use crate::progress::task::Task;
 
 /// The plan of a call whose caller keeps the memory, and has given its step, if any.
-struct Waited(Option<Step>);
+struct Waited(Option<Step<'static>>);
 
 impl Owner for Waited {
     fn end(self: Box<Self>, _: &Outcome) {}
 }
 
 impl Plan for Waited {
-    fn next_step(&mut self) -> Result<Step, String> {
+    fn next_step(&mut self) -> Result<Step<'_>, String> {
         self.0.take().ok_or_else(|| "a blocking call has one step.".to_owned())
     }
 }
@@ -48,13 +48,14 @@ fn finish(request: Request) -> Outcome {
 
 impl Team {
     /// Runs a collective of one step, which errors will call `name`, after those posted before it.
-    pub fn run(&self, name: &'static str, step: &Step) -> Result<(), Error> {
+    pub fn run(&self, name: &'static str, step: &Step<'_>) -> Result<(), Error> {
         self.admit(name)?;
         let (lane, health) = (&self.core.collectives, &*self.core.health);
         let mut driver = lane.lock();
         let Some((mut route, call)) = driver.skip_queue(name, step) else {
             drop(driver);
-            let plan = Box::new(Waited(Some(step.clone())));
+            // SAFETY: this function returns only once the call has ended.
+            let plan = Box::new(Waited(Some(unsafe { step.clone().detach() })));
             return finish(self.post(name, plan, None, Mode::Blocking)).map(drop);
         };
         if let Route::OneHost(slots) = &mut route {
@@ -85,8 +86,8 @@ impl Team {
             Ok(None) => {
                 type Borrowed<'a> = Pin<Box<dyn Future<Output = Ended> + Send + 'a>>;
                 let rest: Borrowed<'_> = Box::pin(task.as_mut());
-                // SAFETY: only the lifetime changes. The lane drops the task under the same lock
-                // as it ends the call, and this function waits for that end and that lock.
+                // SAFETY: only the lifetime changes. The lane drops this reference to the task under
+                // the lock in which it ends the call, and this function waits for that end and lock.
                 unsafe { std::mem::transmute::<Borrowed<'_>, Task<Ended>>(rest) }
             }
         };
@@ -99,16 +100,23 @@ impl Team {
     }
 
     /// As [`Team::send`], and returns when `data` may be used again.
-    pub fn run_send(&self, data: Buffer, peer: usize, tag: u32) -> Result<(), Error> {
+    pub fn run_send(&self, data: Buffer<'_>, peer: usize, tag: u32) -> Result<(), Error> {
         self.admit("send")?;
         if self.core.messages.lock().send_at_once(data, peer, tag) {
             return Ok(());
         }
-        finish(self.send(data, peer, tag, Box::new(Waited(None)), Mode::Blocking)).map(drop)
+        // SAFETY: this function returns only once the call has ended.
+        finish(unsafe { self.send(data, peer, tag, Box::new(Waited(None)), Mode::Blocking) })
+            .map(drop)
     }
 
     /// As [`Team::recv`], and returns the sender's rank when `data` holds the message.
-    pub fn run_recv(&self, data: Buffer, peer: Option<usize>, tag: u32) -> Result<usize, Error> {
+    pub fn run_recv(
+        &self,
+        data: Buffer<'_>,
+        peer: Option<usize>,
+        tag: u32,
+    ) -> Result<usize, Error> {
         self.admit("recv")?;
         let lane = &self.core.messages;
         if let Some(peer) = peer
@@ -116,7 +124,9 @@ impl Team {
         {
             return Ok(peer);
         }
-        let sender = finish(self.recv(data, peer, tag, Box::new(Waited(None)), Mode::Blocking))?;
+        // SAFETY: this function returns only once the call has ended.
+        let sender =
+            finish(unsafe { self.recv(data, peer, tag, Box::new(Waited(None)), Mode::Blocking) })?;
         Ok(sender.expect("a receive that succeeds has a sender"))
     }
 }

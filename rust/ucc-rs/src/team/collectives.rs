@@ -48,7 +48,7 @@ struct Running {
 
 /// Long work of the first call in the queue, for which another thread has its plan.
 enum Offloaded {
-    Step(Receiver<(Box<dyn Plan>, Result<Step, String>)>),
+    Step(Receiver<(Box<dyn Plan>, Result<Step<'static>, String>)>),
     /// That thread also ends the call.
     Finish,
 }
@@ -103,7 +103,7 @@ impl Collectives {
     pub(super) fn skip_queue(
         &mut self,
         name: &'static str,
-        step: &Step,
+        step: &Step<'_>,
     ) -> Option<(Route, CallId)> {
         let roster = &self.health.roster;
         let is_plain = self.queue.can_be_skipped()
@@ -167,12 +167,12 @@ impl Collectives {
                     let (sender, answer) = channel();
                     self.offloaded = Some(Offloaded::Step(answer));
                     self.health.offload(move || {
-                        let step = plan.next_step();
+                        let step = next_step(&mut *plan);
                         _ = sender.send((plan, step));
                     });
                     return Ok(None);
                 }
-                head.plan.as_mut().map(|plan| plan.next_step())
+                head.plan.as_mut().map(|plan| next_step(&mut **plan))
             }
         };
         let roster = &self.health.roster;
@@ -181,7 +181,7 @@ impl Collectives {
         Ok(self.start_step(step))
     }
 
-    fn start_step(&mut self, mut step: Option<Step>) -> Option<Running> {
+    fn start_step(&mut self, mut step: Option<Step<'static>>) -> Option<Running> {
         let roster = &self.health.roster;
         let head = self.queue.calls.front_mut()?;
         let call = CallId { sequence: head.completion.sequence(), origin: head.origin };
@@ -210,7 +210,7 @@ impl Collectives {
     fn start_on_device(
         &mut self,
         stream: Arc<dyn Stream>,
-        step: Step,
+        step: Step<'static>,
         call: CallId,
     ) -> Option<Running> {
         let (mut route, health, shm) = (self.route.take()?, self.health.clone(), self.shm.clone()?);
@@ -372,6 +372,11 @@ impl Driver for Collectives {
     }
 }
 
+fn next_step(plan: &mut dyn Plan) -> Result<Step<'static>, String> {
+    // SAFETY: the step's task is dropped before its plan is asked again, or ended.
+    plan.next_step().map(|step| unsafe { step.detach() })
+}
+
 fn finish(mut call: Posted, health: &Health) {
     let finished = call.plan.as_mut().map_or(Ok(()), |plan| plan.finish());
     let place = || health.roster.place(call_of(&call));
@@ -387,7 +392,7 @@ impl Owner for Handshake {
 }
 
 impl Plan for Handshake {
-    fn next_step(&mut self) -> Result<Step, String> {
+    fn next_step(&mut self) -> Result<Step<'_>, String> {
         Ok(Step::new(Collective::Barrier, DType::U8))
     }
 }

@@ -29,7 +29,7 @@ pub(super) struct CallId {
 }
 
 impl CallId {
-    fn sign(self, step: &Step, rank: usize) -> Signature {
+    fn sign(self, step: &Step<'_>, rank: usize) -> Signature {
         Signature::of(step, self.sequence, rank).posted_by(self.origin)
     }
 }
@@ -44,7 +44,7 @@ impl Route {
     pub(super) async fn run(
         &mut self,
         health: &Health,
-        step: Option<&Step>,
+        step: Option<&Step<'_>>,
         call: CallId,
     ) -> Result<(), Error> {
         let roster = &health.roster;
@@ -85,7 +85,7 @@ impl Route {
     fn run_beside_devices<'a>(
         &'a mut self,
         health: &'a Health,
-        step: &'a Step,
+        step: &'a Step<'_>,
         call: CallId,
     ) -> Pin<Box<dyn Future<Output = Result<(), Error>> + Send + 'a>> {
         Box::pin(
@@ -101,7 +101,7 @@ impl Route {
     async fn explain(
         &mut self,
         roster: &Roster,
-        step: Option<&Step>,
+        step: Option<&Step<'_>>,
         stop: Stop,
     ) -> Result<(), Error> {
         match stop {
@@ -122,7 +122,7 @@ impl Route {
     }
 
     /// Every rank's element counts, so that all can name the same pair.
-    async fn share_counts(&mut self, step: &Step, size: usize) -> Vec<Vec<(usize, usize)>> {
+    async fn share_counts(&mut self, step: &Step<'_>, size: usize) -> Vec<Vec<(usize, usize)>> {
         let encode = |bytes: usize| ((bytes / step.dtype.size()) as u64).to_le_bytes();
         let sizes = signature::pair_sizes(&step.collective);
         let mine =
@@ -165,7 +165,7 @@ impl HostRoute for During<'_> {
         matches!(self.route, Route::OneHost(_))
     }
 
-    async fn announce(&mut self, step: &Step) -> Result<(), Error> {
+    async fn announce(&mut self, step: &Step<'_>) -> Result<(), Error> {
         let signature = self.call.sign(step, self.rank());
         let announced = match &mut *self.route {
             Route::OneHost(slots) => {
@@ -180,7 +180,7 @@ impl HostRoute for During<'_> {
         }
     }
 
-    async fn run(&mut self, step: &Step) -> Result<(), Error> {
+    async fn run(&mut self, step: &Step<'_>) -> Result<(), Error> {
         self.route.run(self.health, Some(step), self.call).await
     }
 }

@@ -219,34 +219,60 @@ impl Team {
     }
 
     /// Sends `data` to `peer`. Messages with one peer and tag arrive in the order of posting.
-    pub fn send(
+    ///
+    /// # Safety
+    ///
+    /// `data` must live until `owner` is told of the end.
+    pub unsafe fn send(
         &self,
-        data: Buffer,
+        data: Buffer<'_>,
         peer: usize,
         tag: u32,
         owner: Box<dyn Owner>,
         mode: Mode,
     ) -> Request {
-        self.post_message("send", |sequence| Call::Send { sequence, peer, tag }, data, owner, mode)
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.post_message(
+                "send",
+                |sequence| Call::Send { sequence, peer, tag },
+                data,
+                owner,
+                mode,
+            )
+        }
     }
 
     /// Receives a message of exactly the size of `data`, from `peer` or from any rank.
-    pub fn recv(
+    ///
+    /// # Safety
+    ///
+    /// `data` must live until `owner` is told of the end.
+    pub unsafe fn recv(
         &self,
-        data: Buffer,
+        data: Buffer<'_>,
         peer: Option<usize>,
         tag: u32,
         owner: Box<dyn Owner>,
         mode: Mode,
     ) -> Request {
-        self.post_message("recv", |sequence| Call::Recv { sequence, peer, tag }, data, owner, mode)
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.post_message(
+                "recv",
+                |sequence| Call::Recv { sequence, peer, tag },
+                data,
+                owner,
+                mode,
+            )
+        }
     }
 
-    fn post_message(
+    unsafe fn post_message(
         &self,
         name: &str,
         call: impl FnOnce(u64) -> Call,
-        data: Buffer,
+        data: Buffer<'_>,
         owner: Box<dyn Owner>,
         mode: Mode,
     ) -> Request {
@@ -259,7 +285,8 @@ impl Team {
         let timeout = *self.timeout.lock();
         lane.post(mode, |driver| {
             let call = call(driver.posted + 1);
-            driver.push(Transfer::new(call, data, timeout, owner, completion.clone()));
+            // SAFETY: the caller's promise.
+            driver.push(unsafe { Transfer::new(call, data, timeout, owner, completion.clone()) });
         });
         Request::new(lane.clone(), completion)
     }

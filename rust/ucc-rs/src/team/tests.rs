@@ -36,21 +36,33 @@ impl Store for MapStore {
     }
 }
 
-/// The tests keep their memory alive themselves.
-struct Bare(Step);
+/// The plan of a case, or with none, of a barrier.
+struct Bare(Option<Arc<Posed>>);
 
 impl Owner for Bare {
     fn end(self: Box<Self>, _: &Outcome) {}
 }
 
 impl Plan for Bare {
-    fn next_step(&mut self) -> Result<Step, String> {
-        Ok(self.0.clone())
+    fn next_step(&mut self) -> Result<Step<'_>, String> {
+        Ok(self
+            .0
+            .as_ref()
+            .map_or(Step::new(Collective::Barrier, DType::U8), |posed| posed.step().clone()))
     }
 }
 
 fn barrier() -> Box<Bare> {
-    Box::new(Bare(Step::new(Collective::Barrier, DType::U8)))
+    Box::new(Bare(None))
+}
+
+fn post(team: &Team, posed: &Arc<Posed>) -> Request {
+    team.post("op", Box::new(Bare(Some(posed.clone()))), None, Mode::Background)
+}
+
+fn receive(team: &Team, data: Buffer<'_>, peer: Option<usize>, tag: u32) -> Outcome {
+    // SAFETY: `outcome` waits for the end.
+    outcome(&unsafe { team.recv(data, peer, tag, barrier(), Mode::Blocking) })
 }
 
 fn join(store: &MapStore, rank: usize, size: usize, timeout: Duration) -> Result<Team, Error> {
@@ -96,9 +108,8 @@ proptest! {
         program in (1..5usize).prop_flat_map(|n| prop::collection::vec(Case::any(n, 400_000), 1..8)),
     ) {
         on_team(program[0].size, |rank, team| {
-            let posed = Vec::from_iter(program.iter().map(|case| case.pose(rank)));
-            let post = |step: &Step| team.post("op", Box::new(Bare(step.clone())), None, Mode::Background);
-            let requests = Vec::from_iter(posed.iter().map(|posed| post(&posed.step)));
+            let posed = Vec::from_iter(program.iter().map(|case| Arc::new(case.pose(rank))));
+            let requests = Vec::from_iter(posed.iter().map(|posed| post(team, posed)));
             requests.iter().rev().for_each(|request| assert_eq!(outcome(request), Ok(None)));
             program.iter().zip(&posed).for_each(|(case, posed)| case.verify(rank, posed));
         });
@@ -110,14 +121,14 @@ proptest! {
         blocking: u64,
     ) {
         on_team(program[0].size, |rank, team| {
-            let posed = Vec::from_iter(program.iter().map(|case| case.pose(rank)));
+            let posed = Vec::from_iter(program.iter().map(|case| Arc::new(case.pose(rank))));
             let mut requests = Vec::new();
-            for (nth, Posed { step, .. }) in posed.iter().enumerate() {
+            for (nth, each) in posed.iter().enumerate() {
                 if blocking >> (12 * rank + nth) & 1 == 1 {
-                    team.run("op", step).unwrap();
+                    team.run("op", each.step()).unwrap();
                     program[nth].verify(rank, &posed[nth]);
                 } else {
-                    requests.push(team.post("op", Box::new(Bare(step.clone())), None, Mode::Background));
+                    requests.push(post(team, each));
                 }
             }
             requests.iter().for_each(|request| assert_eq!(outcome(request), Ok(None)));
@@ -154,15 +165,15 @@ proptest! {
             let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
             let sends = Vec::from_iter(messages.iter().enumerate().map(|(index, &(tag, len))| {
                 let data = Scratch::new(pattern(rank, index, len));
-                (team.send(data.buffer(), next, tag, barrier(), Mode::Background), data)
+                // SAFETY: `sends` keeps the data until every send has ended.
+                (unsafe { team.send(data.buffer(), next, tag, barrier(), Mode::Background) }, data)
             }));
             let mut order = Vec::from_iter(messages.iter().enumerate());
             order.sort_by_key(|(_, (tag, _))| std::cmp::Reverse(*tag));
             for (index, &(tag, len)) in order {
                 let data = Scratch::zeroed(len);
                 let source = (index % 2 == 0).then_some(previous);
-                let request = team.recv(data.buffer(), source, tag, barrier(), Mode::Blocking);
-                assert_eq!(outcome(&request), Ok(Some(previous)));
+                assert_eq!(receive(team, data.buffer(), source, tag), Ok(Some(previous)));
                 assert!(data.buffer().to_vec() == pattern(previous, index, len));
             }
             sends.iter().for_each(|(request, _)| assert_eq!(outcome(request), Ok(None)));
@@ -176,13 +187,13 @@ fn a_completed_send_outlives_its_sender_and_then_the_sender_is_missed() {
     on_team(2, |rank, team| {
         let data = Scratch::new(pattern(rank, 0, 1000));
         if rank == 0 {
-            outcome(&team.send(data.buffer(), 1, 5, barrier(), Mode::Blocking)).unwrap();
+            // SAFETY: `outcome` waits for the end.
+            outcome(&unsafe { team.send(data.buffer(), 1, 5, barrier(), Mode::Blocking) }).unwrap();
             team.close();
         }
         closed.wait();
         if rank == 1 {
-            let receive =
-                || outcome(&team.recv(data.buffer(), Some(0), 5, barrier(), Mode::Blocking));
+            let receive = || receive(team, data.buffer(), Some(0), 5);
             assert_eq!(receive(), Ok(Some(0)));
             assert_eq!(data.buffer().to_vec(), pattern(0, 0, 1000));
             assert!(receive().unwrap_err().to_string().contains("exited or destroyed"));
@@ -228,9 +239,7 @@ fn a_timeout_names_the_late_rank_behind_the_one_that_was_awaited() {
     let errors = on_team(3, |rank, team| {
         run_barrier(team).unwrap();
         team.set_timeout(Duration::from_millis(if rank == 0 { 300 } else { 2000 }));
-        (rank < 2).then(|| {
-            outcome(&team.recv(Buffer::EMPTY, Some(rank + 1), 0, barrier(), Mode::Blocking))
-        })
+        (rank < 2).then(|| receive(team, Buffer::EMPTY, Some(rank + 1), 0))
     });
     let error = errors[0].clone().unwrap().unwrap_err().to_string();
     assert!(error.contains("Missing: rank 2 (host"), "{error}");

@@ -16,15 +16,15 @@ use crate::base::error::{Error, ErrorKind};
 use crate::base::settings::DeviceRouteSetting;
 use crate::call::signature::Signature;
 use crate::call::{Collective, Step};
-use crate::memory::buffer::{Buffer, Scratch};
-use crate::memory::stream::{Event, Place, Stream};
+use crate::memory::buffer::{MemoryKind, Scratch};
+use crate::memory::stream::{Allocation, Event, Stream};
 use crate::progress::task::until;
 use crate::reduce::op::ReduceOp;
 use crate::team::health::Health;
 use crate::transport::LaneKind;
 use crate::transport::cuda::channel::DeviceChannels;
+use crate::transport::cuda::direct;
 use crate::transport::cuda::report::DeviceRoute;
-use crate::transport::cuda::{Memory, direct};
 use crate::transport::shm::team::ShmTeam;
 
 /// The route of a team's collectives on host memory, during one call.
@@ -37,9 +37,9 @@ pub(crate) trait HostRoute: Send {
     fn is_shared_memory(&self) -> bool;
 
     /// Takes the first round of `step`, and in it tells every rank that this one has a device.
-    fn announce(&mut self, step: &Step) -> impl Future<Output = Result<(), Error>> + Send;
+    fn announce(&mut self, step: &Step<'_>) -> impl Future<Output = Result<(), Error>> + Send;
 
-    fn run(&mut self, step: &Step) -> impl Future<Output = Result<(), Error>> + Send;
+    fn run(&mut self, step: &Step<'_>) -> impl Future<Output = Result<(), Error>> + Send;
 }
 
 pub(super) enum Stop {
@@ -70,14 +70,14 @@ impl Stop {
     }
 }
 
-fn longest_part(step: &Step) -> usize {
+fn longest_part(step: &Step<'_>) -> usize {
     let (inputs, outputs) = step.collective.buffers();
     inputs.iter().chain(outputs).map(|part| part.len()).max().unwrap_or(0)
 }
 
 /// Whether a step with equal parts is more than one staged chunk. Between hosts, a shorter one is
 /// staged whole and unannounced, which spares the CPU's short calls a round.
-pub(crate) fn is_long(step: &Step, size: usize) -> bool {
+pub(crate) fn is_long(step: &Step<'_>, size: usize) -> bool {
     longest_part(step) > staged::chunk_bytes(&step.collective, size)
 }
 
@@ -122,7 +122,7 @@ impl Obstacle {
 async fn survey(
     route: &mut impl HostRoute,
     health: &Health,
-    step: &Step,
+    step: &Step<'_>,
     mine: Option<Obstacle>,
 ) -> Result<(usize, Option<String>), Error> {
     let size = route.size();
@@ -137,7 +137,7 @@ async fn survey(
 pub(crate) async fn run_beside_devices(
     route: &mut impl HostRoute,
     health: &Health,
-    step: &Step,
+    step: &Step<'_>,
 ) -> Result<(), Error> {
     let (longest, _) = survey(route, health, step, Some(Obstacle::OnHost)).await?;
     staged::run_on_host(route, step, longest).await.map_err(|stop| stop.explain(health))
@@ -150,7 +150,7 @@ pub(crate) struct DeviceCollectives {
     /// Once every pair is tested: the worst route and the size of a chunk, or why a pair has none.
     tested: Option<Result<(DeviceRoute, usize), String>>,
     /// By stream.
-    pinned: BTreeMap<usize, Memory>,
+    pinned: BTreeMap<usize, Allocation>,
 }
 
 impl DeviceCollectives {
@@ -164,18 +164,16 @@ impl DeviceCollectives {
         &mut self,
         route: &mut impl HostRoute,
         stream: &Arc<dyn Stream>,
-        step: &Step,
+        step: &Step<'_>,
     ) -> Result<(), Error> {
-        let on_device = |_, buffer: Buffer| buffer.on_device();
-        let step = staged::with_buffers(step, on_device, on_device);
-        self.attempt(route, stream, &step).await.map_err(|stop| stop.explain(&self.health))
+        self.attempt(route, stream, step).await.map_err(|stop| stop.explain(&self.health))
     }
 
     async fn attempt(
         &mut self,
         route: &mut impl HostRoute,
         stream: &Arc<dyn Stream>,
-        step: &Step,
+        step: &Step<'_>,
     ) -> Result<(), Stop> {
         let (rank, size) = (route.rank(), route.size());
         if let Collective::Barrier = step.collective {
@@ -216,7 +214,7 @@ impl DeviceCollectives {
                     Entry::Occupied(entry) => entry.into_mut(),
                     Entry::Vacant(entry) => {
                         let bytes = staged::pinned_bytes(size);
-                        entry.insert(Memory::new(&**stream, Place::Pinned, bytes, devices)?)
+                        entry.insert(devices.allocate(&**stream, MemoryKind::Pinned, bytes)?)
                     }
                 };
                 staged::run(route, stream, pinned.buffer(), step, longest).await
@@ -224,7 +222,7 @@ impl DeviceCollectives {
         }
     }
 
-    fn obstacle(&mut self, stream: &dyn Stream, step: &Step) -> Option<Obstacle> {
+    fn obstacle(&mut self, stream: &dyn Stream, step: &Step<'_>) -> Option<Obstacle> {
         let is_home = self.device_channels.serves(stream);
         match self.health.devices.setting {
             DeviceRouteSetting::Staged => Some(Obstacle::Forced),

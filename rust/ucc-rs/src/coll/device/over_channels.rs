@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use crate::base::dtype::DType;
 use crate::call::{Collective, Step};
-use crate::memory::buffer::Buffer;
-use crate::memory::stream::{DeviceResult, Stream, copy};
+use crate::memory::buffer::{Buffer, Buffers};
+use crate::memory::stream::{Allocation, DeviceResult, Stream};
 use crate::progress::task::{pause, until};
 use crate::reduce::op::ReduceOp;
 use crate::transport::cuda::channel::{DeviceChannel, DeviceChannels};
@@ -17,7 +17,7 @@ use crate::transport::cuda::channel::{DeviceChannel, DeviceChannels};
 const SHORT: usize = 256 << 10;
 
 /// Whether the device has arithmetic for the step. PyTorch compares and divides no wide unsigned type.
-pub(super) fn supports(step: &Step) -> bool {
+pub(super) fn supports(step: &Step<'_>) -> bool {
     let is_wide_unsigned = matches!(step.dtype, DType::U16 | DType::U32 | DType::U64);
     let needs_order = |op| matches!(op, ReduceOp::Min | ReduceOp::Max | ReduceOp::Avg);
     !(is_wide_unsigned && step.collective.reduce_op().is_some_and(needs_order))
@@ -33,11 +33,10 @@ pub(super) struct OverChannels<'a> {
 }
 
 impl OverChannels<'_> {
-    pub(super) async fn run(&mut self, step: &Step) -> DeviceResult {
+    pub(super) async fn run(&mut self, step: &Step<'_>) -> DeviceResult {
         let (rank, size, dtype) = (self.rank, self.size, step.dtype);
-        let when = |condition: bool, buffer: Buffer| if condition { buffer } else { Buffer::EMPTY };
-        let part =
-            |parts: &[Buffer], peer: usize| parts.get(peer).copied().unwrap_or(Buffer::EMPTY);
+        let when = |condition: bool, buffer| if condition { buffer } else { Buffer::EMPTY };
+        let part = |parts, peer: usize| <[_]>::get(parts, peer).copied().unwrap_or(Buffer::EMPTY);
         match step.collective {
             Collective::Barrier => {}
             Collective::Broadcast { data, root } => {
@@ -49,7 +48,7 @@ impl OverChannels<'_> {
             }
             Collective::AllReduce { input, output, op } => {
                 let len = input.len().div_ceil(size).next_multiple_of(512);
-                let slice = |whole: Buffer, owner: usize| whole.window(owner * len, len);
+                let slice = |whole, owner: usize| Buffer::window(whole, owner * len, len);
                 self.reduce(|to| slice(input, to), slice(output, rank), dtype, op).await?;
                 self.exchange(|_| slice(output, rank), |from| slice(output, from)).await?;
             }
@@ -102,9 +101,9 @@ impl OverChannels<'_> {
             .await
     }
 
-    async fn send_round(
+    async fn send_round<'a>(
         &mut self,
-        source: &impl Fn(usize) -> Buffer,
+        source: &impl Fn(usize) -> Buffer<'a>,
         offset: usize,
     ) -> DeviceResult {
         if offset > 0 {
@@ -120,10 +119,10 @@ impl OverChannels<'_> {
     }
 
     /// Copies each rank's `source(r)` into rank `r`'s `sink` for that rank.
-    async fn exchange(
+    async fn exchange<'a>(
         &mut self,
-        source: impl Fn(usize) -> Buffer,
-        sink: impl Fn(usize) -> Buffer,
+        source: impl Fn(usize) -> Buffer<'a>,
+        sink: impl Fn(usize) -> Buffer<'a>,
     ) -> DeviceResult {
         let longest = self.peers().map(|peer| source(peer).len().max(sink(peer).len())).max();
         for offset in (0..longest.unwrap_or(0)).step_by(self.chunk) {
@@ -136,14 +135,14 @@ impl OverChannels<'_> {
                 }
             }
         }
-        copy(&**self.stream, sink(self.rank), source(self.rank))
+        self.stream.copy(sink(self.rank), source(self.rank))
     }
 
     /// Reduces every rank's `source(r)` into rank `r`'s `output`.
-    async fn reduce(
+    async fn reduce<'a>(
         &mut self,
-        source: impl Fn(usize) -> Buffer,
-        output: Buffer,
+        source: impl Fn(usize) -> Buffer<'a>,
+        output: Buffer<'a>,
         dtype: DType,
         op: ReduceOp,
     ) -> DeviceResult {
@@ -159,15 +158,15 @@ impl OverChannels<'_> {
                 self.persist(peer, |channel, stream| channel.has_arrived(stream, target.len()))
                     .await?;
             }
-            let term = |peer| match peer == rank {
-                true => Ok(source(rank).window(offset, target.len())),
-                false => self
-                    .device_channels
-                    .to(peer)
-                    .expect("it has arrived")
-                    .take(stream, target.len()),
+            let take = |peer| {
+                let channel = self.device_channels.to(peer).filter(|_| peer != rank);
+                channel.map(|channel| channel.take(stream, target.len())).transpose()
             };
-            let terms = (0..self.size).map(term).collect::<DeviceResult<Vec<_>>>()?;
+            let chunks = (0..self.size).map(take).collect::<DeviceResult<Vec<_>>>()?;
+            let own = source(rank).window(offset, target.len());
+            let terms = Buffers::from_iter(
+                chunks.iter().map(|chunk| chunk.as_ref().map_or(own, Allocation::buffer)),
+            );
             stream.reduce(target, &terms, dtype, op)?;
             self.peers().try_for_each(|peer| self.channel(peer).release(stream))?;
         }

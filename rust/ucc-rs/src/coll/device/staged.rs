@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::{HostRoute, Stop};
 use crate::call::{Collective, Step};
 use crate::memory::buffer::{Buffer, Buffers};
-use crate::memory::stream::{DeviceResult, Event, Stream, copy};
+use crate::memory::stream::{DeviceResult, Event, Stream};
 use crate::progress::task::until;
 
 /// Trades pinned memory, and the time before the pipeline is full, against the cost of a chunk.
@@ -23,7 +23,7 @@ pub(super) fn pinned_bytes(size: usize) -> usize {
 }
 
 /// How much of each part of the step goes into one chunk.
-pub(super) fn chunk_bytes(collective: &Collective, size: usize) -> usize {
+pub(super) fn chunk_bytes(collective: &Collective<'_>, size: usize) -> usize {
     use Collective::{AllReduce, Barrier, Broadcast, Reduce};
     let is_whole =
         matches!(collective, Barrier | Broadcast { .. } | AllReduce { .. } | Reduce { .. });
@@ -31,14 +31,14 @@ pub(super) fn chunk_bytes(collective: &Collective, size: usize) -> usize {
 }
 
 /// The same operation on other buffers. Each function gets a buffer's index on its side.
-pub(super) fn with_buffers(
-    step: &Step,
-    read: impl Fn(usize, Buffer) -> Buffer,
-    written: impl Fn(usize, Buffer) -> Buffer,
-) -> Step {
+pub(super) fn with_buffers<'a>(
+    step: &Step<'a>,
+    read: impl Fn(usize, Buffer<'a>) -> Buffer<'a>,
+    written: impl Fn(usize, Buffer<'a>) -> Buffer<'a>,
+) -> Step<'a> {
     use Collective::*;
     let mut step = step.clone();
-    let all = |parts: &mut Buffers, change: &dyn Fn(usize, Buffer) -> Buffer| {
+    let all = |parts: &mut Buffers<'a>, change: &dyn Fn(usize, Buffer<'a>) -> Buffer<'a>| {
         parts.iter_mut().enumerate().for_each(|(index, part)| *part = change(index, *part));
     };
     match &mut step.collective {
@@ -64,13 +64,13 @@ pub(super) fn with_buffers(
 }
 
 /// Chunk number `index` of every part.
-fn chunk_of(step: &Step, index: usize, bytes: usize) -> Step {
-    let window = |_, part: Buffer| part.window(index * bytes, bytes);
+fn chunk_of<'a>(step: &Step<'a>, index: usize, bytes: usize) -> Step<'a> {
+    let window = |_, part: Buffer<'a>| part.window(index * bytes, bytes);
     with_buffers(step, window, window)
 }
 
 /// The buffers that `rank` really reads, and those that it really writes.
-fn sides(step: &Step, rank: usize) -> (&[Buffer], &[Buffer]) {
+fn sides<'a>(step: &'a Step<'a>, rank: usize) -> (&'a [Buffer<'a>], &'a [Buffer<'a>]) {
     use Collective::{Broadcast, Gather, Reduce, Scatter};
     let (inputs, outputs) = step.collective.buffers();
     match step.collective {
@@ -84,7 +84,7 @@ fn sides(step: &Step, rank: usize) -> (&[Buffer], &[Buffer]) {
 /// The part of a rank whose buffers are on the host. `longest` is the longest part of any rank.
 pub(super) async fn run_on_host(
     route: &mut impl HostRoute,
-    step: &Step,
+    step: &Step<'_>,
     longest: usize,
 ) -> Result<(), Stop> {
     let bytes = chunk_bytes(&step.collective, route.size());
@@ -97,8 +97,8 @@ pub(super) async fn run_on_host(
 pub(super) async fn run(
     route: &mut impl HostRoute,
     stream: &Arc<dyn Stream>,
-    pinned: Buffer,
-    step: &Step,
+    pinned: Buffer<'_>,
+    step: &Step<'_>,
     longest: usize,
 ) -> Result<(), Stop> {
     let (rank, bytes) = (route.rank(), chunk_bytes(&step.collective, route.size()));
@@ -116,7 +116,7 @@ pub(super) async fn run(
         let reads_only = is_broadcast && step.collective.root() == Some(rank);
         let on_host = with_buffers(&on_device, in_slot(0), in_slot(if reads_only { 0 } else { 2 }));
         let mut pairs = sides(&on_host, rank).0.iter().zip(sides(&on_device, rank).0);
-        pairs.try_for_each(|(&to, &from)| copy(&**stream, to, from))?;
+        pairs.try_for_each(|(&to, &from)| stream.copy(to, from))?;
         // This also lies behind the store that last used the chunk's slot for outputs.
         Ok((on_device, on_host, Event::on(stream)?))
     };
@@ -127,7 +127,7 @@ pub(super) async fn run(
         until(|| fetched.is_complete()).await?;
         route.run(&on_host).await?;
         let mut pairs = sides(&on_device, rank).1.iter().zip(sides(&on_host, rank).1);
-        pairs.try_for_each(|(&to, &from)| copy(&**stream, to, from))?;
+        pairs.try_for_each(|(&to, &from)| stream.copy(to, from))?;
     }
     Ok(())
 }

@@ -17,7 +17,7 @@ const LEADER: usize = 0;
 
 /// One rank's part in one layered step.
 pub(super) struct LeaderBased<'a> {
-    step: &'a Step,
+    step: &'a Step<'a>,
     hosts: &'a HostMap,
     rank: usize,
     /// The bytes that a chunk takes of each buffer.
@@ -27,14 +27,14 @@ pub(super) struct LeaderBased<'a> {
 }
 
 /// Where the parts of one chunk lie in its stage: host by host, and rank by rank within a host.
-struct Packing {
-    by_host: Buffers,
-    by_rank: Buffers,
+struct Packing<'a> {
+    by_host: Buffers<'a>,
+    by_rank: Buffers<'a>,
 }
 
 impl<'a> LeaderBased<'a> {
     /// For any step but a barrier or an all-to-all. A chunk fills at most `stage` bytes.
-    pub(super) fn new(step: &'a Step, hosts: &'a HostMap, rank: usize, stage: usize) -> Self {
+    pub(super) fn new(step: &'a Step<'_>, hosts: &'a HostMap, rank: usize, stage: usize) -> Self {
         let mut leader_based = Self { step, hosts, rank, width: 0, chunks: 0, stage_len: 0 };
         let longest =
             hosts.everyone.iter().map(|&rank| leader_based.part_len(rank)).max().unwrap_or(0);
@@ -68,27 +68,27 @@ impl<'a> LeaderBased<'a> {
         }
     }
 
-    fn window(&self, buffer: Buffer, chunk: usize) -> Buffer {
+    fn window<'b>(&self, buffer: Buffer<'b>, chunk: usize) -> Buffer<'b> {
         buffer.window(chunk * self.width, self.width)
     }
 
-    fn pack(&self, chunk: usize, stage: Buffer) -> Packing {
+    fn pack<'b>(&self, chunk: usize, stage: Buffer<'b>) -> Packing<'b> {
         let len =
             |&rank: &usize| self.part_len(rank).saturating_sub(chunk * self.width).min(self.width);
         let hosts = (0..self.hosts.count()).map(|host| self.hosts.ranks_of(host));
         let by_host = stage.split(hosts.clone().map(|ranks| ranks.iter().map(len).sum()));
-        let mut by_rank = Buffers::from_elem(Buffer::EMPTY, self.hosts.everyone.len());
-        for (ranks, block) in hosts.zip(&by_host) {
+        let mut by_rank = Buffers::from_iter(self.hosts.everyone.iter().map(|_| Buffer::EMPTY));
+        for (ranks, block) in hosts.zip(&*by_host) {
             ranks
                 .iter()
-                .zip(block.split(ranks.iter().map(len)))
-                .for_each(|(&r, part)| by_rank[r] = part);
+                .zip(&*block.split(ranks.iter().map(len)))
+                .for_each(|(&r, &part)| by_rank[r] = part);
         }
         Packing { by_host, by_rank }
     }
 
     /// The part of the stage that this chunk uses.
-    fn used(&self, chunk: usize, stage: Buffer) -> Buffer {
+    fn used<'b>(&self, chunk: usize, stage: Buffer<'b>) -> Buffer<'b> {
         match self.step.collective {
             Collective::AllReduce { input, .. } | Collective::Reduce { input, .. } => {
                 stage.part(0, self.window(input, chunk).len())
@@ -116,7 +116,7 @@ impl Schedule for LeaderBased<'_> {
         &self,
         slots: &mut impl Rounds,
         chunk: usize,
-        stage: Buffer,
+        stage: Buffer<'_>,
         kernel: Option<Kernel>,
     ) -> Agreed {
         let window = |buffer| self.window(buffer, chunk);
@@ -124,7 +124,10 @@ impl Schedule for LeaderBased<'_> {
         let leaders = |buffer| if is_leader { buffer } else { Buffer::EMPTY };
         let fill = |parts: &[Buffer]| {
             let places = self.pack(chunk, stage).by_rank;
-            places.iter().zip(parts).for_each(|(place, &part)| place.copy_from(window(part)));
+            places
+                .iter()
+                .zip(parts)
+                .for_each(|(place, &part)| place.copy_from(self.window(part, chunk)));
             self.used(chunk, stage)
         };
         let terms = match self.step.collective {
@@ -155,11 +158,11 @@ impl Schedule for LeaderBased<'_> {
             .await
     }
 
-    fn across(&self, chunk: usize, stage: Buffer) -> Step {
+    fn across<'b>(&'b self, chunk: usize, stage: Buffer<'b>) -> Step<'b> {
         let host = self.hosts.host_of(self.rank);
         let root = self.step.collective.root().map_or(0, |root| self.hosts.host_of(root));
         let blocks = || self.pack(chunk, stage).by_host;
-        let roots_blocks = || if host == root { blocks() } else { Buffers::new() };
+        let roots_blocks = || if host == root { blocks() } else { Buffers::default() };
         let used = || self.used(chunk, stage);
         let collective = match self.step.collective {
             Collective::Broadcast { data, .. } => {
@@ -188,7 +191,7 @@ impl Schedule for LeaderBased<'_> {
         Step { collective, ..*self.step }
     }
 
-    async fn down(&self, slots: &mut impl Rounds, chunk: usize, stage: Buffer) -> Agreed {
+    async fn down(&self, slots: &mut impl Rounds, chunk: usize, stage: Buffer<'_>) -> Agreed {
         let window = |buffer| self.window(buffer, chunk);
         let (place, local_root) = (slots.rank(), self.local_root());
         let to_root = local_root.map(|_| LEADER);
@@ -214,8 +217,8 @@ impl Schedule for LeaderBased<'_> {
                     let places = self.pack(chunk, stage).by_rank;
                     outputs
                         .iter()
-                        .zip(places)
-                        .for_each(|(&part, place)| window(part).copy_from(place));
+                        .zip(&*places)
+                        .for_each(|(&part, &place)| window(part).copy_from(place));
                 }
                 Ok(())
             }
@@ -236,8 +239,8 @@ impl Schedule for LeaderBased<'_> {
 pub(super) async fn pass(
     slots: &mut impl Rounds,
     from: Option<usize>,
-    source: Buffer,
-    target: Buffer,
+    source: Buffer<'_>,
+    target: Buffer<'_>,
 ) -> Agreed {
     let source = if from == Some(slots.rank()) { source } else { Buffer::EMPTY };
     all_gather(slots, source, |rank| if from == Some(rank) { target } else { Buffer::EMPTY }).await

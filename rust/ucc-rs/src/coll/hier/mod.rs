@@ -93,7 +93,7 @@ impl<W: Tagged> Hierarchy<W> {
         leaders: Subgroup<'_, W>,
         signature: Signature,
         totals: Totals,
-        step: Option<(&Step, Option<Fold>)>,
+        step: Option<(&Step<'_>, Option<Fold>)>,
     ) -> Result<Agreement, Stop> {
         agreement::agree(leaders, signature, totals, step).await.map_err(|by_host| {
             let side = |&rank: &usize| (rank, by_host[self.hosts.host_of(rank)]);
@@ -109,7 +109,7 @@ impl<W: Tagged> Hierarchy<W> {
         slots: Option<&mut Slots>,
         signature: Signature,
         longest: usize,
-        step: Option<(&Step, Option<Fold>)>,
+        step: Option<(&Step<'_>, Option<Fold>)>,
     ) -> Result<Agreement, Stop> {
         let totals = Totals { balance: signature.balance(), longest: longest as u64 };
         let agreement = if let Some(slots) = slots {
@@ -149,7 +149,7 @@ impl<W: Tagged> Cluster<W> {
     /// Runs a checked step, or with none, compares signatures only.
     pub(crate) async fn run(
         &mut self,
-        step: Option<&Step>,
+        step: Option<&Step<'_>>,
         signature: Signature,
     ) -> Result<(), Stop> {
         let Self { hierarchy, slots, is_deterministic, libucc, stage } = self;
@@ -244,7 +244,7 @@ impl<W: Tagged> Cluster<W> {
 async fn between<W: Tagged>(
     subgroup: Subgroup<'_, W>,
     libucc: Option<&mut Libucc>,
-    step: &Step,
+    step: &Step<'_>,
     fold: Option<Fold>,
     longest: usize,
 ) -> Result<(), Stop> {
@@ -257,7 +257,7 @@ async fn between<W: Tagged>(
     Ok(())
 }
 
-fn longest_input(step: &Step) -> usize {
+fn longest_input(step: &Step<'_>) -> usize {
     step.collective.buffers().0.iter().map(|input| input.len()).max().unwrap_or(0)
 }
 
@@ -267,13 +267,13 @@ async fn split_all_to_all<W: Tagged>(
     hierarchy: &Hierarchy<W>,
     slots: &mut Slots,
     libucc: Option<&mut Libucc>,
-    step: &Step,
+    step: &Step<'_>,
     signature: Signature,
 ) -> Result<(), Stop> {
     let (inputs, outputs) = step.collective.buffers();
     let neighbours = hierarchy.hosts.local_ranks(hierarchy.rank);
-    let elsewhere = |parts: &[Buffer]| {
-        let mut parts = Buffers::from_slice(parts);
+    let elsewhere = |parts: &[_]| {
+        let mut parts = Buffers::from_iter(parts.iter().copied());
         neighbours.iter().for_each(|&rank| parts[rank] = Buffer::EMPTY);
         parts
     };

@@ -34,16 +34,16 @@ pub(super) trait Schedule {
         &self,
         slots: &mut impl Rounds,
         chunk: usize,
-        stage: Buffer,
+        stage: Buffer<'_>,
         kernel: Option<Kernel>,
     ) -> Agreed;
 
     /// What those ranks do with it between hosts.
-    fn across(&self, chunk: usize, stage: Buffer) -> Step;
+    fn across<'b>(&'b self, chunk: usize, stage: Buffer<'b>) -> Step<'b>;
 
     /// Brings the result to the ranks that want it. Every rank takes a round, even with nothing to
     /// get, because that is how it learns that the other hosts agree.
-    async fn down(&self, slots: &mut impl Rounds, chunk: usize, stage: Buffer) -> Agreed;
+    async fn down(&self, slots: &mut impl Rounds, chunk: usize, stage: Buffer<'_>) -> Agreed;
 }
 
 /// `senders` is the subgroup that this rank crosses the network in, if it does. A `signature` has yet

@@ -14,7 +14,7 @@ use crate::reduce::Kernel;
 use crate::transport::shm::rounds::{Agreed, Rounds};
 
 pub(super) struct Striped<'a> {
-    step: &'a Step,
+    step: &'a Step<'a>,
     /// The ranks in this rank's place, host by host.
     pub(super) counterparts: Vec<usize>,
     place: usize,
@@ -25,7 +25,12 @@ pub(super) struct Striped<'a> {
 
 impl<'a> Striped<'a> {
     /// `None` unless the step is an all-reduce longer than a `stage`, and the hosts are alike.
-    pub(super) fn new(step: &'a Step, hosts: &HostMap, rank: usize, stage: usize) -> Option<Self> {
+    pub(super) fn new(
+        step: &'a Step<'_>,
+        hosts: &HostMap,
+        rank: usize,
+        stage: usize,
+    ) -> Option<Self> {
         let Collective::AllReduce { input, .. } = step.collective else { return None };
         let (place, ranks) = (hosts.local_rank(rank), hosts.local_ranks(rank).len());
         (input.len() > stage && hosts.are_alike()).then(|| Self {
@@ -37,15 +42,15 @@ impl<'a> Striped<'a> {
         })
     }
 
-    fn input(&self) -> Buffer {
+    fn input(&self) -> Buffer<'_> {
         self.step.collective.buffers().0[0]
     }
 
-    fn stripe(&self, buffer: Buffer, chunk: usize, place: usize) -> Buffer {
+    fn stripe<'b>(&self, buffer: Buffer<'b>, chunk: usize, place: usize) -> Buffer<'b> {
         buffer.window((chunk * self.ranks + place) * self.width, self.width)
     }
 
-    fn used(&self, chunk: usize, stage: Buffer) -> Buffer {
+    fn used<'b>(&self, chunk: usize, stage: Buffer<'b>) -> Buffer<'b> {
         stage.part(0, self.stripe(self.input(), chunk, self.place).len())
     }
 }
@@ -63,7 +68,7 @@ impl Schedule for Striped<'_> {
         &self,
         slots: &mut impl Rounds,
         chunk: usize,
-        stage: Buffer,
+        stage: Buffer<'_>,
         kernel: Option<Kernel>,
     ) -> Agreed {
         let (stripe, kernel) = (
@@ -73,7 +78,7 @@ impl Schedule for Striped<'_> {
         reduce_scatter(slots, stripe, self.used(chunk, stage), kernel).await
     }
 
-    fn across(&self, chunk: usize, stage: Buffer) -> Step {
+    fn across<'b>(&'b self, chunk: usize, stage: Buffer<'b>) -> Step<'b> {
         let mut step = self.step.clone();
         if let Collective::AllReduce { input, output, .. } = &mut step.collective {
             (*input, *output) = (self.used(chunk, stage), self.used(chunk, stage));
@@ -81,7 +86,7 @@ impl Schedule for Striped<'_> {
         step
     }
 
-    async fn down(&self, slots: &mut impl Rounds, chunk: usize, stage: Buffer) -> Agreed {
+    async fn down(&self, slots: &mut impl Rounds, chunk: usize, stage: Buffer<'_>) -> Agreed {
         let output = self.step.collective.buffers().1[0];
         all_gather(slots, self.used(chunk, stage), |place| self.stripe(output, chunk, place)).await
     }

@@ -149,7 +149,7 @@ impl World {
                 for (done, case) in program.iter().enumerate() {
                     let posed = case.pose(rank);
                     let mut call = Box::pin(
-                        cluster.run(Some(&posed.step), Signature::of(&posed.step, 0, rank)),
+                        cluster.run(Some(posed.step()), Signature::of(posed.step(), 0, rank)),
                     );
                     let ended = std::future::poll_fn(|context| match call.as_mut().poll(context) {
                         Poll::Ready(Ok(())) => Poll::Ready(true),

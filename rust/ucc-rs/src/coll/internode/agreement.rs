@@ -28,11 +28,11 @@ impl Totals {
         Self { balance, longest: self.longest.max(other.longest) }
     }
 
-    pub(crate) fn write(self, target: Buffer) {
+    pub(crate) fn write(self, target: Buffer<'_>) {
         target.write(&(u128::from(self.balance) << 64 | u128::from(self.longest)).to_le_bytes());
     }
 
-    pub(crate) fn read(source: Buffer) -> Self {
+    pub(crate) fn read(source: Buffer<'_>) -> Self {
         let both = u128::from_le_bytes(source.read());
         Self { balance: (both >> 64) as u64, longest: both as u64 }
     }
@@ -50,15 +50,15 @@ fn allowance(size: usize) -> usize {
     if size == 2 { 2 * LENGTH + (64 << 10) } else { (16 << 10) / (size - 1) }
 }
 
-fn read_length(source: Buffer) -> usize {
+fn read_length(source: Buffer<'_>) -> usize {
     u32::from_le_bytes(source.read()) as usize
 }
 
-fn cargo_of(record: Buffer) -> Buffer {
+fn cargo_of(record: Buffer<'_>) -> Buffer<'_> {
     record.part(CARGO_AT, read_length(record.part(CARGO_AT - LENGTH, LENGTH)))
 }
 
-fn nth_part(mut cargo: Buffer, nth: usize) -> Buffer {
+fn nth_part(mut cargo: Buffer<'_>, nth: usize) -> Buffer<'_> {
     for _ in 0..nth {
         cargo = cargo.window(LENGTH + read_length(cargo), usize::MAX);
     }
@@ -66,10 +66,10 @@ fn nth_part(mut cargo: Buffer, nth: usize) -> Buffer {
 }
 
 /// What `rank` has for the others: one part for all, or one for each.
-fn parts_for_others(step: &Step, rank: usize) -> Buffers {
+fn parts_for_others<'a>(step: &Step<'a>, rank: usize) -> Buffers<'a> {
     let collective = &step.collective;
     let is_root = collective.root() == Some(rank);
-    let mut parts = Buffers::from_slice(collective.buffers().0);
+    let mut parts = collective.buffers().0.to_vec();
     match collective {
         Collective::Broadcast { .. } if !is_root => parts.clear(),
         Collective::Scatter { .. } if !is_root => parts.clear(),
@@ -79,10 +79,10 @@ fn parts_for_others(step: &Step, rank: usize) -> Buffers {
     }
     // No cargo at all means that it did not fit.
     parts.resize(parts.len().max(1), Buffer::EMPTY);
-    parts
+    parts.into_iter().collect()
 }
 
-fn is_personal(step: &Step) -> bool {
+fn is_personal(step: &Step<'_>) -> bool {
     use Collective::{AllToAll, ReduceScatter, Scatter};
     matches!(step.collective, ReduceScatter { .. } | Scatter { .. } | AllToAll { .. })
 }
@@ -99,33 +99,26 @@ pub(crate) async fn agree(
     subgroup: Subgroup<'_, impl Tagged>,
     signature: Signature,
     totals: Totals,
-    step: Option<(&Step, Option<Fold>)>,
+    step: Option<(&Step<'_>, Option<Fold>)>,
 ) -> Result<Agreement, Vec<Signature>> {
     let (rank, size) = (subgroup.rank, subgroup.size());
-    let mut bounces =
-        vec![pack(signature, totals, step.map(|(step, _)| parts_for_others(step, rank)), size)];
-    // The records in the order of the subgroup, starting with this rank's.
-    let mut records = Buffers::from_elem(bounces[0].buffer(), 1);
-    while records.len() < size {
-        let (held, count) = (records.len(), records.len().min(size - records.len()));
+    let parts = step.map(|(step, _)| parts_for_others(step, rank));
+    // Each message, with the number of records in it. They start with this rank's own.
+    let mut messages = vec![(pack(signature, totals, parts, size), 1)];
+    for held in (0..size.next_power_of_two().ilog2()).map(|step| 1 << step) {
+        let (records, count) = (records_of(&messages), held.min(size - held));
         let (to, from) =
             (subgroup.members[subgroup.before(held)], subgroup.members[subgroup.after(held)]);
         let outgoing = BounceBuffer::new(records[..count].iter().map(|record| record.len()).sum());
         let places = outgoing.buffer().split(records[..count].iter().map(|record| record.len()));
-        places.iter().zip(&records).for_each(|(place, &record)| place.copy_from(record));
+        places.iter().zip(&*records).for_each(|(place, &record)| place.copy_from(record));
         let sent = subgroup.transport.send(Channel::Signatures, to, outgoing);
-        let incoming = subgroup
-            .transport
-            .receive(Channel::Signatures, from, count * (CARGO_AT + allowance(size)))
-            .await;
-        let mut rest = incoming.buffer();
-        for _ in 0..count {
-            records.push(rest.part(0, CARGO_AT + cargo_of(rest).len()));
-            rest = rest.window(records[records.len() - 1].len(), usize::MAX);
-        }
-        bounces.push(incoming);
+        let longest = count * (CARGO_AT + allowance(size));
+        messages
+            .push((subgroup.transport.receive(Channel::Signatures, from, longest).await, count));
         sent.await;
     }
+    let mut records = records_of(&messages);
     records.rotate_right(rank);
 
     let signatures = records.iter().map(|record| Signature::from_bytes(record.read()));
@@ -141,7 +134,23 @@ pub(crate) async fn agree(
     Ok(Agreement { totals, is_done: step.is_some() })
 }
 
-fn pack(signature: Signature, totals: Totals, parts: Option<Buffers>, size: usize) -> BounceBuffer {
+fn records_of(messages: &[(BounceBuffer, usize)]) -> Buffers<'_> {
+    let records = messages.iter().flat_map(|(message, count)| {
+        (0..*count).scan(message.buffer(), |rest, _| {
+            let record = rest.part(0, CARGO_AT + cargo_of(*rest).len());
+            *rest = rest.window(record.len(), usize::MAX);
+            Some(record)
+        })
+    });
+    records.collect()
+}
+
+fn pack(
+    signature: Signature,
+    totals: Totals,
+    parts: Option<Buffers<'_>>,
+    size: usize,
+) -> BounceBuffer {
     let bytes = |parts: &Buffers| parts.iter().map(|part| LENGTH + part.len()).sum::<usize>();
     let parts = parts.filter(|parts| bytes(parts) <= allowance(size)).unwrap_or_default();
     let bounce = BounceBuffer::new(CARGO_AT + bytes(&parts));
@@ -150,7 +159,7 @@ fn pack(signature: Signature, totals: Totals, parts: Option<Buffers>, size: usiz
     totals.write(record.part(TOTALS_AT, Totals::BYTES));
     record.part(CARGO_AT - LENGTH, LENGTH).write(&(bytes(&parts) as u32).to_le_bytes());
     for (place, &part) in
-        cargo_of(record).split(parts.iter().map(|part| LENGTH + part.len())).iter().zip(&parts)
+        cargo_of(record).split(parts.iter().map(|part| LENGTH + part.len())).iter().zip(&*parts)
     {
         place.write(&(part.len() as u32).to_le_bytes());
         place.part(LENGTH, part.len()).copy_from(part);
@@ -159,7 +168,7 @@ fn pack(signature: Signature, totals: Totals, parts: Option<Buffers>, size: usiz
 }
 
 /// Computes this rank's outputs from every rank's cargo. Reductions add in rank order.
-fn unload(step: &Step, fold: Option<Fold>, rank: usize, records: &[Buffer]) {
+fn unload(step: &Step<'_>, fold: Option<Fold>, rank: usize, records: &[Buffer<'_>]) {
     let (inputs, outputs) = step.collective.buffers();
     let nth = if is_personal(step) { rank } else { 0 };
     let from = |peer: usize| {

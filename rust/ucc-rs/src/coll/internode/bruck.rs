@@ -8,10 +8,10 @@ use crate::memory::buffer::Buffer;
 use crate::transport::ucx::tagged::Tagged;
 
 /// Copies rank `r`'s `input` into every rank's `part(r)`.
-pub(crate) async fn all_gather(
+pub(crate) async fn all_gather<'a>(
     subgroup: Subgroup<'_, impl Tagged>,
-    input: Buffer,
-    part: impl Fn(usize) -> Buffer,
+    input: Buffer<'a>,
+    part: impl Fn(usize) -> Buffer<'a>,
 ) {
     let size = subgroup.size();
     // The parts are staged in the order of the subgroup, starting with this rank's.

@@ -48,11 +48,11 @@ impl Fold {
 }
 
 /// Runs a checked step among two or more ranks. It does not compare signatures.
-pub(crate) async fn run(subgroup: Subgroup<'_, impl Tagged>, step: &Step, fold: Option<Fold>) {
+pub(crate) async fn run(subgroup: Subgroup<'_, impl Tagged>, step: &Step<'_>, fold: Option<Fold>) {
     let (rank, size) = (subgroup.rank, subgroup.size());
     let fold = || fold.expect("a reduction has a fold");
     let only = |root: usize, peer: usize, buffer| if peer == root { buffer } else { Buffer::EMPTY };
-    let nth = |parts: &[Buffer], peer: usize| parts.get(peer).copied().unwrap_or(Buffer::EMPTY);
+    let nth = |parts, peer: usize| <[_]>::get(parts, peer).copied().unwrap_or(Buffer::EMPTY);
     match step.collective {
         Collective::Barrier => {}
         Collective::Broadcast { data, root } if data.len() <= SHORT => {
@@ -73,7 +73,7 @@ pub(crate) async fn run(subgroup: Subgroup<'_, impl Tagged>, step: &Step, fold: 
             if total <= SHORT && size > 3 && !fold().is_one_pass {
                 let packed = BounceBuffer::new(total);
                 let parts = packed.buffer().split(inputs.iter().map(|input| input.len()));
-                parts.iter().zip(inputs).for_each(|(part, input)| part.copy_from(*input));
+                parts.iter().zip(&**inputs).for_each(|(part, input)| part.copy_from(*input));
                 all_reduce(subgroup, packed.buffer(), packed.buffer(), fold()).await;
                 output.copy_from(parts[rank]);
             } else {
@@ -96,13 +96,13 @@ pub(crate) async fn run(subgroup: Subgroup<'_, impl Tagged>, step: &Step, fold: 
 
 async fn all_reduce(
     subgroup: Subgroup<'_, impl Tagged>,
-    input: Buffer,
-    output: Buffer,
+    input: Buffer<'_>,
+    output: Buffer<'_>,
     fold: Fold,
 ) {
     let (len, size) = (input.len(), subgroup.size());
     if size == 2 || len <= SHORT && !fold.is_one_pass {
-        let merge = |target: Buffer, lower, upper, is_last| {
+        let merge = |target: Buffer, lower: Buffer, upper: Buffer, is_last| {
             target.reduce(fold.kernel(is_last), None, [lower, upper].into_iter());
         };
         recursive_doubling::all_reduce(subgroup, input, output, merge).await;
@@ -121,8 +121,8 @@ async fn all_reduce(
 /// `output` is empty except on the root.
 async fn reduce(
     subgroup: Subgroup<'_, impl Tagged>,
-    input: Buffer,
-    output: Buffer,
+    input: Buffer<'_>,
+    output: Buffer<'_>,
     root: usize,
     fold: Fold,
 ) {
@@ -145,10 +145,10 @@ async fn reduce(
     }
 }
 
-async fn reduce_scatter(
+async fn reduce_scatter<'a>(
     subgroup: Subgroup<'_, impl Tagged>,
-    part: impl Fn(usize) -> Buffer,
-    output: Buffer,
+    part: impl Fn(usize) -> Buffer<'a>,
+    output: Buffer<'a>,
     fold: Fold,
 ) {
     if fold.is_one_pass && subgroup.size() > 2 {
@@ -158,10 +158,10 @@ async fn reduce_scatter(
     }
 }
 
-async fn all_gather(
+async fn all_gather<'a>(
     subgroup: Subgroup<'_, impl Tagged>,
-    input: Buffer,
-    part: impl Fn(usize) -> Buffer,
+    input: Buffer<'a>,
+    part: impl Fn(usize) -> Buffer<'a>,
 ) {
     let total: usize = (0..subgroup.size()).map(|rank| part(rank).len()).sum();
     if total <= SHORT && subgroup.size() > 3 {
@@ -172,7 +172,7 @@ async fn all_gather(
 }
 
 /// One of `size` near-equal slices of a buffer. They end on cache lines, so elements stay whole.
-fn slice(buffer: Buffer, nth: usize, size: usize) -> Buffer {
+fn slice(buffer: Buffer<'_>, nth: usize, size: usize) -> Buffer<'_> {
     let width = buffer.len().div_ceil(size).next_multiple_of(64);
     buffer.window(nth * width, width)
 }

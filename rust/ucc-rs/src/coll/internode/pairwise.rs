@@ -18,10 +18,10 @@ const STEPS_IN_FLIGHT: usize = 8;
 const UNREDUCED: usize = 8 << 20;
 
 /// Copies rank `s`'s `source(r)` into rank `r`'s `sink(s)`.
-pub(crate) async fn all_to_all(
+pub(crate) async fn all_to_all<'a>(
     subgroup: Subgroup<'_, impl Tagged>,
-    source: impl Fn(usize) -> Buffer,
-    sink: impl Fn(usize) -> Buffer,
+    source: impl Fn(usize) -> Buffer<'a>,
+    sink: impl Fn(usize) -> Buffer<'a>,
 ) {
     let mut steps = Vec::new();
     for step in 1..subgroup.size() {
@@ -36,10 +36,10 @@ pub(crate) async fn all_to_all(
 }
 
 /// Reduces every rank's `part(r)` into rank `r`'s `output`, in rank order and with one rounding.
-pub(super) async fn reduce_scatter(
+pub(super) async fn reduce_scatter<'a>(
     subgroup: Subgroup<'_, impl Tagged>,
-    part: impl Fn(usize) -> Buffer,
-    output: Buffer,
+    part: impl Fn(usize) -> Buffer<'a>,
+    output: Buffer<'a>,
     kernel: Kernel,
 ) {
     let (rank, size) = (subgroup.rank, subgroup.size());

@@ -12,11 +12,11 @@ use crate::transport::ucx::tagged::Tagged;
 ///
 /// `merge(target, lower, upper, is_last)` gets its operands in rank order, so both sides of a step
 /// compute the same bits.
-pub(super) async fn all_reduce(
+pub(super) async fn all_reduce<'a>(
     subgroup: Subgroup<'_, impl Tagged>,
-    input: Buffer,
-    output: Buffer,
-    merge: impl Fn(Buffer, Buffer, Buffer, bool),
+    input: Buffer<'a>,
+    output: Buffer<'a>,
+    merge: impl Fn(Buffer<'_>, Buffer<'_>, Buffer<'_>, bool),
 ) {
     let (rank, players) = (subgroup.rank, 1 << subgroup.size().ilog2());
     let surplus = subgroup.size() - players;
@@ -25,7 +25,7 @@ pub(super) async fn all_reduce(
         subgroup.send(rank + 1, input).await;
         return subgroup.receive(rank + 1, output).await;
     }
-    let merge_from = |peer: usize, mine: Buffer, is_last: bool| {
+    let merge_from = |peer: usize, mine: Buffer<'a>, is_last: bool| {
         let merge = &merge;
         move |offset, theirs: Buffer| {
             let (target, mine) =

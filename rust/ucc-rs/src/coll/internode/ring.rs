@@ -10,10 +10,10 @@ use crate::memory::buffer::Buffer;
 use crate::transport::ucx::tagged::Tagged;
 
 /// Reduces every rank's `part(r)` into rank `r`'s `output`. The order of the terms depends on `r`.
-pub(super) async fn reduce_scatter(
+pub(super) async fn reduce_scatter<'a>(
     subgroup: Subgroup<'_, impl Tagged>,
-    part: impl Fn(usize) -> Buffer,
-    output: Buffer,
+    part: impl Fn(usize) -> Buffer<'a>,
+    output: Buffer<'a>,
     fold: Fold,
 ) {
     let size = subgroup.size();
@@ -38,10 +38,10 @@ pub(super) async fn reduce_scatter(
 }
 
 /// Copies rank `r`'s `input` into every rank's `part(r)`.
-pub(super) async fn all_gather(
+pub(super) async fn all_gather<'a>(
     subgroup: Subgroup<'_, impl Tagged>,
-    input: Buffer,
-    part: impl Fn(usize) -> Buffer,
+    input: Buffer<'a>,
+    part: impl Fn(usize) -> Buffer<'a>,
 ) {
     let mut outgoing = input;
     for step in 1..subgroup.size() {
@@ -53,7 +53,7 @@ pub(super) async fn all_gather(
 }
 
 /// Passes `data` down a chain from the root. Each rank sends one slab while it receives the next.
-pub(super) async fn broadcast(subgroup: Subgroup<'_, impl Tagged>, data: Buffer, root: usize) {
+pub(super) async fn broadcast(subgroup: Subgroup<'_, impl Tagged>, data: Buffer<'_>, root: usize) {
     let (next, previous) = (subgroup.after(1), subgroup.before(1));
     if subgroup.rank == root {
         return subgroup.send(next, data).await;

@@ -50,9 +50,9 @@ impl<W: Tagged> Subgroup<'_, W> {
     /// have been sent, so it may overwrite them. An empty side sends or awaits nothing.
     pub(super) async fn sendrecv_with(
         self,
-        (to, data): (usize, Buffer),
+        (to, data): (usize, Buffer<'_>),
         (from, len): (usize, usize),
-        mut sink: impl FnMut(usize, Buffer),
+        mut sink: impl FnMut(usize, Buffer<'_>),
     ) {
         let mut offsets = (0..len.max(data.len())).step_by(FRAGMENT);
         let mut in_flight = VecDeque::new();
@@ -86,23 +86,27 @@ impl<W: Tagged> Subgroup<'_, W> {
     }
 
     /// A [`sendrecv_with`](Self::trade) that fills `target`.
-    pub(super) async fn sendrecv(self, to: (usize, Buffer), (from, target): (usize, Buffer)) {
+    pub(super) async fn sendrecv(
+        self,
+        to: (usize, Buffer<'_>),
+        (from, target): (usize, Buffer<'_>),
+    ) {
         let fill =
             |offset, fragment: Buffer| target.part(offset, fragment.len()).copy_from(fragment);
         self.sendrecv_with(to, (from, target.len()), fill).await;
     }
 
-    pub(super) async fn send(self, to: usize, data: Buffer) {
+    pub(super) async fn send(self, to: usize, data: Buffer<'_>) {
         self.sendrecv((to, data), (to, Buffer::EMPTY)).await;
     }
 
-    pub(super) async fn receive(self, from: usize, target: Buffer) {
+    pub(super) async fn receive(self, from: usize, target: Buffer<'_>) {
         self.sendrecv((from, Buffer::EMPTY), (from, target)).await;
     }
 }
 
 /// A local copy that lets other calls have their turn.
-pub(super) async fn copy(target: Buffer, source: Buffer) {
+pub(super) async fn copy(target: Buffer<'_>, source: Buffer<'_>) {
     for offset in (0..target.len()).step_by(FRAGMENT) {
         if offset > 0 {
             pause().await;

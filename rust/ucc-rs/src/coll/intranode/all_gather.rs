@@ -7,10 +7,10 @@ use crate::memory::buffer::Buffer;
 use crate::transport::shm::rounds::{Agreed, Rounds};
 
 /// Copies each rank's `source` into `sink(that rank)`. An empty sink means "not wanted here".
-pub(crate) async fn all_gather(
+pub(crate) async fn all_gather<'a>(
     rounds: &mut impl Rounds,
-    source: Buffer,
-    sink: impl Fn(usize) -> Buffer,
+    source: Buffer<'a>,
+    sink: impl Fn(usize) -> Buffer<'a>,
 ) -> Agreed {
     let (rank, size, chunk) = (rounds.rank(), rounds.size(), rounds.capacity());
     let mut offset = 0;

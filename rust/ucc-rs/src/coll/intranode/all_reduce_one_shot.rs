@@ -15,8 +15,8 @@ const BLOCK: usize = 4096;
 
 pub(super) async fn all_reduce(
     rounds: &mut impl Rounds,
-    input: Buffer,
-    output: Buffer,
+    input: Buffer<'_>,
+    output: Buffer<'_>,
     kernel: Kernel,
 ) -> Agreed {
     let (rank, size, chunk) = (rounds.rank(), rounds.size(), part_capacity(rounds, 1));
@@ -35,9 +35,9 @@ pub(super) async fn all_reduce(
         let terms = Buffers::from_iter(terms);
         let (sum, send_slot) = (output.window(offset, chunk), rounds.send_slot(next.len()));
         for at in (0..piece.len()).step_by(BLOCK) {
-            let block = |buffer: &Buffer| buffer.window(at, BLOCK);
-            block(&sum).reduce(kernel, None, terms.iter().map(block));
-            block(&send_slot).copy_from(block(&next));
+            let block = |buffer| Buffer::window(buffer, at, BLOCK);
+            block(sum).reduce(kernel, None, terms.iter().copied().map(block));
+            block(send_slot).copy_from(block(next));
         }
         offset += chunk;
     }

@@ -7,10 +7,10 @@ use crate::memory::buffer::Buffer;
 use crate::transport::shm::rounds::{Agreed, Rounds};
 
 /// Copies rank `s`'s `source(r)` into rank `r`'s `sink(s)`.
-pub(crate) async fn all_to_all(
+pub(crate) async fn all_to_all<'a>(
     rounds: &mut impl Rounds,
-    source: impl Fn(usize) -> Buffer,
-    sink: impl Fn(usize) -> Buffer,
+    source: impl Fn(usize) -> Buffer<'a>,
+    sink: impl Fn(usize) -> Buffer<'a>,
 ) -> Agreed {
     let (rank, size) = (rounds.rank(), rounds.size());
     let chunk = part_capacity(rounds, size - 1);

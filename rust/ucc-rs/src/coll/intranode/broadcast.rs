@@ -10,7 +10,7 @@ use crate::transport::shm::rounds::{Agreed, Rounds};
 const CHUNKS: usize = 4;
 const SHORTEST_CHUNK: usize = 16 << 10;
 
-pub(super) async fn broadcast(rounds: &mut impl Rounds, data: Buffer, root: usize) -> Agreed {
+pub(super) async fn broadcast(rounds: &mut impl Rounds, data: Buffer<'_>, root: usize) -> Agreed {
     // Ranks that take turns on a core overlap nothing.
     let chunks = if rounds.is_oversubscribed() { 1 } else { CHUNKS };
     let chunk = data.len().div_ceil(chunks).max(SHORTEST_CHUNK).min(rounds.capacity());

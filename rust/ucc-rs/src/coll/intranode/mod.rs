@@ -25,9 +25,9 @@ use crate::transport::shm::rounds::{Agreed, Rounds};
 const LINE: usize = 64;
 
 /// Runs a checked step.
-pub(crate) async fn run(rounds: &mut impl Rounds, step: &Step) -> Agreed {
+pub(crate) async fn run(rounds: &mut impl Rounds, step: &Step<'_>) -> Agreed {
     let rank = rounds.rank();
-    let only = |root: usize, buffer: Buffer| if rank == root { buffer } else { Buffer::EMPTY };
+    let only = |root: usize, buffer| if rank == root { buffer } else { Buffer::EMPTY };
     let size = rounds.size();
     let kernel = |op| Kernel::new(step.dtype, op, size).expect("the step was checked");
     match step.collective {
@@ -69,8 +69,8 @@ pub(crate) async fn barrier(rounds: &mut impl Rounds) -> Agreed {
 pub(crate) async fn reduce_to(
     rounds: &mut impl Rounds,
     root: usize,
-    input: Buffer,
-    output: Buffer,
+    input: Buffer<'_>,
+    output: Buffer<'_>,
     kernel: Kernel,
 ) -> Agreed {
     if rounds.size() > 2 {
@@ -82,7 +82,12 @@ pub(crate) async fn reduce_to(
 }
 
 /// Reduces the inputs into the output of each rank whose output is not empty.
-async fn reduce(rounds: &mut impl Rounds, input: Buffer, output: Buffer, kernel: Kernel) -> Agreed {
+async fn reduce(
+    rounds: &mut impl Rounds,
+    input: Buffer<'_>,
+    output: Buffer<'_>,
+    kernel: Kernel,
+) -> Agreed {
     if slices_win(input.len(), rounds.size(), rounds.is_oversubscribed()) {
         all_reduce_two_shot::all_reduce(rounds, input, output, kernel).await
     } else {
@@ -105,7 +110,7 @@ fn part_capacity(rounds: &impl Rounds, parts: usize) -> usize {
 }
 
 /// The part meant for `reader` in a send slot of `writer`, which has equal parts for all but itself.
-fn part_for(send_slot: Buffer, size: usize, writer: usize, reader: usize) -> Buffer {
+fn part_for(send_slot: Buffer<'_>, size: usize, writer: usize, reader: usize) -> Buffer<'_> {
     let stride = send_slot.len() / (size - 1);
     send_slot.part(stride * (reader - usize::from(reader > writer)), stride)
 }
@@ -116,7 +121,12 @@ fn peers(rank: usize, size: usize) -> impl Iterator<Item = usize> {
 }
 
 /// Publishes, for each peer, what `source` has for it from `offset` on, up to `limit` bytes.
-fn deal(rounds: &mut impl Rounds, source: impl Fn(usize) -> Buffer, offset: usize, limit: usize) {
+fn deal<'a>(
+    rounds: &mut impl Rounds,
+    source: impl Fn(usize) -> Buffer<'a>,
+    offset: usize,
+    limit: usize,
+) {
     let (rank, size) = (rounds.rank(), rounds.size());
     let longest = peers(rank, size).map(|peer| source(peer).len()).max().unwrap_or(0);
     let stride = longest.saturating_sub(offset).min(limit);

@@ -8,10 +8,10 @@ use crate::reduce::Kernel;
 use crate::transport::shm::rounds::{Agreed, Rounds};
 
 /// Reduces every rank's `source(r)` into rank `r`'s `output`, in rank order.
-pub(crate) async fn reduce_scatter(
+pub(crate) async fn reduce_scatter<'a>(
     rounds: &mut impl Rounds,
-    source: impl Fn(usize) -> Buffer,
-    output: Buffer,
+    source: impl Fn(usize) -> Buffer<'a>,
+    output: Buffer<'a>,
     kernel: Kernel,
 ) -> Agreed {
     let (rank, size) = (rounds.rank(), rounds.size());

@@ -20,9 +20,9 @@ fn simulate(programs: &[Vec<Case>], lines: usize, seed: u64) -> Vec<Agreed> {
             let (rank, mut slots) = (shm.rank, Slots::new(shm));
             for (sequence, case) in program.iter().enumerate() {
                 let posed = case.pose(rank);
-                posed.step.check(rank, size).unwrap();
-                slots.sign(Signature::of(&posed.step, sequence as u64, rank));
-                run(&mut slots, &posed.step).await?;
+                posed.step().check(rank, size).unwrap();
+                slots.sign(Signature::of(posed.step(), sequence as u64, rank));
+                run(&mut slots, posed.step()).await?;
                 case.verify(rank, &posed);
             }
             Ok(())

@@ -28,7 +28,7 @@ impl Libucc {
     }
 
     /// Whether libucc gets `step` right, once its average is split into a sum and a division.
-    pub(crate) fn supports(step: &Step) -> bool {
+    pub(crate) fn supports(step: &Step<'_>) -> bool {
         supports(&without_average(step))
     }
 
@@ -36,7 +36,7 @@ impl Libucc {
     pub(crate) async fn run(
         &mut self,
         subgroup: Subgroup<'_, impl Tagged>,
-        step: &Step,
+        step: &Step<'_>,
         fold: Option<Fold>,
         longest: usize,
     ) -> Result<(), Error> {
@@ -55,7 +55,7 @@ impl Libucc {
     async fn enter(
         &mut self,
         subgroup: Subgroup<'_, impl Tagged>,
-        step: &Step,
+        step: &Step<'_>,
         longest: usize,
     ) -> Result<(), Error> {
         let communicator = match &mut self.communicator {
@@ -66,7 +66,7 @@ impl Libucc {
     }
 }
 
-fn without_average(step: &Step) -> Step {
+fn without_average<'a>(step: &Step<'a>) -> Step<'a> {
     let mut step = step.clone();
     if let Collective::AllReduce { op, .. }
     | Collective::Reduce { op, .. }
@@ -87,7 +87,7 @@ impl<W: Tagged> OutOfBand for Subgroup<'_, W> {
         self.members.len()
     }
 
-    async fn all_gather(&self, mine: Buffer, all: Buffer) {
+    async fn all_gather(&self, mine: Buffer<'_>, all: Buffer<'_>) {
         let subgroup = Subgroup { channel: Channel::Signatures, ..*self };
         bruck::all_gather(subgroup, mine, move |rank| all.part(rank * mine.len(), mine.len()))
             .await;

@@ -19,9 +19,9 @@ const GRAIN: usize = 4096;
 pub(super) struct Chunks<'a> {
     pub(super) kind: ucc_coll_type_t,
     /// What this rank sends. An all-to-all with one input sends it to everyone.
-    pub(super) inputs: &'a [Buffer],
+    pub(super) inputs: &'a [Buffer<'a>],
     /// What this rank receives.
-    pub(super) outputs: &'a [Buffer],
+    pub(super) outputs: &'a [Buffer<'a>],
     /// The longest buffer on any rank.
     pub(super) longest: usize,
     /// The most buffers on either side of any rank.
@@ -31,13 +31,13 @@ pub(super) struct Chunks<'a> {
 impl<'a> Chunks<'a> {
     /// `None` for a barrier, which has no data.
     pub(super) fn of(
-        collective: &'a Collective,
+        collective: &'a Collective<'_>,
         rank: usize,
         size: usize,
         longest_pair: usize,
     ) -> Option<Self> {
         let is_root = collective.root() == Some(rank);
-        let only_if = |is_used, buffers: &'a [Buffer]| if is_used { buffers } else { &[] };
+        let only_if = |is_used, buffers: &'a [Buffer<'a>]| if is_used { buffers } else { &[] };
         let longest = |buffers: &[Buffer]| buffers.iter().map(|b| b.len()).max().unwrap_or(0);
         let is_even = |buffers: &[Buffer]| buffers.iter().all(|b| b.len() == buffers[0].len());
         let (kind, inputs, outputs, longest, parts): (_, &[_], &[_], _, _) = match collective {

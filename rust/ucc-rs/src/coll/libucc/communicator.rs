@@ -43,7 +43,7 @@ impl Communicator {
     /// bytes of the largest part of any pair of ranks.
     ///
     /// The step's buffers are touched only while this is being polled.
-    pub(crate) async fn run(&mut self, step: &Step, longest: usize) -> Result<(), Error> {
+    pub(crate) async fn run(&mut self, step: &Step<'_>, longest: usize) -> Result<(), Error> {
         let reduction = match step.collective.reduce_op() {
             None => Reduction::NONE,
             Some(op) => Reduction::of(op, step.dtype).ok_or_else(|| {
@@ -61,7 +61,7 @@ impl Communicator {
                 if offset > 0 {
                     pause().await;
                 }
-                let window = move |buffer: &Buffer| buffer.window(offset, len);
+                let window = move |buffer: &_| Buffer::window(*buffer, offset, len);
                 self.run_chunk(chunks, window, reduction, root).await?;
             }
         }
@@ -77,10 +77,10 @@ impl Communicator {
         Ok(())
     }
 
-    async fn run_chunk(
+    async fn run_chunk<'a>(
         &mut self,
-        chunks: &Chunks<'_>,
-        window: impl Fn(&Buffer) -> Buffer + Copy,
+        chunks: &Chunks<'a>,
+        window: impl Fn(&Buffer<'a>) -> Buffer<'a> + Copy,
         reduction: Reduction,
         root: usize,
     ) -> Result<(), Error> {

@@ -22,5 +22,5 @@ pub(crate) trait OutOfBand {
     fn size(&self) -> usize;
 
     /// Fills `all` with every rank's `mine`, in rank order. All ranks pass the same length.
-    fn all_gather(&self, mine: Buffer, all: Buffer) -> impl Future<Output = ()> + Send;
+    fn all_gather(&self, mine: Buffer<'_>, all: Buffer<'_>) -> impl Future<Output = ()> + Send;
 }

@@ -7,7 +7,7 @@ use crate::call::Step;
 use crate::reduce::op::ReduceOp;
 
 /// Whether libucc may run this step. All ranks of a call get the same answer.
-pub(crate) fn supports(step: &Step) -> bool {
+pub(crate) fn supports(step: &Step<'_>) -> bool {
     step.collective.reduce_op().is_none_or(|op| Reduction::of(op, step.dtype).is_some())
 }
 

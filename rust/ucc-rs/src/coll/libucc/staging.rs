@@ -3,7 +3,7 @@
 use ucc_sys::ucc::*;
 
 use super::reduction::Reduction;
-use crate::memory::buffer::Buffer;
+use crate::memory::buffer::{Buffer, MemoryKind};
 
 /// One side of a request: parts that lie end to end, and their description for libucc.
 #[derive(Default)]
@@ -44,22 +44,22 @@ impl Staging {
     }
 
     /// Copies `sources`, one after the other, to the start.
-    pub(super) fn fill(&mut self, sources: impl Iterator<Item = Buffer>) {
+    pub(super) fn fill<'a>(&mut self, sources: impl Iterator<Item = Buffer<'a>>) {
         self.pair_with(sources).for_each(|(part, source)| part.copy_from(source));
     }
 
     /// Fills `targets`, one after the other, from the start.
-    pub(super) fn drain(&mut self, targets: impl Iterator<Item = Buffer>) {
+    pub(super) fn drain<'a>(&mut self, targets: impl Iterator<Item = Buffer<'a>>) {
         self.pair_with(targets).for_each(|(part, target)| target.copy_from(part));
     }
 
-    fn pair_with(
+    fn pair_with<'a>(
         &mut self,
-        buffers: impl Iterator<Item = Buffer>,
-    ) -> impl Iterator<Item = (Buffer, Buffer)> {
+        buffers: impl Iterator<Item = Buffer<'a>>,
+    ) -> impl Iterator<Item = (Buffer<'_>, Buffer<'a>)> {
         let bytes = size_of_val(self.words.as_slice());
-        // SAFETY: the words are ours, and the callers are done with the parts when they return.
-        let whole = unsafe { Buffer::host(self.words.as_mut_ptr().cast(), bytes) };
+        // SAFETY: the words stay borrowed for as long as the parts.
+        let whole = unsafe { Buffer::new(MemoryKind::Host, self.words.as_mut_ptr().cast(), bytes) };
         let mut end = 0;
         buffers.map(move |buffer| {
             end += buffer.len();

@@ -13,7 +13,7 @@ use ucc_sys::ucc::*;
 use super::OutOfBand;
 use super::library::{Library, TEAM_IDS, check, failure};
 use crate::base::error::Error;
-use crate::memory::buffer::{Buffer, Scratch};
+use crate::memory::buffer::{Buffer, MemoryKind, Scratch};
 use crate::progress::task::backoff;
 
 /// Far more than it takes, unless nearly every id is used on some rank.
@@ -38,7 +38,7 @@ unsafe impl<T> Send for Handle<T> {}
 struct Exchange {
     size: usize,
     /// The input and output of the all-gather that libucc has asked for and not yet got.
-    asked: Mutex<Option<(Buffer, Buffer)>>,
+    asked: Mutex<Option<(Buffer<'static>, Buffer<'static>)>>,
 }
 
 impl Team {
@@ -66,7 +66,7 @@ impl Team {
                 backoff(since).await;
                 continue;
             };
-            all.write(&gather(oob, mine.to_vec()).await);
+            all.write(&gather(oob, mine.to_vec()).await[..]);
             *team.exchange.asked.lock() = None;
         }
     }
@@ -149,8 +149,10 @@ unsafe extern "C" fn start_exchange(
     // for each rank at `all`, until it hears that the request is done.
     unsafe {
         let Exchange { size, asked } = &*exchange.cast();
-        *asked.lock() =
-            Some((Buffer::host(mine.cast(), len), Buffer::host(all.cast(), size * len)));
+        *asked.lock() = Some((
+            Buffer::new(MemoryKind::Host, mine.cast(), len),
+            Buffer::new(MemoryKind::Host, all.cast(), size * len),
+        ));
         *request = exchange;
     }
     UCC_OK

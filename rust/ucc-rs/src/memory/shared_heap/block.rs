@@ -53,7 +53,7 @@ impl Block {
     }
 
     /// Where `buffer` starts in this block, if all of it lies inside.
-    pub(crate) fn offset_of(&self, buffer: Buffer) -> Option<usize> {
+    pub(crate) fn offset_of(&self, buffer: Buffer<'_>) -> Option<usize> {
         let at = buffer.as_ptr().addr().checked_sub(self.start.addr())?;
         (at + buffer.len() <= self.len).then_some(at)
     }

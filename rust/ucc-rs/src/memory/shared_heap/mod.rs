@@ -89,7 +89,7 @@ impl Heap {
 }
 
 /// The block that holds all of `buffer`, if peers can reach it, and the buffer's place there.
-pub(crate) fn find(buffer: Buffer) -> Option<(Arc<Block>, usize)> {
+pub(crate) fn find(buffer: Buffer<'_>) -> Option<(Arc<Block>, usize)> {
     let heap = heap();
     let (_, LiveBlock { block, .. }) = heap.live.range(..=buffer.as_ptr().addr()).next_back()?;
     let at = block.offset_of(buffer).filter(|_| !block.is_detached())?;

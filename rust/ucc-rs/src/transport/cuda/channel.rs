@@ -10,7 +10,7 @@ use super::ipc::{self, handshake};
 use super::report::DeviceRoute;
 use crate::base::settings::DeviceRouteSetting;
 use crate::memory::buffer::Buffer;
-use crate::memory::stream::{DeviceResult, Stream};
+use crate::memory::stream::{Allocation, DeviceResult, Stream};
 use crate::progress::task::Task;
 use crate::team::health::Health;
 use crate::transport::LaneKind;
@@ -26,7 +26,7 @@ pub(crate) trait DeviceChannel: Send {
     fn capacity(&self) -> usize;
 
     /// Queues the sending of a chunk, unless no slot is free.
-    fn try_send(&mut self, stream: &Arc<dyn Stream>, chunk: Buffer) -> DeviceResult<bool>;
+    fn try_send(&mut self, stream: &Arc<dyn Stream>, chunk: Buffer<'_>) -> DeviceResult<bool>;
 
     /// Moves sent chunks on. True if none needs this rank's CPU any more.
     fn flush(&mut self) -> DeviceResult<bool>;
@@ -35,17 +35,17 @@ pub(crate) trait DeviceChannel: Send {
     fn has_arrived(&mut self, stream: &Arc<dyn Stream>, len: usize) -> DeviceResult<bool>;
 
     /// The chunk that has arrived, for work that is queued on `stream` from now until `release`.
-    fn take(&mut self, stream: &Arc<dyn Stream>, len: usize) -> DeviceResult<Buffer>;
+    fn take(&mut self, stream: &Arc<dyn Stream>, len: usize) -> DeviceResult<Allocation>;
 
     fn release(&mut self, stream: &Arc<dyn Stream>) -> DeviceResult;
 
     /// Queues the copy of the next chunk into `target`, unless it has not arrived.
-    fn try_receive(&mut self, stream: &Arc<dyn Stream>, target: Buffer) -> DeviceResult<bool> {
+    fn try_receive(&mut self, stream: &Arc<dyn Stream>, target: Buffer<'_>) -> DeviceResult<bool> {
         if !self.has_arrived(stream, target.len())? {
             return Ok(false);
         }
         let chunk = self.take(stream, target.len())?;
-        stream.copy(target, chunk)?;
+        stream.copy(target, chunk.buffer())?;
         self.release(stream).map(|()| true)
     }
 }

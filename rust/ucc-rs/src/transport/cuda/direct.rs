@@ -10,14 +10,14 @@ use std::task::{Context, Waker};
 
 use super::channel::{DeviceChannel, SelfTest};
 use super::driver::is_cuda_memory;
+use super::pattern;
 use super::report::DeviceRoute;
-use super::{Memory, pattern};
-use crate::memory::buffer::Buffer;
-use crate::memory::stream::{DeviceResult, Event, Place, Stream};
+use crate::memory::buffer::{Buffer, MemoryKind};
+use crate::memory::stream::{Allocation, DeviceResult, Event, Stream};
 use crate::progress::task::until;
 use crate::team::health::Health;
 use crate::transport::LaneKind;
-use crate::transport::ucx::device_link::{DeviceLink, Lent, MemoryType};
+use crate::transport::ucx::device_link::{DeviceLink, MemoryType};
 use crate::transport::ucx::team::UcxRequest;
 
 pub(crate) const NOT_ASKED_FOR: &str =
@@ -41,9 +41,9 @@ pub(super) async fn connect(
     let ucx = health.contacts.ucx.clone().expect("a team of several hosts has links");
     let link = DeviceLink::new(ucx, lane, peer);
     let sent = pattern(health.roster.rank);
-    let allocate = |kind| Memory::new(&*stream, kind, sent.len(), &health.devices);
+    let allocate = |kind| health.devices.allocate(&*stream, kind, sent.len());
     let prepared = consent.and_then(|()| {
-        let (pinned, device) = (allocate(Place::Pinned)?, allocate(Place::Device)?);
+        let (pinned, device) = (allocate(MemoryKind::Pinned)?, allocate(MemoryKind::Device)?);
         Ok((memory_type(&link, device.buffer())?, pinned, device))
     });
     let (memory_type, pinned, device) = match agree(&health, &link, peer, prepared).await {
@@ -68,7 +68,7 @@ pub(super) async fn connect(
     let back = Event::on(&stream)?;
     until(|| DeviceResult::Ok(probe.flush()? && back.is_complete()?)).await?;
     let wrong = || "the self-test of the direct route received wrong bytes".to_owned();
-    let tested = (pinned.read() == pattern(peer)).then_some(()).ok_or_else(wrong);
+    let tested = (pinned.read::<[u8; 256]>() == pattern(peer)).then_some(()).ok_or_else(wrong);
     let agreed = agree(&health, &link, peer, tested).await;
     Ok(agreed.map(|()| Box::new(channel(slot_bytes(health.roster.size()))) as _))
 }
@@ -90,7 +90,7 @@ async fn agree<T>(
 }
 
 /// What to tell UCX that the memory is. Told wrongly, it would crash.
-fn memory_type(link: &DeviceLink, sample: Buffer) -> DeviceResult<MemoryType> {
+fn memory_type(link: &DeviceLink, sample: Buffer<'_>) -> DeviceResult<MemoryType> {
     if is_cuda_memory(sample.as_ptr().addr()) {
         let lacking = || "UCX has no support for CUDA memory".to_owned();
         link.supports(MemoryType::Cuda).then_some(MemoryType::Cuda).ok_or_else(lacking)
@@ -102,7 +102,7 @@ fn memory_type(link: &DeviceLink, sample: Buffer) -> DeviceResult<MemoryType> {
 }
 
 /// Whether the device shares its memory with the CPU. The kernel tries, as it does not crash.
-fn is_addressable(memory: Buffer) -> bool {
+fn is_addressable(memory: Buffer<'_>) -> bool {
     use std::os::fd::AsRawFd;
     let Ok((_reader, writer)) = std::io::pipe() else { return false };
     // SAFETY: the kernel checks the address, and a new pipe has room for a byte.
@@ -119,11 +119,11 @@ enum State {
 /// The slots of one direction, which are used in turn and by one stream.
 #[derive(Default)]
 struct Half {
-    memory: Option<Arc<Memory>>,
+    memory: Option<Allocation>,
     /// How many chunks have been given a slot.
     count: usize,
     /// Oldest first.
-    slots: VecDeque<(Buffer, State)>,
+    slots: VecDeque<(Allocation, State)>,
 }
 
 struct DirectChannel {
@@ -141,18 +141,17 @@ impl Half {
         stream: &dyn Stream,
         bytes: usize,
         health: &Health,
-    ) -> DeviceResult<Buffer> {
+    ) -> DeviceResult<Allocation> {
         let memory = match &self.memory {
             Some(memory) => memory,
-            None => self.memory.insert(Arc::new(Memory::new(
+            None => self.memory.insert(health.devices.allocate(
                 stream,
-                Place::Device,
+                MemoryKind::Device,
                 SLOTS * bytes,
-                &health.devices,
-            )?)),
+            )?),
         };
         self.count += 1;
-        Ok(memory.buffer().part(self.count % SLOTS * bytes, bytes))
+        Ok(memory.part(self.count % SLOTS * bytes, bytes))
     }
 }
 
@@ -169,31 +168,26 @@ impl DeviceChannel for DirectChannel {
         self.slot_bytes
     }
 
-    fn try_send(&mut self, stream: &Arc<dyn Stream>, chunk: Buffer) -> DeviceResult<bool> {
+    fn try_send(&mut self, stream: &Arc<dyn Stream>, chunk: Buffer<'_>) -> DeviceResult<bool> {
         self.flush()?;
         if self.outgoing.slots.len() == SLOTS {
             return Ok(false);
         }
         let slot = self.outgoing.next_slot(&**stream, self.slot_bytes, &self.health)?;
         let slot = slot.part(0, chunk.len());
-        stream.copy(slot, chunk)?;
+        stream.copy(slot.buffer(), chunk)?;
         self.outgoing.slots.push_back((slot, State::Busy(Event::on(stream)?)));
         Ok(true)
     }
 
     fn flush(&mut self) -> DeviceResult<bool> {
-        let Half { memory, slots, .. } = &mut self.outgoing;
+        let slots = &mut self.outgoing.slots;
         for (data, state) in slots.iter_mut() {
             if let State::Busy(event) = state {
                 if !event.is_complete()? {
                     break;
                 }
-                let exported = Lent {
-                    data: *data,
-                    memory_type: self.memory_type,
-                    owner: Box::new(memory.clone()),
-                };
-                *state = State::InFlight(self.link.send(exported));
+                *state = State::InFlight(self.link.send(data.clone(), self.memory_type));
             }
         }
         while let Some((_, State::InFlight(request))) = slots.front_mut()
@@ -210,17 +204,11 @@ impl DeviceChannel for DirectChannel {
             let slot = self.incoming.next_slot(&**stream, self.slot_bytes, &self.health)?;
             self.incoming.slots.push_back((slot, State::Busy(Event::on(stream)?)));
         }
-        let Half { memory, slots, .. } = &mut self.incoming;
-        let (slot, state) = &mut slots[0];
+        let (slot, state) = &mut self.incoming.slots[0];
         if let State::Busy(event) = state
             && event.is_complete()?
         {
-            let (data, owner) = (slot.part(0, len), Box::new(memory.clone()));
-            *state = State::InFlight(self.link.receive(Lent {
-                data,
-                memory_type: self.memory_type,
-                owner,
-            }));
+            *state = State::InFlight(self.link.receive(slot.part(0, len), self.memory_type));
         }
         if let State::InFlight(request) = state
             && is_complete(request)
@@ -230,7 +218,7 @@ impl DeviceChannel for DirectChannel {
         Ok(matches!(state, State::Arrived))
     }
 
-    fn take(&mut self, _: &Arc<dyn Stream>, len: usize) -> DeviceResult<Buffer> {
+    fn take(&mut self, _: &Arc<dyn Stream>, len: usize) -> DeviceResult<Allocation> {
         Ok(self.incoming.slots[0].0.part(0, len))
     }
 

@@ -73,7 +73,7 @@ pub(super) struct Gpu {
 }
 
 impl Gpu {
-    pub(super) fn holding(memory: Buffer) -> DeviceResult<Self> {
+    pub(super) fn holding(memory: Buffer<'_>) -> DeviceResult<Self> {
         let (driver, ordinal) = locate(memory.as_ptr().addr())?;
         let (mut device, mut context) = (0, ptr::null_mut());
         // SAFETY: the pointers are valid for the calls.
@@ -137,7 +137,7 @@ impl Gpu {
     /// # Safety
     ///
     /// The pages must stay mapped until [`Gpu::unregister`].
-    pub(super) unsafe fn register(self, pages: Buffer) -> DeviceResult<u64> {
+    pub(super) unsafe fn register(self, pages: Buffer<'_>) -> DeviceResult<u64> {
         let (start, mut address) = (pages.as_ptr().cast::<c_void>(), 0);
         let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
         // SAFETY: the caller vouches for the pages.
@@ -149,7 +149,7 @@ impl Gpu {
         Ok(address)
     }
 
-    pub(super) fn unregister(self, pages: Buffer) -> DeviceResult {
+    pub(super) fn unregister(self, pages: Buffer<'_>) -> DeviceResult {
         // SAFETY: the driver only looks the address up.
         self.enter(|driver| unsafe { call!(driver, cuMemHostUnregister(pages.as_ptr().cast())) })
     }

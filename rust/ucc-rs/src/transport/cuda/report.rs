@@ -11,7 +11,8 @@ use serde::Serialize;
 use super::ipc::signal_pad::SignalPad;
 use crate::base::error::Error;
 use crate::base::settings::DeviceRouteSetting;
-use crate::memory::stream::Place;
+use crate::memory::buffer::MemoryKind;
+use crate::memory::stream::{Allocation, DeviceResult, Stream};
 
 /// A route that device memory takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -63,7 +64,7 @@ pub(crate) struct Devices {
     pub(crate) async_error: OnceLock<Error>,
     /// `None` until the first call on a device.
     report: Mutex<Option<DeviceReport>>,
-    /// By [`Place`].
+    /// Device memory, and then pinned memory.
     allocated: [Arc<AtomicUsize>; 2],
     pads: Mutex<Vec<Weak<SignalPad>>>,
 }
@@ -78,10 +79,20 @@ impl Drop for Usage {
 }
 
 impl Devices {
-    pub(super) fn usage(&self, kind: Place, bytes: usize) -> Usage {
-        let total = &self.allocated[kind as usize];
+    pub(super) fn usage(&self, kind: MemoryKind, bytes: usize) -> Usage {
+        let total = &self.allocated[usize::from(kind != MemoryKind::Device)];
         total.fetch_add(bytes, Relaxed);
         Usage(total.clone(), bytes)
+    }
+
+    /// Allocates memory that counts in the report for as long as it lives.
+    pub(crate) fn allocate(
+        &self,
+        stream: &dyn Stream,
+        kind: MemoryKind,
+        bytes: usize,
+    ) -> DeviceResult<Allocation> {
+        Ok(stream.allocate(kind, bytes)?.keeping(self.usage(kind, bytes)))
     }
 
     pub(crate) fn count(&self, route: DeviceRoute, bytes: usize) {

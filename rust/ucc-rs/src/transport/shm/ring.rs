@@ -72,7 +72,7 @@ impl Rings {
         &mut self,
         peer: usize,
         header: [u8; FRAME_HEADER],
-        payload: Buffer,
+        payload: Buffer<'_>,
     ) -> Result<bool, Error> {
         if self.ends[peer].capacity == 0 {
             self.allocate(peer)?;
@@ -92,10 +92,10 @@ impl Rings {
         let mine = self.shm.segment(rank);
         let ring = mine.buffer(layout.ring(peer), ends.capacity);
         if skipped > 0 {
-            ring.part(ends.capacity - skipped, LINE).write(&WRAP.to_le_bytes());
+            ring.part(ends.capacity - skipped, LINE).write(&WRAP);
         }
         let frame = ring.part((tail - len) % ends.capacity, len);
-        frame.write(&(payload.len() as u64).to_le_bytes());
+        frame.write(&(payload.len() as u64));
         frame.part(HEADER_AT, FRAME_HEADER).write(&header);
         ends.copier.copy(frame.part(payload_at, payload.len()), payload);
         ends.written = tail;
@@ -109,7 +109,7 @@ impl Rings {
     pub(crate) fn read<T>(
         &mut self,
         peer: usize,
-        reader: impl FnOnce([u8; FRAME_HEADER], Buffer) -> T,
+        reader: impl FnOnce([u8; FRAME_HEADER], Buffer<'_>) -> T,
     ) -> Option<T> {
         self.read_if(peer, |header, payload| Some(reader(header, payload)))
     }
@@ -123,7 +123,7 @@ impl Rings {
     pub(crate) fn read_if<T>(
         &mut self,
         peer: usize,
-        reader: impl FnOnce([u8; FRAME_HEADER], Buffer) -> Option<T>,
+        reader: impl FnOnce([u8; FRAME_HEADER], Buffer<'_>) -> Option<T>,
     ) -> Option<T> {
         if !self.has_frame(peer) {
             return None;
@@ -132,7 +132,7 @@ impl Rings {
         let (theirs, read) = (self.shm.segment(peer), &mut self.ends[peer].read);
         let capacity = theirs.flag(layout.ring_tail(rank) + 8).read() as usize;
         let ring = theirs.buffer(layout.ring(rank), capacity);
-        let length_at = |read: usize| u64::from_le_bytes(ring.part(read % capacity, 8).read());
+        let length_at = |read: usize| ring.part(read % capacity, 8).read::<u64>();
         if length_at(*read) == WRAP {
             *read = read.next_multiple_of(capacity);
         }

@@ -19,10 +19,10 @@ pub(crate) trait Rounds {
 
     /// The next round's send slot. It may be filled while the last round's peers' slots are being read,
     /// except that between two ranks, each byte of it may overwrite that byte of the peer's slot.
-    fn send_slot(&mut self, bytes: usize) -> Buffer;
+    fn send_slot(&self, bytes: usize) -> Buffer<'_>;
 
     /// Takes the next round's send slot and fills it, where no data comes the other way.
-    fn fill_one_way(&mut self, data: Buffer);
+    fn fill_one_way(&mut self, data: Buffer<'_>);
 
     /// Ends this rank's use of the peers' slots, and publishes its send slot (empty, if none was taken).
     fn publish(&mut self, has_more: bool);
@@ -31,5 +31,5 @@ pub(crate) trait Rounds {
     async fn collect(&mut self) -> Agreed<bool>;
 
     /// What another rank published in the round last collected.
-    fn peer_slot(&self, rank: usize) -> Buffer;
+    fn peer_slot(&self, rank: usize) -> Buffer<'_>;
 }

@@ -5,6 +5,7 @@
 
 use std::future::poll_fn;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::Poll;
 
 use super::rounds::{Agreed, Rounds};
@@ -49,7 +50,7 @@ pub(crate) struct Slots {
     shm: Arc<ShmTeam>,
     /// The last round published. It may wrap, since ranks are never two rounds apart.
     round: u32,
-    send_len: usize,
+    send_len: AtomicUsize,
     /// The signature that the next round carries and checks.
     signature: Option<Signature>,
     /// How often the next round looks for its peers before it lets its task pend.
@@ -62,7 +63,7 @@ impl Slots {
         Self {
             shm,
             round: 0,
-            send_len: 0,
+            send_len: 0.into(),
             signature: None,
             spins: 0,
             copier: AdaptiveCopy::default(),
@@ -101,7 +102,7 @@ impl Slots {
         if let Some(signature) = self.signature {
             self.signature_bytes(self.rank()).write(&signature.to_bytes());
         }
-        let len = std::mem::take(&mut self.send_len);
+        let len = std::mem::take(self.send_len.get_mut());
         let header = SlotHeader { round: self.round, has_more, is_export, len };
         self.shm.segment(self.rank()).flag(self.slot(self.round)).publish(header.pack());
         self.shm.wake(LaneKind::Collectives, 0..self.size());
@@ -117,7 +118,7 @@ impl Slots {
     }
 
     #[inline]
-    fn payload(&self, rank: usize, round: u32, len: usize) -> Buffer {
+    fn payload(&self, rank: usize, round: u32, len: usize) -> Buffer<'_> {
         assert!(len <= self.capacity());
         let (owner, at) = match self.size() {
             _ if INLINE_AT + len <= SLOT_HEADER => (rank, self.slot(round) + INLINE_AT),
@@ -129,7 +130,7 @@ impl Slots {
         self.shm.segment(owner).buffer(at, len)
     }
 
-    fn signature_bytes(&self, rank: usize) -> Buffer {
+    fn signature_bytes(&self, rank: usize) -> Buffer<'_> {
         self.shm.segment(rank).buffer(self.slot(self.round) + SIGNATURE_AT, Signature::BYTES)
     }
 
@@ -171,14 +172,15 @@ impl Rounds for Slots {
         self.shm.layout.oversubscribed
     }
 
-    fn send_slot(&mut self, bytes: usize) -> Buffer {
-        self.send_len = bytes;
+    fn send_slot(&self, bytes: usize) -> Buffer<'_> {
+        self.send_len.store(bytes, Relaxed);
         self.payload(self.rank(), self.round.wrapping_add(1), bytes)
     }
 
-    fn fill_one_way(&mut self, data: Buffer) {
-        let send_slot = self.send_slot(data.len());
-        self.copier.copy(send_slot, data);
+    fn fill_one_way(&mut self, data: Buffer<'_>) {
+        let mut copier = self.copier;
+        copier.copy(self.send_slot(data.len()), data);
+        self.copier = copier;
     }
 
     fn publish(&mut self, has_more: bool) {
@@ -218,7 +220,7 @@ impl Rounds for Slots {
         if has_export { Err(Disagreement::ZeroCopy) } else { Ok(has_more) }
     }
 
-    fn peer_slot(&self, rank: usize) -> Buffer {
+    fn peer_slot(&self, rank: usize) -> Buffer<'_> {
         self.payload(rank, self.round, self.header(rank).len)
     }
 }

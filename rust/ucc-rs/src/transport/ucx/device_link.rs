@@ -1,6 +1,5 @@
 //! One lane's tagged messages of device memory to one rank, and from it.
 
-use std::any::Any;
 use std::sync::Arc;
 
 use ucc_sys::ucp::{UCS_MEMORY_TYPE_CUDA, UCS_MEMORY_TYPE_HOST};
@@ -8,7 +7,7 @@ use ucc_sys::ucp::{UCS_MEMORY_TYPE_CUDA, UCS_MEMORY_TYPE_HOST};
 use super::tag::Tag;
 use super::team::{UcxRequest, UcxTeam};
 use crate::memory::bounce::BounceBuffer;
-use crate::memory::buffer::Buffer;
+use crate::memory::stream::Allocation;
 use crate::transport::LaneKind;
 
 const LONGEST_TEXT: usize = 1024;
@@ -18,13 +17,6 @@ const LONGEST_TEXT: usize = 1024;
 pub(crate) enum MemoryType {
     Host = UCS_MEMORY_TYPE_HOST,
     Cuda = UCS_MEMORY_TYPE_CUDA,
-}
-
-/// Memory that is not a bounce buffer. UCX keeps its `owner` for as long as it may touch it.
-pub(crate) struct Lent {
-    pub(crate) data: Buffer,
-    pub(crate) memory_type: MemoryType,
-    pub(crate) owner: Box<dyn Any + Send + Sync>,
 }
 
 #[derive(Clone)]
@@ -54,13 +46,13 @@ impl DeviceLink {
     }
 
     /// Ends only once the peer has posted its receive, which is the route's flow control.
-    pub(crate) fn send(&self, exported: Lent) -> UcxRequest {
+    pub(crate) fn send(&self, data: Allocation, memory_type: MemoryType) -> UcxRequest {
         let id = self.ucx.targets[self.peer].id;
-        self.ucx.start(|worker| worker.send_lent(id, self.outward(), exported))
+        self.ucx.start(|worker| worker.send_device(id, self.outward(), data, memory_type))
     }
 
-    pub(crate) fn receive(&self, exported: Lent) -> UcxRequest {
-        self.ucx.start(|worker| worker.receive_lent(self.inward(), exported))
+    pub(crate) fn receive(&self, data: Allocation, memory_type: MemoryType) -> UcxRequest {
+        self.ucx.start(|worker| worker.receive_device(self.inward(), data, memory_type))
     }
 
     /// Swaps a short text with the peer, between two chunks.

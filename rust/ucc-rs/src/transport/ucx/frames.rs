@@ -46,7 +46,7 @@ impl Frames {
         &mut self,
         peer: usize,
         header: [u8; FRAME_HEADER],
-        payload: Buffer,
+        payload: Buffer<'_>,
     ) -> Option<u64> {
         let outgoing = self.outgoing.entry(peer).or_default();
         if outgoing.bytes >= WINDOW {
@@ -79,7 +79,7 @@ impl Frames {
     /// Hands the next frame from any peer to `reader`, if there is one.
     pub(crate) fn read<T>(
         &mut self,
-        reader: impl FnOnce(usize, [u8; FRAME_HEADER], Buffer) -> T,
+        reader: impl FnOnce(usize, [u8; FRAME_HEADER], Buffer<'_>) -> T,
     ) -> Option<T> {
         let team_id = self.ucx.team_id();
         loop {

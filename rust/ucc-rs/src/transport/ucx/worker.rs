@@ -1,6 +1,5 @@
 //! A UCX worker, its endpoints and its requests, behind safe calls.
 
-use std::any::Any;
 use std::collections::HashMap;
 use std::ffi::{CStr, c_void};
 use std::os::fd::BorrowedFd;
@@ -13,10 +12,11 @@ use std::time::Instant;
 use ucc_sys::ucp::*;
 
 use super::config::{UcpContext, check, status_text};
-use super::device_link::Lent;
+use super::device_link::MemoryType;
 use crate::base::error::Error;
 use crate::base::id::ProcessId;
 use crate::memory::bounce::BounceBuffer;
+use crate::memory::stream::Allocation;
 
 /// The connection to one process, which all teams share.
 pub(crate) struct Endpoint {
@@ -52,7 +52,7 @@ pub(super) struct Operation {
     /// For a send, its endpoint.
     endpoint: Option<Arc<Endpoint>>,
     /// Keeps the memory, if that is not the bounce buffer.
-    _owner: Option<Box<dyn Any + Send + Sync>>,
+    _device: Option<Allocation>,
 }
 
 // SAFETY: the request is used only through the worker, which one thread uses at a time.
@@ -66,7 +66,7 @@ impl Operation {
     ) -> Self {
         let status = ucs_ptr_status(request);
         let request = if status == UCS_INPROGRESS { request } else { ptr::null_mut() };
-        Self { request, status, bounce, endpoint, _owner: None }
+        Self { request, status, bounce, endpoint, _device: None }
     }
 
     fn unconnected(bounce: BounceBuffer) -> Self {
@@ -276,29 +276,37 @@ impl Worker {
     }
 
     /// A send that ends only once the peer has matched it.
-    pub(super) fn send_lent(&mut self, to: ProcessId, tag: u64, exported: Lent) -> Operation {
+    pub(super) fn send_device(
+        &mut self,
+        to: ProcessId,
+        tag: u64,
+        data: Allocation,
+        memory_type: MemoryType,
+    ) -> Operation {
         let Some((handle, endpoint)) = self.usable(to) else {
             return Operation::unconnected(BounceBuffer::new(0));
         };
-        let param = ucp_request_param_t { memory_type: exported.memory_type as _, ..host_memory() };
-        let (start, len) = (exported.data.as_ptr().cast(), exported.data.len());
+        let param = ucp_request_param_t { memory_type: memory_type as _, ..host_memory() };
+        let (start, len) = (data.buffer().as_ptr().cast(), data.buffer().len());
         // SAFETY: the endpoint is live, and the operation keeps the memory until UCX is done.
         let request =
             unsafe { (self.ucp().ucp_tag_send_sync_nbx)(*handle, start, len, tag, &param) };
         let operation = Operation::new(request, BounceBuffer::new(0), Some(endpoint.clone()));
-        Operation { _owner: Some(exported.owner), ..operation }
+        Operation { _device: Some(data), ..operation }
     }
 
-    pub(super) fn receive_lent(&mut self, tag: u64, exported: Lent) -> Operation {
-        let param = ucp_request_param_t { memory_type: exported.memory_type as _, ..receiving() };
-        let (start, len) = (exported.data.as_ptr().cast(), exported.data.len());
+    pub(super) fn receive_device(
+        &mut self,
+        tag: u64,
+        data: Allocation,
+        memory_type: MemoryType,
+    ) -> Operation {
+        let param = ucp_request_param_t { memory_type: memory_type as _, ..receiving() };
+        let (start, len) = (data.buffer().as_ptr().cast(), data.buffer().len());
         // SAFETY: the operation keeps the memory until UCX is done.
         let request =
             unsafe { (self.ucp().ucp_tag_recv_nbx)(self.handle, start, len, tag, !0, &param) };
-        Operation {
-            _owner: Some(exported.owner),
-            ..Operation::new(request, BounceBuffer::new(0), None)
-        }
+        Operation { _device: Some(data), ..Operation::new(request, BounceBuffer::new(0), None) }
     }
 
     /// Starts to receive the oldest message that has come and matches, and gives its tag.

@@ -32,7 +32,7 @@ impl Locator {
     /// One of these fits beside the flag and the signature.
     const BYTES: usize = 24;
 
-    fn write(self, target: Buffer) {
+    fn write(self, target: Buffer<'_>) {
         let words = [self.block, self.block_len as u64, self.at as u64];
         target.write(words.map(u64::to_le_bytes).as_flattened());
     }
@@ -66,7 +66,7 @@ pub(crate) struct ExportedBuffer {
 
 impl ExportedBuffer {
     /// The loan of this rank's input, if that is shared and worth it.
-    pub(crate) fn of(collective: &Collective, slots: &Slots) -> Option<Self> {
+    pub(crate) fn of(collective: &Collective<'_>, slots: &Slots) -> Option<Self> {
         let (inputs, _) = collective.buffers();
         let bytes: usize = inputs.iter().map(|input| input.len()).sum();
         let smallest = if slots.is_oversubscribed() {
@@ -148,6 +148,7 @@ impl Drop for ExportedBuffer {
 #[cfg(all(test, not(loom)))]
 mod tests {
     use super::*;
+    use crate::memory::buffer::MemoryKind;
     use crate::memory::segment::Segment;
     use crate::memory::shared_heap::SharedMemory;
     use crate::reduce::op::ReduceOp;
@@ -157,7 +158,7 @@ mod tests {
     const LEN: usize = 3 * 4096 + 100;
 
     /// Offers `data` to a new team, and gives the loan and that team's other rank.
-    fn lend(data: Buffer) -> (ExportedBuffer, Arc<ShmTeam>) {
+    fn lend(data: Buffer<'_>) -> (ExportedBuffer, Arc<ShmTeam>) {
         let mut hosts = host_views(Layout::new(2, false), 2);
         let (peer, mut slots) = (hosts.remove(1), Slots::new(hosts.remove(0)));
         let call = Collective::AllReduce { input: data, output: data, op: ReduceOp::Sum };
@@ -170,7 +171,7 @@ mod tests {
     fn a_peer_reaches_lent_memory_until_a_call_on_it_fails() {
         let memory = SharedMemory::allocate(2 * LEN, false).unwrap();
         // SAFETY: the memory outlives both buffers.
-        let whole = unsafe { Buffer::host(memory.as_ptr(), 2 * LEN) };
+        let whole = unsafe { Buffer::new(MemoryKind::Host, memory.as_ptr(), 2 * LEN) };
         let (mine, beside) = (whole.part(0, LEN), whole.part(LEN, LEN));
         whole.write(&[1; 2 * LEN]);
         let ((failing, peer), (mut other, _)) = (lend(mine), lend(beside));

@@ -16,10 +16,10 @@ const STINT: usize = 512 << 10;
 const BLOCK: usize = 4096;
 
 /// `exported[peer]` starts with what that peer has for this rank.
-pub(crate) async fn run_in_place(step: &Step, rank: usize, exported: &[Buffer]) {
+pub(crate) async fn run_in_place(step: &Step<'_>, rank: usize, exported: &[Buffer<'_>]) {
     let size = exported.len();
     let kernel = |op| Kernel::new(step.dtype, op, size).expect("the step was checked");
-    let with_own = |own: Buffer| {
+    let with_own = |own| {
         Buffers::from_iter((0..size).map(|peer| if peer == rank { own } else { exported[peer] }))
     };
     match step.collective {
@@ -49,11 +49,12 @@ pub(crate) async fn run_in_place(step: &Step, rank: usize, exported: &[Buffer]) 
     }
 }
 
-async fn all_reduce(rank: usize, buffers: &[Buffer], kernel: Kernel) {
+async fn all_reduce<'a>(rank: usize, buffers: &[Buffer<'a>], kernel: Kernel) {
     let (size, len) = (buffers.len(), buffers[rank].len());
     let width = len.div_ceil(size).next_multiple_of(LINE);
     // Each line is written just after it was read, so it is in the cache already.
-    let slice = |buffer: &Buffer| buffer.part(0, len).window(rank * width, width).through_cache();
+    let slice =
+        |buffer: &Buffer<'a>| buffer.part(0, len).window(rank * width, width).through_cache();
     let slices = Buffers::from_iter(buffers.iter().map(slice));
     let block = if size > 2 { BLOCK } else { STINT };
     in_stints(slices[rank].len(), |start, len| {
@@ -67,13 +68,13 @@ async fn all_reduce(rank: usize, buffers: &[Buffer], kernel: Kernel) {
     .await;
 }
 
-async fn pull(rank: usize, outputs: &[Buffer], sources: &[Buffer]) {
+async fn pull(rank: usize, outputs: &[Buffer<'_>], sources: &[Buffer<'_>]) {
     for peer in [rank].into_iter().chain(peers(rank, sources.len())) {
         copy(outputs[peer], sources[peer]).await;
     }
 }
 
-async fn copy(target: Buffer, source: Buffer) {
+async fn copy(target: Buffer<'_>, source: Buffer<'_>) {
     in_stints(target.len(), |at, len| target.part(at, len).copy_from(source.part(at, len))).await;
 }
 

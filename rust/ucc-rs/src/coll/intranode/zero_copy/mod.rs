@@ -28,7 +28,7 @@ use crate::transport::shm::slots::Slots;
 /// its first round. `traffic` counts the step if nothing is staged.
 pub(crate) async fn run(
     slots: &mut Slots,
-    step: &Step,
+    step: &Step<'_>,
     mut export: Option<ExportedBuffer>,
     traffic: &TrafficCounter,
 ) -> Result<Agreed, Error> {
@@ -48,17 +48,20 @@ pub(crate) async fn run(
         return Ok(intranode::run(slots, step).await);
     }
 
-    let (mut mappings, mut exported) = (SmallVec::<[Arc<Segment>; 8]>::new(), Buffers::new());
+    let mut mappings = SmallVec::<[Option<(Arc<Segment>, usize)>; 8]>::new();
     for rank in 0..slots.size() {
         let locator = (rank != slots.rank()).then(|| Locator::read(slots, rank)).flatten();
-        let (Some(locator), Some(peer)) = (locator, &slots.shm().members[rank].peer) else {
-            exported.push(Buffer::EMPTY);
-            continue;
-        };
-        let mapping = peer.heap.map(locator.block, locator.block_len).await?;
-        exported.push(mapping.buffer(locator.at, mapping.len() - locator.at));
-        mappings.push(mapping);
+        mappings.push(match (locator, &slots.shm().members[rank].peer) {
+            (Some(found), Some(peer)) => {
+                Some((peer.heap.map(found.block, found.block_len).await?, found.at))
+            }
+            _ => None,
+        });
     }
+    let exported = Buffers::from_iter(mappings.iter().map(|mapped| match mapped {
+        Some((mapping, at)) => mapping.buffer(*at, mapping.len() - at),
+        None => Buffer::EMPTY,
+    }));
     run_in_place(step, slots.rank(), &exported).await;
     if slots.shm().is_any_export_revoked() {
         // What was read may be anything. The lender's notice, with its cause, ends this call.

@@ -15,15 +15,15 @@ fn a_dropped_step_touches_no_buffer_and_disturbs_no_other_team() {
             let (mut team, case) = (form(&libraries), case(operation, 3, 100_000));
             let posed = Vec::from_iter((0..3).map(|rank| case.pose(rank)));
             let outputs = || {
-                let outputs = posed.iter().flat_map(|posed| posed.step.collective.buffers().1);
+                let outputs = posed.iter().flat_map(|posed| posed.step().collective.buffers().1);
                 Vec::from_iter(outputs.map(|output| output.to_vec()))
             };
             // Each rank posts its request and gives up, so libucc finishes them all unattended.
             for (rank, posed) in team.iter_mut().zip(&posed) {
-                let _ = poll_once(pin!(rank.run(&posed.step, 400_000)));
+                let _ = poll_once(pin!(rank.run(posed.step(), 400_000)));
             }
             let before = outputs();
-            let refusal = join([team[0].run(&posed[0].step, 400_000)]).remove(0).unwrap_err();
+            let refusal = join([team[0].run(posed[0].step(), 400_000)]).remove(0).unwrap_err();
             assert!(refusal.to_string().contains("an earlier one did not finish"));
             drop(team);
             run_case(&mut bystander, &super::case("all_reduce", 3, 300_000));
@@ -64,7 +64,7 @@ impl OutOfBand for Files {
         2
     }
 
-    async fn all_gather(&self, mine: Buffer, all: Buffer) {
+    async fn all_gather(&self, mine: Buffer<'_>, all: Buffer<'_>) {
         *self.chunk.lock() += 1;
         let file = |rank| self.folder.join(format!("{}-{rank}", self.chunk.lock()));
         std::fs::write(file(self.rank), mine.to_vec()).unwrap();
@@ -72,7 +72,7 @@ impl OutOfBand for Files {
             let whole = [0, 1].map(|rank| std::fs::read(file(rank)).unwrap_or_default()).concat();
             if whole.len() == all.len() { Poll::Ready(whole) } else { Poll::Pending }
         });
-        all.write(&whole.await);
+        all.write(&whole.await[..]);
     }
 }
 
@@ -90,7 +90,7 @@ impl Drop for Victim {
 fn repeat(team: &mut Communicator, case: &Case, rank: usize, mut is_time_up: impl FnMut() -> bool) {
     loop {
         let posed = case.pose(rank);
-        let mut running = pin!(team.run(&posed.step, 4 * case.count));
+        let mut running = pin!(team.run(posed.step(), 4 * case.count));
         loop {
             match poll_once(running.as_mut()) {
                 Poll::Ready(Ok(())) => break case.verify(rank, &posed),

@@ -110,14 +110,14 @@ impl OutOfBand for Noticeboard {
         self.posts.lock().len()
     }
 
-    async fn all_gather(&self, mine: Buffer, all: Buffer) {
+    async fn all_gather(&self, mine: Buffer<'_>, all: Buffer<'_>) {
         let chunk = self.posts.lock()[self.rank].len();
         self.posts.lock()[self.rank].push(mine.to_vec());
         let parts = poll_fn(|_| {
             let parts = self.posts.lock().iter().map(|posts| posts.get(chunk).cloned()).collect();
             Option::<Vec<_>>::map_or(parts, Poll::Pending, Poll::Ready)
         });
-        all.write(&parts.await.concat());
+        all.write(&parts.await.concat()[..]);
     }
 }
 
@@ -127,7 +127,7 @@ fn form(libraries: &[Arc<Library>]) -> Vec<Communicator> {
     join(forming).into_iter().map(Result::unwrap).collect()
 }
 
-fn run<'a>(team: &mut [Communicator], steps: impl Iterator<Item = &'a Step> + Clone) {
+fn run<'a>(team: &mut [Communicator], steps: impl Iterator<Item = &'a Step<'a>> + Clone) {
     let inputs = steps.clone().flat_map(|step| step.collective.buffers().0);
     let longest = inputs.map(|buffer| buffer.len()).max().unwrap_or(0);
     let running = team.iter_mut().zip(steps).map(|(rank, step)| rank.run(step, longest));
@@ -141,6 +141,6 @@ fn case(operation: &'static str, size: usize, count: usize) -> Case {
 
 fn run_case(team: &mut [Communicator], case: &Case) {
     let posed = Vec::from_iter((0..case.size).map(|rank| case.pose(rank)));
-    run(team, posed.iter().map(|posed| &posed.step));
+    run(team, posed.iter().map(|posed| posed.step()));
     posed.iter().enumerate().for_each(|(rank, posed)| case.verify(rank, posed));
 }

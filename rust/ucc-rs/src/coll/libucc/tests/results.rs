@@ -48,7 +48,9 @@ fn a_buffer_above_two_gibibytes_arrives_whole() {
         let (pattern, len) = (Vec::from_iter((0..1 << 20).map(|i| (i % 251) as u8)), (1 << 31) + 5);
         let memory = [Scratch::zeroed(len), Scratch::zeroed(len)];
         let places = [0, 1 << 30, len - pattern.len()];
-        places.iter().for_each(|&at| memory[0].buffer().part(at, pattern.len()).write(&pattern));
+        places
+            .iter()
+            .for_each(|&at| memory[0].buffer().part(at, pattern.len()).write(&pattern[..]));
         let steps = memory.each_ref().map(|memory| Step {
             collective: Collective::Broadcast { data: memory.buffer(), root: 0 },
             dtype: DType::U8,
@@ -62,7 +64,7 @@ fn a_buffer_above_two_gibibytes_arrives_whole() {
     });
 }
 
-fn all_reduce_step(buffer: Buffer, op: ReduceOp, dtype: DType) -> Step {
+fn all_reduce_step(buffer: Buffer<'_>, op: ReduceOp, dtype: DType) -> Step<'_> {
     let collective = Collective::AllReduce { input: buffer, output: buffer, op };
     Step::new(collective, dtype)
 }
@@ -155,7 +157,7 @@ fn teams_of_one_context_form_and_run_at_the_same_time() {
                 for operation in OPERATIONS {
                     let case = case(operation, 3, 3000 + team);
                     let posed = case.pose(slots.rank);
-                    communicator.run(&posed.step, 4 * case.count).await.unwrap();
+                    communicator.run(posed.step(), 4 * case.count).await.unwrap();
                     case.verify(slots.rank, &posed);
                 }
             })

@@ -75,7 +75,7 @@ async fn test(
     until(|| DeviceResult::Ok(has_given_up() || pad.told(peer, Word::Freed) != 0)).await?;
     if has_given_up() {
         Ok(None)
-    } else if pad.text(me, peer, Text::Probe).read() == pattern(peer) {
+    } else if pad.text(me, peer, Text::Probe).read::<[u8; 256]>() == pattern(peer) {
         Ok(Some(channel))
     } else {
         Err("the self-test of CUDA IPC received wrong bytes".to_owned())

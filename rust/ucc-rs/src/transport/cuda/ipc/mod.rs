@@ -19,11 +19,10 @@ use parking_lot::Mutex;
 
 use self::signal_pad::{SignalPad, Word, has_reached};
 use self::watchdog::IpcResources;
-use crate::memory::buffer::Buffer;
-use crate::memory::stream::{DeviceResult, Place, Stream};
+use crate::memory::buffer::{Buffer, MemoryKind};
+use crate::memory::stream::{Allocation, DeviceResult, Stream};
 use crate::team::health::Health;
 use crate::transport::LaneKind;
-use crate::transport::cuda::Memory;
 use crate::transport::cuda::channel::DeviceChannel;
 use crate::transport::cuda::driver::{Gpu, IpcHandle};
 use crate::transport::cuda::report::DeviceRoute;
@@ -52,12 +51,12 @@ impl Ring {
         lane: LaneKind,
         stream: &dyn Stream,
     ) -> DeviceResult<Arc<Self>> {
-        let sample = Memory::new(stream, Place::Device, 1, &health.devices)?;
+        let sample = health.devices.allocate(stream, MemoryKind::Device, 1)?;
         let gpu = Gpu::holding(sample.buffer())?;
         let slots = SLOTS as usize * (shm.members.len() - 1);
         let slot_bytes = RING_BYTES / slots / 512 * 512;
         let pad = Arc::new(SignalPad::new(shm.clone(), lane));
-        let usage = health.devices.usage(Place::Device, slots * slot_bytes);
+        let usage = health.devices.usage(MemoryKind::Device, slots * slot_bytes);
         let resources =
             Arc::new(IpcResources::new(gpu, pad, gpu.allocate(slots * slot_bytes)?, usage));
         let opened = (|| {
@@ -111,7 +110,7 @@ fn at(rank: usize, word: Word) -> u64 {
     SignalPad::offset(rank, word as usize) as u64
 }
 
-fn address(buffer: Buffer) -> u64 {
+fn address(buffer: Buffer<'_>) -> u64 {
     buffer.as_ptr().addr() as u64
 }
 
@@ -160,7 +159,7 @@ impl IpcChannel {
         if !self.has_arrived(stream, len)? {
             return Ok(false);
         }
-        let chunk = address(self.take(stream, len)?);
+        let chunk = address(self.take(stream, len)?.buffer());
         self.ring.resources.gpu.copy(self.ring.native(stream)?, target, chunk, len)?;
         self.release(stream).map(|()| true)
     }
@@ -175,7 +174,7 @@ impl DeviceChannel for IpcChannel {
         self.ring.slot_bytes
     }
 
-    fn try_send(&mut self, stream: &Arc<dyn Stream>, chunk: Buffer) -> DeviceResult<bool> {
+    fn try_send(&mut self, stream: &Arc<dyn Stream>, chunk: Buffer<'_>) -> DeviceResult<bool> {
         self.send_from(stream, address(chunk), chunk.len())
     }
 
@@ -187,14 +186,16 @@ impl DeviceChannel for IpcChannel {
         Ok(self.ring.resources.pad.heard(self.peer, Word::FilledQueued) != self.received)
     }
 
-    fn take(&mut self, stream: &Arc<dyn Stream>, len: usize) -> DeviceResult<Buffer> {
+    fn take(&mut self, stream: &Arc<dyn Stream>, len: usize) -> DeviceResult<Allocation> {
         let (IpcResources { gpu, pad, ring, .. }, peer) = (&*self.ring.resources, self.peer);
         let chunk = self.received.wrapping_add(1);
         pad.note(peer, Word::FilledAwaited, chunk);
         gpu.wait(self.ring.native(stream)?, self.ring.page + at(peer, Word::Filled), chunk)?;
         let slot = ring + self.ring.slot(peer, pad.me(), chunk);
-        // SAFETY: a buffer on the device is never dereferenced.
-        Ok(unsafe { Buffer::host(slot as *mut u8, len) }.on_device())
+        // SAFETY: the slot is part of the ring, which is freed only after its streams have drained.
+        Ok(unsafe {
+            Allocation::new(Buffer::new(MemoryKind::Device, slot as _, len), self.ring.clone())
+        })
     }
 
     fn release(&mut self, stream: &Arc<dyn Stream>) -> DeviceResult {
@@ -206,7 +207,7 @@ impl DeviceChannel for IpcChannel {
         Ok(())
     }
 
-    fn try_receive(&mut self, stream: &Arc<dyn Stream>, target: Buffer) -> DeviceResult<bool> {
+    fn try_receive(&mut self, stream: &Arc<dyn Stream>, target: Buffer<'_>) -> DeviceResult<bool> {
         self.receive_at(stream, address(target), target.len())
     }
 }

@@ -72,7 +72,7 @@ impl SignalPad {
         (0..self.shm.members.len()).filter(move |&rank| rank != me)
     }
 
-    pub(super) fn page(&self, owner: usize) -> Buffer {
+    pub(super) fn page(&self, owner: usize) -> Buffer<'_> {
         let (at, len) = self.shm.layout.device_page(self.lane);
         self.shm.members[owner].segment.buffer(at, len)
     }
@@ -82,7 +82,7 @@ impl SignalPad {
         rank * DEVICE_ENTRY + offset
     }
 
-    pub(super) fn text(&self, owner: usize, rank: usize, text: Text) -> Buffer {
+    pub(super) fn text(&self, owner: usize, rank: usize, text: Text) -> Buffer<'_> {
         self.page(owner).part(Self::offset(rank, text as usize), 256)
     }
 
