@@ -21,7 +21,7 @@ def read_flags(description: str | None, rounds: int) -> argparse.Namespace:
         type=at_least(1),
         default=rounds,
         metavar="N",
-        help="turns that each contestant gets (default: %(default)s)",
+        help="runs of each variant (default: %(default)s)",
     )
     return parser.parse_args()
 

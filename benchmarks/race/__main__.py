@@ -1,4 +1,4 @@
-"""Runs the contestants in turn, round after round, and prints the tables."""
+"""Times ucc_rs, MPI and libucc in interleaved rounds, and prints the tables."""
 
 import argparse
 import os
@@ -54,7 +54,7 @@ def main() -> None:
     parser.add_argument("--operations", nargs="+", choices=operations, default=operations)
     parser.add_argument("--sizes", nargs="+", type=int, default=SIZES, help="in bytes")
     parser.add_argument("--driver", type=Path, default=ROOT / "target/release/race")
-    parser.add_argument("--rivals", type=Path, default=ROOT / ".deps", help="where they are")
+    parser.add_argument("--rivals", type=Path, default=ROOT / ".deps", help="the other libraries")
     parser.add_argument("--plot", type=Path, help="a picture to save the speed-ups in")
     args = parser.parse_args()
     cpus = one_cpu_per_core()
