@@ -33,9 +33,9 @@ class Finding(NamedTuple):
 class Report:
     """Every rank's placement and the problems among them. It prints as a table."""
 
-    def __init__(self, seats: list[str]) -> None:
-        self._table, findings = _native.check_seats(seats)
-        rows = map(json.loads, seats)
+    def __init__(self, placements: list[str]) -> None:
+        self._table, findings = _native.check_placements(placements)
+        rows = map(json.loads, placements)
         self.placements = [Placement(*(row[name] for name in Placement._fields)) for row in rows]
         self.findings = [Finding(**finding) for finding in json.loads(findings)]
 
@@ -62,7 +62,8 @@ def check(group: "ProcessGroup | None" = None, *, device: int | None = None) -> 
     # A rank that raised here would leave the others waiting for it.
     try:
         device = _device_in_use() if device is None else device
-        mine = (_native.View(None, None, None).seat(rank, host, _boot_id() or host, device), "")
+        view = _native.View(None, None, None)
+        mine = (view.placement(rank, host, _boot_id() or host, device), "")
     except Exception as error:
         mine = ("", f"rank {rank} (host {host}) cannot tell where it is: {error}")
     answers = [mine] * dist.get_world_size(group)
@@ -70,7 +71,7 @@ def check(group: "ProcessGroup | None" = None, *, device: int | None = None) -> 
     for _, failure in answers:
         if failure:
             raise ValueError(f"ucc_rs.topology.check: {failure}")
-    return Report([seat for seat, _ in answers])
+    return Report([placement for placement, _ in answers])
 
 
 def _device_in_use() -> int | None:

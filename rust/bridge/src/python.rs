@@ -13,7 +13,7 @@ mod _native {
 
     #[pymodule_export]
     use crate::topology::{
-        View, bind, check_dimension_name, check_seats, launch, local_launch, mesh_coordinates,
+        View, bind, check_dimension_name, check_placements, launch, local_launch, mesh_coordinates,
     };
 
     #[pymodule_export]

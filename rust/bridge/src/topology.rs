@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use ucc_rs_topology::{self as topology, CpuSet, Launch, Mesh, Seat, Variables, process};
+use ucc_rs_topology::{self as topology, CpuSet, Launch, Mesh, Placement, Variables, process};
 
 fn value_error(error: impl ToString) -> PyErr {
     PyValueError::new_err(error.to_string())
@@ -32,7 +32,7 @@ impl View {
                 (None, None) => process::view(&variables)?,
             };
             match cpus {
-                Some(cpus) => view.supposing(cpus.parse()?),
+                Some(cpus) => view.confined_to(cpus.parse()?),
                 None => Ok(view),
             }
         };
@@ -48,16 +48,16 @@ impl View {
         self.0.suggested_device().map_err(value_error)
     }
 
-    fn seat(
+    fn placement(
         &self,
         rank: u32,
         host: String,
-        kernel: String,
+        boot_id: String,
         device: Option<usize>,
     ) -> PyResult<String> {
-        let mut seat = self.0.seat(device).map_err(value_error)?;
-        (seat.rank, seat.host, seat.kernel, seat.pid) = (rank, host, kernel, std::process::id());
-        serde_json::to_string(&seat).map_err(value_error)
+        let mut own = self.0.placement(device).map_err(value_error)?;
+        (own.rank, own.host, own.boot_id, own.pid) = (rank, host, boot_id, std::process::id());
+        serde_json::to_string(&own).map_err(value_error)
     }
 
     fn warnings(&self) -> Vec<String> {
@@ -91,17 +91,18 @@ type Binding = (usize, Vec<u32>, Option<usize>, Option<String>);
 /// Moves this process to its share of the machine.
 #[pyfunction]
 pub fn bind(inherited: Vec<u32>) -> PyResult<Binding> {
-    let (share, doubt) = process::bind(CpuSet::from_iter(inherited)).map_err(value_error)?;
-    Ok((share.rank, share.cpus.ids().collect(), share.gpu, doubt))
+    let (share, ambiguity) = process::bind(CpuSet::from_iter(inherited)).map_err(value_error)?;
+    Ok((share.rank, share.cpus.ids().collect(), share.gpu, ambiguity))
 }
 
-/// The table of these seats, and the findings as JSON.
+/// The table of these placements, and the findings as JSON.
 #[pyfunction]
-pub fn check_seats(seats: Vec<String>) -> PyResult<(String, String)> {
-    let seats = seats.iter().map(|seat| serde_json::from_str::<Seat>(seat).map_err(value_error));
-    let seats = seats.collect::<PyResult<Vec<_>>>()?;
-    let findings = topology::check(&seats);
-    Ok((topology::table(&seats, &findings), serde_json::to_string(&findings).map_err(value_error)?))
+pub fn check_placements(placements: Vec<String>) -> PyResult<(String, String)> {
+    let parsed = placements.iter().map(|json| serde_json::from_str(json).map_err(value_error));
+    let placements = parsed.collect::<PyResult<Vec<Placement>>>()?;
+    let findings = topology::check(&placements);
+    let json = serde_json::to_string(&findings).map_err(value_error)?;
+    Ok((topology::table(&placements, &findings), json))
 }
 
 /// The rank, the world size, and those of torch's variables that only Slurm or MPI gives.

@@ -13,13 +13,13 @@ const BIND: &str = "Start each rank through `ucc-rs exec --bind`, or call ucc_rs
 
 /// Where one rank is, as it tells the others.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Seat {
+pub struct Placement {
     /// The global rank.
     pub rank: u32,
     /// The host's name.
     pub host: String,
     /// The kernel's boot id, which is equal in containers of one machine whatever their host names.
-    pub kernel: String,
+    pub boot_id: String,
     /// The process.
     pub pid: u32,
     /// Its affinity.
@@ -65,8 +65,8 @@ pub struct Finding {
 }
 
 impl View {
-    /// The seat of a rank that uses `device`, as its runtime numbers it. The caller names the rank.
-    pub fn seat(&self, device: Option<usize>) -> Result<Seat, Error> {
+    /// Where a rank that uses its runtime's `device` is. The caller fills in which rank it is.
+    pub fn placement(&self, device: Option<usize>) -> Result<Placement, Error> {
         let (machine, cpus, visible) = (&self.machine, &self.affinity, self.visible());
         let gpu = match (device, visible.ambiguity) {
             (None, _) => None,
@@ -80,7 +80,7 @@ impl View {
         let far_gpu = gpu.filter(|&gpu| machine.is_far(cpus, gpu, &regions[gpu]));
         let nodes = machine.numa_nodes.iter().filter(|node| !node.cpus.is_disjoint(cpus));
         let nic = self.nearest_nic();
-        Ok(Seat {
+        Ok(Placement {
             cpus: cpus.clone(),
             numa_nodes: nodes.map(|node| node.id).collect(),
             gpu,
@@ -90,16 +90,16 @@ impl View {
             job_cores: machine.cores_of(&machine.cpuset),
             gpu_address: gpu.map(|gpu| machine.gpus[gpu].pci),
             better_cpus: far_gpu.map(|gpu| regions[gpu].local.clone()),
-            ..Seat::default()
+            ..Placement::default()
         })
     }
 }
 
-/// The groups of ranks that crowd each other on one machine, as indices into `cores`.
+/// The groups of ranks that oversubscribe cores on one machine, as indices into `cores`.
 ///
-/// Ranks whose cores overlap form a group. It is crowded if it has fewer cores than ranks, or if
+/// Ranks whose cores overlap form a group. It counts if it has fewer cores than ranks, or if
 /// `some_idle` says that the job has cores that no rank uses.
-pub fn crowds(cores: &[&CpuSet], some_idle: bool) -> Vec<Vec<usize>> {
+pub fn oversubscribed_groups(cores: &[&CpuSet], some_idle: bool) -> Vec<Vec<usize>> {
     let mut groups = Vec::<(CpuSet, Vec<usize>)>::new();
     for (rank, &own) in cores.iter().enumerate() {
         let (mut used, mut ranks) = (own.clone(), vec![rank]);
@@ -110,97 +110,96 @@ pub fn crowds(cores: &[&CpuSet], some_idle: bool) -> Vec<Vec<usize>> {
         ranks.sort();
         groups.push((used, ranks));
     }
-    let is_crowd = |(used, ranks): &(CpuSet, Vec<usize>)| {
+    let is_oversubscribed = |(used, ranks): &(CpuSet, Vec<usize>)| {
         // An unpinned rank widens the group, which must not hide ranks pinned to the same core.
         let mut same_cores = BTreeMap::<&CpuSet, usize>::new();
         ranks.iter().for_each(|&rank| *same_cores.entry(cores[rank]).or_default() += 1);
         let is_short = used.len() < ranks.len() || same_cores.iter().any(|(set, &n)| set.len() < n);
         ranks.len() > 1 && (some_idle || is_short)
     };
-    let mut crowds = Vec::from_iter(groups.into_iter().filter(is_crowd).map(|(_, ranks)| ranks));
-    crowds.sort();
-    crowds
+    groups.sort_by_key(|(_, ranks)| ranks[0]);
+    groups.into_iter().filter(is_oversubscribed).map(|(_, ranks)| ranks).collect()
 }
 
-/// Everything that is wrong with these seats, in order of rank.
-pub fn check(seats: &[Seat]) -> Vec<Finding> {
-    let mut hosts = BTreeMap::<&str, Vec<&Seat>>::new();
-    seats.iter().for_each(|seat| hosts.entry(&seat.kernel).or_default().push(seat));
+/// Everything that is wrong with these placements, in order of rank.
+pub fn check(placements: &[Placement]) -> Vec<Finding> {
+    let mut hosts = BTreeMap::<&str, Vec<&Placement>>::new();
+    placements.iter().for_each(|p| hosts.entry(&p.boot_id).or_default().push(p));
     let mut findings = Vec::new();
-    for seats in hosts.values() {
-        findings.extend(crowded(seats));
-        findings.extend(sharing_gpus(seats));
-        findings.extend(seats.iter().filter_map(|seat| far_from_gpu(seat)));
+    for placements in hosts.values() {
+        findings.extend(oversubscription(placements));
+        findings.extend(sharing_gpus(placements));
+        findings.extend(placements.iter().filter_map(|p| far_from_gpu(p)));
     }
     findings.sort_by_key(|finding| finding.ranks.first().copied());
     findings
 }
 
-fn finding(problem: Problem, seats: &[&Seat], what: String, cure: String) -> Finding {
-    let ranks = CpuSet::from_iter(seats.iter().map(|seat| seat.rank));
-    let message = printable(&format!("On {}, {} {what}.", seats[0].host, ranks.named("rank")));
+fn finding(problem: Problem, placements: &[&Placement], what: String, cure: String) -> Finding {
+    let ranks = CpuSet::from_iter(placements.iter().map(|p| p.rank));
+    let message = printable(&format!("On {}, {} {what}.", placements[0].host, ranks.named("rank")));
     Finding { problem, ranks, message, cure }
 }
 
-fn crowded(seats: &[&Seat]) -> Vec<Finding> {
-    let cores = Vec::from_iter(seats.iter().map(|seat| &seat.cores));
-    let allowed = CpuSet::union_of(seats.iter().map(|seat| &seat.job_cores)).len();
+fn oversubscription(placements: &[&Placement]) -> Vec<Finding> {
+    let cores = Vec::from_iter(placements.iter().map(|p| &p.cores));
+    let allowed = CpuSet::union_of(placements.iter().map(|p| &p.job_cores)).len();
     let some_idle = CpuSet::union_of(cores.iter().copied()).len() < allowed;
-    let describe = |crowd: Vec<usize>| {
-        let crowd = Vec::from_iter(crowd.into_iter().map(|nth| seats[nth]));
-        let cpus = CpuSet::union_of(crowd.iter().map(|seat| &seat.cpus)).named("CPU");
-        let used = CpuSet::union_of(crowd.iter().map(|seat| &seat.cores)).len();
+    let describe = |group: Vec<usize>| {
+        let group = Vec::from_iter(group.into_iter().map(|nth| placements[nth]));
+        let cpus = CpuSet::union_of(group.iter().map(|p| &p.cpus)).named("CPU");
+        let used = CpuSet::union_of(group.iter().map(|p| &p.cores)).len();
         let what = format!("crowd onto {cpus}: {used} of the job's {allowed} cores");
-        let cure = match allowed < seats.len() {
-            true => format!("Ask for {} cores or more (srun -c), or run fewer ranks.", seats.len()),
-            false => BIND.to_owned(),
+        let cure = match placements.len() {
+            n if n > allowed => format!("Ask for {n} cores or more (srun -c), or run fewer ranks."),
+            _ => BIND.to_owned(),
         };
-        finding(Problem::Crowded, &crowd, what, cure)
+        finding(Problem::Crowded, &group, what, cure)
     };
-    crowds(&cores, some_idle).into_iter().map(describe).collect()
+    oversubscribed_groups(&cores, some_idle).into_iter().map(describe).collect()
 }
 
-fn sharing_gpus(seats: &[&Seat]) -> Vec<Finding> {
-    let mut users = BTreeMap::<_, Vec<&Seat>>::new();
-    for &seat in seats {
-        if let Some(gpu) = seat.gpu_address.zip(seat.gpu) {
-            users.entry(gpu).or_default().push(seat);
+fn sharing_gpus(placements: &[&Placement]) -> Vec<Finding> {
+    let mut users = BTreeMap::<_, Vec<&Placement>>::new();
+    for &placement in placements {
+        if let Some(gpu) = placement.gpu_address.zip(placement.gpu) {
+            users.entry(gpu).or_default().push(placement);
         }
     }
     let cure = "Give each its own, with torch.cuda.set_device(LOCAL_RANK).";
-    let shared = users.into_iter().filter(|(_, seats)| seats.len() > 1);
-    let describe = |((pci, gpu), seats): ((PciAddress, usize), Vec<&Seat>)| {
-        finding(Problem::SharedGpu, &seats, format!("share GPU {gpu} ({pci})"), cure.to_owned())
+    let shared = users.into_iter().filter(|(_, group)| group.len() > 1);
+    let describe = |((pci, gpu), group): ((PciAddress, usize), Vec<&Placement>)| {
+        finding(Problem::SharedGpu, &group, format!("share GPU {gpu} ({pci})"), cure.to_owned())
     };
     shared.map(describe).collect()
 }
 
-fn far_from_gpu(seat: &Seat) -> Option<Finding> {
-    let (gpu, better) = (seat.gpu?, seat.better_cpus.as_ref()?);
-    let (here, there) = (seat.cpus.named("CPU"), better.named("CPU"));
+fn far_from_gpu(placement: &Placement) -> Option<Finding> {
+    let (gpu, better) = (placement.gpu?, placement.better_cpus.as_ref()?);
+    let (here, there) = (placement.cpus.named("CPU"), better.named("CPU"));
     let what = format!("runs on {here}, far from its GPU {gpu}, which goes with {there}");
-    let cure = match better.is_disjoint(&seat.job_cores) {
+    let cure = match better.is_disjoint(&placement.job_cores) {
         true => "Ask for those CPUs too, or use ucc_rs.topology.suggested_device().",
         false => BIND,
     };
-    Some(finding(Problem::FarFromGpu, &[seat], what, cure.to_owned()))
+    Some(finding(Problem::FarFromGpu, &[placement], what, cure.to_owned()))
 }
 
 /// One row for each rank, and then each finding with its cure.
-pub fn table(seats: &[Seat], findings: &[Finding]) -> String {
+pub fn table(placements: &[Placement], findings: &[Finding]) -> String {
     let or_dash = |text: Option<String>| text.filter(|text| !text.is_empty()).unwrap_or("-".into());
     let titles = ["rank", "host", "pid", "CPUs", "NUMA", "GPU", "nearest GPU", "nearest NIC"];
     let mut rows = vec![titles.map(str::to_owned)];
-    rows.extend(seats.iter().map(|seat| {
+    rows.extend(placements.iter().map(|placement| {
         [
-            seat.rank.to_string(),
-            printable(&seat.host),
-            seat.pid.to_string(),
-            seat.cpus.to_string(),
-            or_dash(Some(seat.numa_nodes.to_string())),
-            or_dash(seat.gpu.map(|gpu| gpu.to_string())),
-            or_dash(seat.suggested_gpu.map(|gpu| gpu.to_string())),
-            or_dash(seat.nearest_nic.clone()),
+            placement.rank.to_string(),
+            printable(&placement.host),
+            placement.pid.to_string(),
+            placement.cpus.to_string(),
+            or_dash(Some(placement.numa_nodes.to_string())),
+            or_dash(placement.gpu.map(|gpu| gpu.to_string())),
+            or_dash(placement.suggested_gpu.map(|gpu| gpu.to_string())),
+            or_dash(placement.nearest_nic.clone()),
         ]
     }));
     let mut lines = crate::draw::columns(&rows);

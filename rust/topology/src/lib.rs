@@ -21,7 +21,7 @@ mod tests;
 mod view;
 mod visibility;
 
-pub use check::{Finding, Problem, Seat, check, crowds, table};
+pub use check::{Finding, Placement, Problem, check, oversubscribed_groups, table};
 pub use cpus::CpuSet;
 pub use device::{Gpu, Nic, PciAddress};
 pub use error::Error;

@@ -30,7 +30,7 @@ impl View {
     }
 
     /// The view that the process would have in a job that is confined to `cpus`.
-    pub fn supposing(mut self, cpus: CpuSet) -> Result<Self, Error> {
+    pub fn confined_to(mut self, cpus: CpuSet) -> Result<Self, Error> {
         let online = &self.machine.cpus;
         if cpus.is_empty() {
             bail!("the CPU list is empty. Name some of {online}");

@@ -4,22 +4,22 @@ use super::generate::Shape;
 use super::set;
 use crate::Variables;
 use crate::check::Problem::{self, Crowded, FarFromGpu, SharedGpu};
-use crate::check::{Seat, check, table};
+use crate::check::{Placement, check, table};
 use crate::view::View;
 
-/// Each place is a host, an affinity and a device.
-fn seats(cpuset: &str, places: &[(&str, &str, Option<usize>)]) -> Vec<Seat> {
-    let job = Shape::frontier().view(&Variables::new()).supposing(set(cpuset)).unwrap();
-    let seat = |(rank, &(host, cpus, device)): (u32, &(&str, &str, _))| {
-        let mut seat = View { affinity: set(cpus), ..job.clone() }.seat(device).unwrap();
-        (seat.rank, seat.host, seat.kernel) = (rank, host.into(), host.into());
-        seat
+/// Each rank is a host, an affinity and a device.
+fn placements(cpuset: &str, ranks: &[(&str, &str, Option<usize>)]) -> Vec<Placement> {
+    let job = Shape::frontier().view(&Variables::new()).confined_to(set(cpuset)).unwrap();
+    let placement = |(rank, &(host, cpus, device)): (u32, &(&str, &str, _))| {
+        let mut placement = View { affinity: set(cpus), ..job.clone() }.placement(device).unwrap();
+        (placement.rank, placement.host, placement.boot_id) = (rank, host.into(), host.into());
+        placement
     };
-    (0..).zip(places).map(seat).collect()
+    (0..).zip(ranks).map(placement).collect()
 }
 
-fn problems(places: &[(&str, &str, Option<usize>)]) -> Vec<(Problem, Vec<u32>)> {
-    let findings = check(&seats("0-127", places));
+fn problems(ranks: &[(&str, &str, Option<usize>)]) -> Vec<(Problem, Vec<u32>)> {
+    let findings = check(&placements("0-127", ranks));
     findings.iter().map(|finding| (finding.problem, finding.ranks.ids().collect())).collect()
 }
 
@@ -33,8 +33,8 @@ fn ranks_crowd_if_they_share_cores_while_others_idle() {
 
 #[test]
 fn a_gpu_is_shared_only_within_a_host() {
-    let places = [("a", "0", Some(4)), ("b", "0", Some(4)), ("a", "1", Some(4))];
-    assert_eq!(problems(&places), [(SharedGpu, vec![0, 2])]);
+    let ranks = [("a", "0", Some(4)), ("b", "0", Some(4)), ("a", "1", Some(4))];
+    assert_eq!(problems(&ranks), [(SharedGpu, vec![0, 2])]);
 }
 
 #[test]
@@ -47,8 +47,8 @@ fn a_rank_is_far_if_it_runs_mostly_outside_its_gpus_node() {
 #[test]
 fn the_cure_is_to_bind_only_if_the_job_has_the_cores() {
     let report = |cpuset| {
-        let seats = seats(cpuset, &[("n07", "1", Some(4)), ("n07", "1", Some(0))]);
-        table(&seats, &check(&seats))
+        let placements = placements(cpuset, &[("n07", "1", Some(4)), ("n07", "1", Some(0))]);
+        table(&placements, &check(&placements))
     };
     let (wide, tight) = (report("0-127"), report("1"));
     assert!(wide.contains("ranks 0-1 crowd onto CPU 1: 1 of the job's 64 cores"), "{wide}");

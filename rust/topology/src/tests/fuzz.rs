@@ -73,9 +73,10 @@ fn small() -> View {
 pub(super) fn use_in_every_way(view: &View) {
     let planned = View { plan: view.plan_for(3).unwrap(), ..view.clone() };
     assert!(planned.plan.iter().all(|share| !share.cpus.is_empty()));
-    let seat = view.seat(view.suggested_device().ok().flatten()).unwrap();
-    let seats = [seat.clone(), seat];
-    let texts = [view.tree(), view.summary(1), view.plan_table(), table(&seats, &check(&seats))];
+    let placement = view.placement(view.suggested_device().ok().flatten()).unwrap();
+    let placements = [placement.clone(), placement];
+    let texts =
+        [view.tree(), view.summary(1), view.plan_table(), table(&placements, &check(&placements))];
     assert!(!texts.concat().contains(|c: char| c.is_control() && c != '\n'));
     let svg = view.svg();
     let mut reader = Reader::from_str(&svg);

@@ -8,7 +8,7 @@ use crate::read::Root;
 use crate::view::View;
 
 fn on(shape: &Shape, cpus: &str) -> View {
-    shape.view(&Variables::new()).supposing(set(cpus)).unwrap()
+    shape.view(&Variables::new()).confined_to(set(cpus)).unwrap()
 }
 
 fn gpu_of_each(shape: &Shape, cpus: impl Iterator<Item = u32>) -> Vec<usize> {

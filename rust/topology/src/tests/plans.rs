@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use super::generate::{Shape, shapes};
 use super::{seeded, set, variables};
 use crate::Variables;
-use crate::check::{Seat, check};
+use crate::check::{Placement, check};
 use crate::cpus::CpuSet;
 use crate::launch::Launch;
 use crate::plan::Share;
@@ -71,14 +71,14 @@ proptest! {
         let nodes = (0..shape.packages * shape.nodes).rev();
         let gpus = Vec::from_iter(nodes.flat_map(|node| (0..per_node).map(move |_| node)));
         let view = Shape { gpus, ..shape }.view(&Variables::new());
-        let mut seats = Vec::<Seat>::new();
+        let mut placements = Vec::<Placement>::new();
         for Share { rank, cpus, .. } in view.plan_for(view.machine.gpus.len())? {
             let bound = View { affinity: cpus, ..view.clone() };
             prop_assert_eq!(bound.suggested_device()?, Some(rank));
             prop_assert!(bound.warnings().is_empty());
-            seats.push(bound.seat(Some(rank))?);
+            placements.push(bound.placement(Some(rank))?);
         }
-        prop_assert!(check(&seats).is_empty());
+        prop_assert!(check(&placements).is_empty());
     }
 
     #[test]

@@ -151,7 +151,7 @@ fn the_cpuset_is_found_under_both_kinds_of_cgroup() {
 #[test]
 fn a_gpu_whose_device_file_is_hidden_keeps_its_index_and_loses_its_device_number() {
     let view = dgx_with(&[("dev/nvidiactl", ""), ("dev/nvidia1", ""), ("dev/nvidia3", "")]);
-    let view = view.supposing(set("12-15")).unwrap();
+    let view = view.confined_to(set("12-15")).unwrap();
     assert_eq!((view.suggested_gpu(), view.suggested_device()), (Some(3), Ok(Some(1))));
 }
 

@@ -6,7 +6,7 @@ use crate::view::View;
 
 /// The suggested GPU and device.
 fn suggestion(view: View, cpus: &str) -> Option<(usize, usize)> {
-    let view = view.supposing(set(cpus)).unwrap();
+    let view = view.confined_to(set(cpus)).unwrap();
     view.suggested_gpu().zip(view.suggested_device().unwrap())
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde::{Deserialize, Serialize};
-use ucc_rs_topology::{CpuSet, Launch, crowds, process};
+use ucc_rs_topology::{CpuSet, Launch, oversubscribed_groups, process};
 
 use super::cores::Cores;
 use crate::team::roster::Roster;
@@ -61,7 +61,7 @@ fn first_crowd(ranks: &[(usize, CpuSet, CpuBudget)]) -> Option<(Vec<usize>, CpuS
         return None;
     }
     // A subgroup cannot tell whether ranks outside it use the other CPUs.
-    let crowd = crowds(&affinities, ranks.len() >= room.ranks).into_iter().next()?;
+    let crowd = oversubscribed_groups(&affinities, ranks.len() >= room.ranks).into_iter().next()?;
     let cpus = CpuSet::union_of(crowd.iter().map(|&nth| affinities[nth]));
     Some((crowd.iter().map(|&nth| ranks[nth].0).collect(), cpus, room.cpus))
 }
