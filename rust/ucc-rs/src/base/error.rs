@@ -45,7 +45,7 @@ impl Error {
             Some(value) => value.to_string(),
             None => "unlimited".to_owned(),
         };
-        let cure = match errno {
+        let advice = match errno {
             Errno::MFILE | Errno::TOOMANYREFS => format!(
                 " The process is out of file descriptors: raise `ulimit -n` (now {}).",
                 limit(Resource::Nofile)
@@ -62,7 +62,7 @@ impl Error {
             ),
             _ => String::new(),
         };
-        Self::new(ErrorKind::System, format!("cannot {action}: {errno}.{cure}"))
+        Self::new(ErrorKind::System, format!("cannot {action}: {errno}.{advice}"))
     }
 
     /// Adds the limits that are set, for a library that does not say which one it has hit.
@@ -81,8 +81,8 @@ impl Error {
         self.kind
     }
 
-    /// The same error, with its place in front.
-    pub(crate) fn at(&self, place: impl Display) -> Self {
-        Self::new(self.kind, format!("{place}: {}", self.message))
+    /// The same error, with the call or the rank that it concerns in front.
+    pub(crate) fn at(&self, prefix: impl Display) -> Self {
+        Self::new(self.kind, format!("{prefix}: {}", self.message))
     }
 }

@@ -3,9 +3,9 @@
 pub(crate) struct HostMap {
     /// Each host's ranks, ascending. Hosts are in the order of their first ranks.
     members: Vec<Vec<usize>>,
-    /// Each rank's host, and its place there.
-    places: Vec<(usize, usize)>,
-    /// Each host's first rank, which speaks for it between hosts.
+    /// Each rank's host, and its local rank there.
+    locations: Vec<(usize, usize)>,
+    /// Each host's first rank, which represents it between hosts.
     pub(crate) leaders: Vec<usize>,
     pub(crate) everyone: Vec<usize>,
 }
@@ -14,15 +14,15 @@ impl HostMap {
     /// Puts ranks that have the same label on one host.
     pub(crate) fn new(labels: impl IntoIterator<Item = usize>) -> Self {
         let mut numbers = std::collections::HashMap::new();
-        let (mut members, mut places) = (Vec::<Vec<usize>>::new(), Vec::new());
+        let (mut members, mut locations) = (Vec::<Vec<usize>>::new(), Vec::new());
         for (rank, label) in labels.into_iter().enumerate() {
             let host = *numbers.entry(label).or_insert(members.len());
             members.resize_with(numbers.len(), Vec::new);
-            places.push((host, members[host].len()));
+            locations.push((host, members[host].len()));
             members[host].push(rank);
         }
         let leaders = members.iter().map(|ranks| ranks[0]).collect();
-        Self { members, everyone: (0..places.len()).collect(), places, leaders }
+        Self { members, everyone: (0..locations.len()).collect(), locations, leaders }
     }
 
     pub(crate) fn count(&self) -> usize {
@@ -30,15 +30,15 @@ impl HostMap {
     }
 
     pub(crate) fn host_of(&self, rank: usize) -> usize {
-        self.places[rank].0
+        self.locations[rank].0
     }
 
     /// A rank's number among the ranks of its host.
     pub(crate) fn local_rank(&self, rank: usize) -> usize {
-        self.places[rank].1
+        self.locations[rank].1
     }
 
-    /// `other`'s number on `rank`'s host, if it is there.
+    /// The local rank of `other`, if it is on `rank`'s host.
     pub(crate) fn local_peer(&self, rank: usize, other: usize) -> Option<usize> {
         (self.host_of(other) == self.host_of(rank)).then(|| self.local_rank(other))
     }
@@ -58,6 +58,6 @@ impl HostMap {
     }
 
     pub(crate) fn is_one_rank_each(&self) -> bool {
-        self.count() == self.places.len()
+        self.count() == self.locations.len()
     }
 }

@@ -14,19 +14,23 @@ use crate::team::{Team, TeamSpec};
 #[must_use]
 pub struct Builder {
     name: String,
-    place: Option<(usize, usize)>,
+    rank_and_size: Option<(usize, usize)>,
     timeout: Duration,
 }
 
 impl Builder {
     pub(super) fn new() -> Self {
-        Self { name: "world".to_owned(), place: None, timeout: Duration::from_secs(30 * 60) }
+        Self {
+            name: "world".to_owned(),
+            rank_and_size: None,
+            timeout: Duration::from_secs(30 * 60),
+        }
     }
 
     /// This process's rank among `size`. By default both come from torchrun, srun or mpirun, and
     /// with none of them the process is alone.
     pub fn rank(self, rank: usize, size: usize) -> Self {
-        Self { place: Some((rank, size)), ..self }
+        Self { rank_and_size: Some((rank, size)), ..self }
     }
 
     /// What errors call the group, in place of "world".
@@ -41,15 +45,15 @@ impl Builder {
 
     /// Returns when every rank has called it with the same store.
     pub fn join(self, store: &dyn Store) -> Result<Group, Error> {
-        let Self { name, place, timeout } = self;
-        let (rank, size) = place.map_or_else(launched, Ok)?;
+        let Self { name, rank_and_size, timeout } = self;
+        let (rank, size) = rank_and_size.map_or_else(from_launcher, Ok)?;
         let (global_ranks, engine, deterministic) = (Vec::new(), None, None);
         let spec = TeamSpec { name, rank, size, global_ranks, timeout, engine, deterministic };
         Ok(Group { team: Team::form(spec, store)?, rank, size })
     }
 }
 
-fn launched() -> Result<(usize, usize), Error> {
+fn from_launcher() -> Result<(usize, usize), Error> {
     let launch = Launch::read(&process::environment());
     let launch = launch.map_err(|error| Error::new(ErrorKind::Invalid, error.to_string()))?;
     Ok((launch.rank, launch.world_size))

@@ -22,8 +22,8 @@ impl FileStore {
     pub fn open(folder: impl Into<PathBuf>) -> Result<Self, Error> {
         let folder = folder.into();
         DirBuilder::new().recursive(true).mode(0o700).create(&folder).map_err(|error| {
-            let cure = "Name a folder that every rank can write to.";
-            Error::new(ErrorKind::System, format!("cannot make {folder:?}: {error}. {cure}"))
+            let advice = "Name a folder that every rank can write to.";
+            Error::new(ErrorKind::System, format!("cannot make {folder:?}: {error}. {advice}"))
         })?;
         Ok(Self { folder })
     }

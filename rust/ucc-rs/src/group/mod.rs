@@ -37,7 +37,7 @@ impl Group {
         Builder::new()
     }
 
-    /// This process's place in the group, from 0.
+    /// This process's rank in the group, from 0.
     pub fn rank(&self) -> usize {
         self.rank
     }
@@ -147,7 +147,7 @@ impl Group {
         self.team.abort();
     }
 
-    /// Takes the place of a collective whose arguments are wrong, so that no peer waits for it.
+    /// Stands in for a collective whose arguments are wrong, so that no peer waits for it.
     #[doc(hidden)]
     pub fn refuse(&self, name: &'static str, reason: &str) -> Error {
         self.team.refuse(name);

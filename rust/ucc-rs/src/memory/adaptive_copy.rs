@@ -2,8 +2,8 @@
 //!
 //! Between AMD cores that share no L3, taking a line back from its reader is so slow that data
 //! which flows one way arrives almost three times sooner through memory. Between cores that share
-//! one, it takes half as long again. A virtual machine neither knows which it has nor keeps it, so
-//! the writer times its own copies.
+//! one, it takes half as long again. In a virtual machine the cores' positions are hidden and can
+//! change, so the writer times its own copies.
 
 use std::time::Instant;
 
@@ -13,10 +13,10 @@ use super::copy;
 /// A shorter copy is over too soon to be timed, or to earn back the fence of a streaming one.
 const SHORTEST: usize = 16 << 10;
 
-/// Of so many copies, one takes the other way, so that a change is noticed.
+/// One copy in this many uses the slower method, so that a change is noticed.
 const PROBE_EVERY: u32 = 32;
 
-/// Of so many copies, one is timed. It divides [`PROBE_EVERY`].
+/// One copy in this many is timed. It divides [`PROBE_EVERY`].
 const TIME_EVERY: u32 = 4;
 
 /// Reading from memory costs the reader too, so streaming must win by this factor.
@@ -26,7 +26,7 @@ const MARGIN: f32 = 1.6;
 pub(crate) struct AdaptiveCopy {
     copies: u32,
     /// Seconds per byte of the last two timed copies, through the cache and past it.
-    paces: [[f32; 2]; 2],
+    costs: [[f32; 2]; 2],
 }
 
 impl AdaptiveCopy {
@@ -48,15 +48,15 @@ impl AdaptiveCopy {
     fn next(&mut self) -> (bool, bool) {
         self.copies = self.copies.wrapping_add(1);
         // The better of two, since an interrupt can land in either.
-        let [cached, streamed] = self.paces.map(|[a, b]| a.min(b));
+        let [cached, streamed] = self.costs.map(|[a, b]| a.min(b));
         let streaming_wins = cached > MARGIN * streamed;
         let is_probe = self.copies.is_multiple_of(PROBE_EVERY);
         (streaming_wins != is_probe, self.copies.is_multiple_of(TIME_EVERY))
     }
 
-    fn note(&mut self, streamed: bool, pace: f32) {
-        let paces = &mut self.paces[usize::from(streamed)];
-        *paces = [paces[1], pace];
+    fn note(&mut self, streamed: bool, cost: f32) {
+        let costs = &mut self.costs[usize::from(streamed)];
+        *costs = [costs[1], cost];
     }
 }
 
@@ -65,11 +65,11 @@ mod tests {
     use super::*;
 
     /// How many of 320 copies stream, once the copier has had 100 to settle.
-    fn streamed(copier: &mut AdaptiveCopy, cached_pace: f32, streamed_pace: f32) -> usize {
+    fn streamed(copier: &mut AdaptiveCopy, cached_cost: f32, streamed_cost: f32) -> usize {
         let mut copy = || {
             let (streams, is_timed) = copier.next();
             if is_timed {
-                copier.note(streams, if streams { streamed_pace } else { cached_pace });
+                copier.note(streams, if streams { streamed_cost } else { cached_cost });
             }
             streams
         };

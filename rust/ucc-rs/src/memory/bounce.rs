@@ -1,7 +1,7 @@
 //! Reusable memory of the engine's own, for data on its way between hosts.
 //!
-//! UCX and libucc cannot always let go of a buffer: a transfer with a stopped peer stays half done.
-//! So they never see the user's memory. They get bounce buffers, which a failed call leaves behind.
+//! UCX and libucc cannot cancel a transfer with a stopped peer. So they never see the user's
+//! memory, only bounce buffers, which they keep if the call fails.
 
 use parking_lot::Mutex;
 use rustix::io::Errno;
@@ -31,8 +31,8 @@ pub(crate) struct BounceBuffer {
 }
 
 impl BounceBuffer {
-    /// A bounce buffer with unspecified content. With no memory left, it unwinds with an [`Error`], which
-    /// its lane turns into the team's failure.
+    /// Its content is unspecified. With no memory left, this unwinds with an [`Error`], which the
+    /// lane turns into the team's failure.
     pub(crate) fn new(len: usize) -> Self {
         // A message's header should not push a power of two into the next class.
         let class = len.saturating_sub(SMALLEST).max(1).next_power_of_two();

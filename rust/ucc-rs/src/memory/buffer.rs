@@ -33,12 +33,17 @@ pub enum MemoryKind {
 /// Copies of it may overlap, as a call's input and output do. Any access outside its bounds, and any
 /// access by the CPU to a device's memory, panics.
 ///
-/// ```compile_fail,E0597
-/// let buffer = {
-///     let scratch = ucc_rs::engine::Scratch::new(vec![0; 8]);
-///     scratch.buffer()
-/// };
-/// buffer.len();
+/// ```
+/// let scratch = ucc_rs::engine::Scratch::new(vec![0; 8]);
+/// let buffer = scratch.buffer();
+/// assert_eq!(buffer.len(), 8);
+/// ```
+///
+/// It cannot outlive its owner:
+///
+/// ```compile_fail,E0716
+/// let buffer = ucc_rs::engine::Scratch::new(vec![0; 8]).buffer();
+/// assert_eq!(buffer.len(), 8);
 /// ```
 #[derive(Clone, Copy, Debug)]
 pub struct Buffer<'a> {

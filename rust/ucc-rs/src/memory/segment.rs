@@ -96,14 +96,14 @@ fn cannot_map(errno: Errno) -> Error {
 pub(crate) fn map_shared(fd: BorrowedFd<'_>, offset: u64, len: usize) -> Result<*mut u8, Errno> {
     let slack = if len < HUGE_PAGE { 0 } else { HUGE_PAGE };
     let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
-    // SAFETY: the kernel picks the room, and all that is replaced or unmapped lies inside it.
+    // SAFETY: the kernel picks the range, and all that is replaced or unmapped lies inside it.
     unsafe {
         let (nothing, private) = (ProtFlags::empty(), MapFlags::PRIVATE);
-        let room = mm::mmap_anonymous(ptr::null_mut(), len + slack, nothing, private)?;
-        let before = room.addr().next_multiple_of(slack.max(1)) - room.addr();
-        let start = mm::mmap(room.byte_add(before), len, access, flags, fd, offset)
-            .inspect_err(|_| _ = mm::munmap(room, len + slack))?;
-        for (unused, len) in [(room, before), (start.byte_add(len), slack - before)] {
+        let range = mm::mmap_anonymous(ptr::null_mut(), len + slack, nothing, private)?;
+        let before = range.addr().next_multiple_of(slack.max(1)) - range.addr();
+        let start = mm::mmap(range.byte_add(before), len, access, flags, fd, offset)
+            .inspect_err(|_| _ = mm::munmap(range, len + slack))?;
+        for (unused, len) in [(range, before), (start.byte_add(len), slack - before)] {
             if len > 0 {
                 _ = mm::munmap(unused, len);
             }

@@ -19,9 +19,9 @@ use crate::call::origin::{CallbackId, Caller};
 /// Hands a callback to a thread. It runs under the engine's locks, and must not block.
 type Start = Box<dyn FnOnce() + Send>;
 
-/// A callback that starts beside silent ones has a quarter of the stall time for each, up to this
-/// many. So a row of callbacks that wait for one later call delay it little more than one does.
-const MOST_QUARTERINGS: usize = 4;
+/// A callback's stall time is divided by four for each stalled one that runs when it starts, up to
+/// this many. So many callbacks that wait for one later call delay it little more than one does.
+const MOST_SHORTENINGS: usize = 4;
 
 /// A callback's wait for someone else's call.
 pub(crate) struct Wait {
@@ -43,32 +43,34 @@ pub(super) struct Callback {
     /// The code that attached it.
     attacher: Source,
     /// False if this stands for completing the root's future.
-    pub(super) is_seen: bool,
+    pub(super) is_tracked: bool,
     /// Whether C++ callbacks may be running in its place at the moment.
-    pub(super) runs_unseen: bool,
+    pub(super) runs_untracked: bool,
     in_program_order: Index<CallbackId>,
     places: SmallVec<[(TeamId, Index<Entry>); 2]>,
     pub(super) state: State,
-    /// Its last sign of life.
+    /// When it last started, posted or waited.
     pub(super) since: Instant,
-    /// See [`MOST_QUARTERINGS`].
-    pub(super) quarterings: u32,
-    /// Whether it has posted a call whose end has yet to count as a sign of life.
+    /// See [`MOST_SHORTENINGS`].
+    pub(super) shortenings: u32,
+    /// Whether it has posted a call, whose end is to restart its stall time.
     pub(super) has_posted: bool,
     wait: Option<Wait>,
 }
 
 impl Callback {
-    fn source_as(&self, is_seen: bool) -> Source {
+    fn source_as(&self, is_tracked: bool) -> Source {
         match self.attacher {
-            Source::Program | Source::Message if is_seen => Source::Collective(self.root.clone()),
+            Source::Program | Source::Message if is_tracked => {
+                Source::Collective(self.root.clone())
+            }
             _ => self.attacher.clone(),
         }
     }
 
     /// Where a call that is posted in its place now comes from.
     pub(super) fn source(&self) -> Source {
-        self.source_as(!self.runs_unseen)
+        self.source_as(!self.runs_untracked)
     }
 
     pub(super) fn place_on(&self, group: TeamId) -> Option<Index<Entry>> {
@@ -76,7 +78,7 @@ impl Callback {
     }
 
     pub(super) fn has_stalled(&self, stall_time: Duration, now: Instant) -> bool {
-        now.saturating_duration_since(self.since) >= stall_time / 4u32.pow(self.quarterings)
+        now.saturating_duration_since(self.since) >= stall_time / 4u32.pow(self.shortenings)
     }
 
     pub(super) fn wait_for_held_call(&self, group: TeamId) -> Option<&Wait> {
@@ -100,7 +102,7 @@ impl Order {
         &mut self,
         id: CallbackId,
         root: CallRef,
-        is_seen: bool,
+        is_tracked: bool,
         caller: Caller,
         now: Instant,
     ) {
@@ -112,13 +114,13 @@ impl Order {
         let callback = Callback {
             root,
             attacher: self.source_of(caller),
-            is_seen,
-            runs_unseen: !is_seen,
+            is_tracked,
+            runs_untracked: !is_tracked,
             in_program_order,
             places: SmallVec::new(),
             state: State::Waiting,
             since: now,
-            quarterings: 0,
+            shortenings: 0,
             has_posted: false,
             wait: None,
         };
@@ -126,7 +128,8 @@ impl Order {
         let Some(parent) = parent else { return self.add_place(id, group, None) };
         // It is part of its parent, and so comes before all that its parent comes before.
         let inherited = self.callbacks[&parent].places.clone();
-        for (other, place) in inherited.into_iter().filter(|&(other, _)| is_seen || other == group)
+        for (other, place) in
+            inherited.into_iter().filter(|&(other, _)| is_tracked || other == group)
         {
             self.add_place(id, other, Some(place));
         }
@@ -159,18 +162,19 @@ impl Order {
         }
         callback.since = now;
         let Some(queue) = self.queues.get_mut(&callback.root.group.id) else { return };
-        let silent = queue.running.iter().map(|other| &self.callbacks[other]).filter(|other| {
+        let stalled = queue.running.iter().map(|other| &self.callbacks[other]).filter(|other| {
             !other.has_posted && other.wait.is_none() && other.has_stalled(queue.stall_time, now)
         });
-        let quarterings = silent.take(MOST_QUARTERINGS).count() as u32;
-        self.callbacks.entry(id).and_modify(|callback| callback.quarterings = quarterings);
+        let shortenings = stalled.take(MOST_SHORTENINGS).count() as u32;
+        self.callbacks.entry(id).and_modify(|callback| callback.shortenings = shortenings);
         queue.running.push(id);
     }
 
     /// Notes whether C++ callbacks may be running within a callback. Gives the old value.
-    pub(crate) fn set_runs_unseen(&mut self, id: CallbackId, runs_unseen: bool) -> bool {
+    pub(crate) fn set_runs_unseen(&mut self, id: CallbackId, runs_untracked: bool) -> bool {
         let callback = self.callbacks.get_mut(&id);
-        callback.is_some_and(|callback| std::mem::replace(&mut callback.runs_unseen, runs_unseen))
+        callback
+            .is_some_and(|callback| std::mem::replace(&mut callback.runs_untracked, runs_untracked))
     }
 
     /// Notes that a running callback has begun a wait, or ended it.
@@ -216,7 +220,7 @@ impl Order {
         if let (Some(queue), Some(callback)) =
             (self.queues.get_mut(&group), self.callbacks.get_mut(&id))
         {
-            callback.places.push((group, queue.insert(Entry::MemoryKind(id), within)));
+            callback.places.push((group, queue.insert(Entry::Place(id), within)));
         }
     }
 
@@ -231,7 +235,7 @@ impl Order {
         let Some(queue) = self.queues.get(&group) else { return };
         let needs_place = |other: &CallbackId| {
             let other = &self.callbacks[other];
-            other.is_seen
+            other.is_tracked
                 && other.place_on(group).is_none()
                 && source.is_ordered_with(&other.source_as(true), &queue.group)
         };
@@ -241,8 +245,8 @@ impl Order {
         }
     }
 
-    /// Whether an earlier callback of the same collective runs, and may yet post. Their calls have
-    /// one origin, so this one's could never pass that one, and would hold up all that follows.
+    /// Whether an earlier callback of the same collective runs and may yet post. Both post with one
+    /// origin, so no vote could let this one's calls pass, and they would block all later calls.
     pub(super) fn follows_sibling(&self, id: CallbackId) -> bool {
         let root = &self.callbacks[&id].root;
         let is_sibling = |other_id: &CallbackId| {
@@ -255,7 +259,7 @@ impl Order {
     }
 
     /// Starts the callback that has the group's first place, and the oldest ready one if no other
-    /// is at work.
+    /// is active.
     pub(super) fn start_next(&mut self, group: TeamId, now: Instant) {
         let Some(queue) = self.queues.get(&group).filter(|queue| !queue.ready.is_empty()) else {
             return;
@@ -264,22 +268,22 @@ impl Order {
             callbacks.get(id).is_some_and(|callback| matches!(callback.state, State::Ready(_)))
         };
         let first = match queue.entries.front() {
-            Some(Entry::MemoryKind(id)) => Some((*id, &self.callbacks[id])),
+            Some(Entry::Place(id)) => Some((*id, &self.callbacks[id])),
             _ => None,
         };
-        let is_at_work = |id: &CallbackId| {
+        let is_active = |id: &CallbackId| {
             let callback = &self.callbacks[id];
             callback.wait.is_none() && !callback.has_stalled(queue.stall_time, now)
         };
         let next = match first.filter(|(_, callback)| callback.root.group.id == group) {
             Some((id, Callback { state: State::Ready(_), .. })) => Some(id),
             // It is about to be ready, and futures complete in the order of their calls.
-            Some((_, Callback { state: State::Waiting, is_seen: false, root, .. }))
+            Some((_, Callback { state: State::Waiting, is_tracked: false, root, .. }))
                 if root.completion.has_ended() =>
             {
                 None
             }
-            _ if queue.running.iter().any(is_at_work) => None,
+            _ if queue.running.iter().any(is_active) => None,
             _ => (queue.ready.iter().copied())
                 .find(|id| is_ready(&self.callbacks, id) && !self.follows_sibling(*id)),
         };

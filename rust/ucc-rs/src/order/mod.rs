@@ -12,7 +12,7 @@
 //! signature turns a wrong order there into an error. Callbacks that an origin cannot tell apart
 //! get places among themselves.
 //!
-//! A callback is *seen* if it was attached to a future of ours. The others run while a future is
+//! A callback is *tracked* if it was attached to a future of ours. The others run while a future is
 //! completed, so completing it has a place too, where the future was asked for. Of those, we hear
 //! when a *foreign* one runs, which is Python's on another future. Of C++ ones we learn nothing.
 //!
@@ -88,7 +88,7 @@ pub(crate) struct Order {
 enum Entry {
     Call(Posted),
     /// The end of a callback's place. What it posts goes in just before.
-    MemoryKind(CallbackId),
+    Place(CallbackId),
 }
 
 /// What one group has not yet handed to its [`Executor`].
@@ -105,7 +105,7 @@ struct Queue {
     /// The call that this rank has voted to let pass. Nothing is released until the outcome.
     candidate: Option<Index<Entry>>,
     /// When the last vote failed.
-    outvoted_at: Option<Instant>,
+    rejected_at: Option<Instant>,
 }
 
 impl Order {
@@ -119,7 +119,7 @@ impl Order {
             running: Vec::new(),
             stall_time: STALL_TIME,
             candidate: None,
-            outvoted_at: None,
+            rejected_at: None,
         };
         self.queues.insert(queue.group.id, queue);
     }

@@ -49,7 +49,7 @@ impl Order {
         if let Some(id) = self.callback_of(caller)
             && let Some(callback) = self.callbacks.get_mut(&id)
         {
-            (callback.since, callback.quarterings, callback.has_posted) = (now, 0, true);
+            (callback.since, callback.shortenings, callback.has_posted) = (now, 0, true);
             within = callback.place_on(group);
             if within.is_none() {
                 self.place_earlier_callbacks(id, &source, group);
@@ -107,15 +107,15 @@ impl Order {
     pub(crate) fn holds(&self, group: TeamId) -> impl Iterator<Item = Hold> {
         self.queues.get(&group).into_iter().flat_map(|queue| {
             let callback = queue.entries.front().and_then(|entry| match entry {
-                Entry::MemoryKind(id) => Some(self.callbacks[id].root.origin_on(&queue.group)),
+                Entry::Place(id) => Some(self.callbacks[id].root.origin_on(&queue.group)),
                 Entry::Call(_) => None,
             });
-            let is_voted_on = queue.candidate.is_some() && queue.outvoted_at.is_none();
+            let is_voted_on = queue.candidate.is_some() && queue.rejected_at.is_none();
             queue.entries.iter().filter_map(move |entry| match *entry {
                 Entry::Call(Posted { name, timeout, .. }) => {
                     Some(Hold { name, timeout, callback, is_voted_on })
                 }
-                Entry::MemoryKind(_) => None,
+                Entry::Place(_) => None,
             })
         })
     }
@@ -127,11 +127,11 @@ impl Order {
         if let Some(sequence) = question.filter(|&sequence| sequence <= executor.released()) {
             return Some(Vote::new(sequence, executor.call(sequence)?, None));
         }
-        let has_rested = |at: Instant| now.saturating_duration_since(at) >= queue.stall_time;
+        let may_retry = |at: Instant| now.saturating_duration_since(at) >= queue.stall_time;
         if queue.held == 0
             || queue.election.has_voted()
             || !executor.is_drained()
-            || question.is_none() && !queue.outvoted_at.is_none_or(has_rested)
+            || question.is_none() && !queue.rejected_at.is_none_or(may_retry)
         {
             return None;
         }
@@ -139,16 +139,16 @@ impl Order {
         let queue = &self.queues[&group];
         let Entry::Call(call) = &queue.entries[at] else { return None };
         let passed = queue.entries.iter().map_while(|entry| match entry {
-            Entry::MemoryKind(id) => Some(&self.callbacks[id]),
+            Entry::Place(id) => Some(&self.callbacks[id]),
             Entry::Call(_) => None,
         });
         let mut behind = None;
         for callback in passed.filter(|callback| !callback.needs_held_call(group)) {
-            // The votes could not tell this call from one that the callback has posted elsewhere,
-            // or from that of another foreign callback, whose future it has completed there.
-            let has_its_origin = (callback.is_seen || callback.runs_unseen)
+            // On another rank this callback, or a foreign one that it completes, may have posted a
+            // call with the same origin. The votes could not tell the two calls apart.
+            let has_its_origin = (callback.is_tracked || callback.runs_untracked)
                 && callback.source().origin_on(&queue.group) == call.origin;
-            if call.is_foreign || has_its_origin && !callback.runs_unseen {
+            if call.is_foreign || has_its_origin && !callback.runs_untracked {
                 return None;
             }
             if has_its_origin {
@@ -164,10 +164,10 @@ impl Order {
     fn first_call_behind_stalls(&mut self, group: TeamId, now: Instant) -> Option<Index<Entry>> {
         let Queue { entries, stall_time, .. } = &self.queues[&group];
         for (at, entry) in entries.indices().zip(entries) {
-            let Entry::MemoryKind(id) = entry else { return Some(at) };
+            let Entry::Place(id) = entry else { return Some(at) };
             let follows_sibling = self.follows_sibling(*id);
             let callback = self.callbacks.get_mut(id)?;
-            // Its calls have ended, and the time that they took was not its own.
+            // The time that its calls took does not count as a stall.
             if std::mem::take(&mut callback.has_posted) {
                 callback.since = now;
             }
@@ -177,7 +177,8 @@ impl Order {
                 State::Running => callback.has_stalled(*stall_time, now),
                 State::Ready(_) => follows_sibling,
                 State::Waiting => {
-                    callback.is_seen && (follows_sibling || callback.has_stalled(*stall_time, now))
+                    callback.is_tracked
+                        && (follows_sibling || callback.has_stalled(*stall_time, now))
                 }
             };
             if !has_stalled {
@@ -192,7 +193,7 @@ impl Queue {
     fn release(&mut self, at: Index<Entry>, executor: &mut impl Executor) {
         if let Some(Entry::Call(call)) = self.entries.remove(at) {
             self.held -= 1;
-            self.outvoted_at = None;
+            self.rejected_at = None;
             executor.release(call);
         }
     }
@@ -204,7 +205,7 @@ impl Queue {
         };
         match passes {
             true => self.release(candidate, executor),
-            false => self.outvoted_at = Some(now),
+            false => self.rejected_at = Some(now),
         }
     }
 }

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::Posted;
 use crate::call::origin::Origin;
 
-const COUNTER: usize = 0;
+const COORDINATOR: usize = 0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Vote {
@@ -76,10 +76,10 @@ impl Election {
 
     pub(super) fn cast(&mut self, vote: Vote, send: impl Fn(usize, VoteMessage)) -> Option<bool> {
         self.has_voted = true;
-        if self.rank == COUNTER {
-            return self.count(COUNTER, vote, send);
+        if self.rank == COORDINATOR {
+            return self.count(COORDINATOR, vote, send);
         }
-        send(COUNTER, VoteMessage::Vote { round: self.round, vote });
+        send(COORDINATOR, VoteMessage::Vote { round: self.round, vote });
         None
     }
 
@@ -108,7 +108,7 @@ impl Election {
         vote: Vote,
         send: impl Fn(usize, VoteMessage),
     ) -> Option<bool> {
-        let (round, others) = (self.round, (0..self.size).filter(|&rank| rank != COUNTER));
+        let (round, others) = (self.round, (0..self.size).filter(|&rank| rank != COORDINATOR));
         if self.votes.is_empty() {
             self.question = Some((round, vote.sequence));
             let question = VoteMessage::Question { round, sequence: vote.sequence };

@@ -31,7 +31,7 @@ pub(crate) struct PendingCall {
 }
 
 impl PendingCall {
-    /// Follows the name of a call that the staging thread has.
+    /// Follows the name of a call while the staging thread works on it.
     pub(crate) const STAGING: &str = ", whose tensors it is copying or adding up";
 }
 
@@ -55,8 +55,7 @@ pub(crate) trait Driver: Send {
 
     fn is_idle(&self) -> bool;
 
-    /// Whether nobody is held up if the pending calls lie until they are asked about, or until the
-    /// progress thread's next round.
+    /// True if no peer waits on the pending calls, so that the progress thread need not be woken.
     fn can_defer(&self) -> bool {
         self.is_idle()
     }
@@ -141,7 +140,7 @@ impl<D: Driver + ?Sized> Lane<D> {
         }
     }
 
-    /// Drives the lane one step, unless another thread is doing so.
+    /// Polls the lane once, unless another thread is doing so.
     pub(super) fn test(&self) {
         if let Some(driver) = self.driver.try_lock() {
             self.hand_over(driver);
@@ -161,7 +160,7 @@ impl<D: Driver + ?Sized> Lane<D> {
         }
     }
 
-    /// One step by the progress thread. To it, a lane that has a waiter is idle.
+    /// One poll by the progress thread, which skips a lane that another thread is driving.
     pub(crate) fn poll_in_background(&self) -> Progress {
         self.if_no_waiter(|driver| {
             driver.set_doorbell(false);
@@ -169,24 +168,24 @@ impl<D: Driver + ?Sized> Lane<D> {
         })
     }
 
-    /// The progress thread's last step before it sleeps.
+    /// The progress thread's last poll before it sleeps.
     pub(crate) fn arm(&self) -> Progress {
         self.if_no_waiter(|driver| if driver.is_idle() { Progress::Idle } else { arm(driver) })
     }
 
-    fn if_no_waiter(&self, step: impl FnOnce(&mut D) -> Progress) -> Progress {
+    fn if_no_waiter(&self, action: impl FnOnce(&mut D) -> Progress) -> Progress {
         if self.waiters.load(SeqCst) > 0 {
             return Progress::Idle;
         }
         let mut driver = self.lock();
-        let progress = step(&mut driver);
+        let progress = action(&mut driver);
         // A thread that wants to post goes first.
         MutexGuard::unlock_fair(driver);
         progress
     }
 }
 
-/// Sets the doorbell and looks once more, so that nothing written in between is slept through.
+/// Sets the doorbell and polls once more, to catch a write that came just before it was set.
 fn arm(driver: &mut (impl Driver + ?Sized)) -> Progress {
     driver.set_doorbell(true);
     let progress = poll(driver);

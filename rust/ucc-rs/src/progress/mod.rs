@@ -1,8 +1,8 @@
 //! Who drives a call forward, and how a thread waits.
 //!
-//! A team has two [`Lane`]s, one for collectives and one for messages. The thread that waits for a
-//! [`Request`] drives its lane. When nobody waits, or the waiter's [`WaitPolicy`] has run out and it
-//! has gone to sleep, the progress thread does.
+//! A team has two lanes, one for collectives and one for messages. The thread that waits for a
+//! request drives its lane. When nobody waits, or the waiter has spun long enough and
+//! gone to sleep, the progress thread does.
 
 pub(crate) mod lane;
 pub(crate) mod offload;

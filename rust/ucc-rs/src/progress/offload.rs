@@ -1,4 +1,4 @@
-//! A thread for whole-tensor work, which would take too long under a lane's lock.
+//! The staging thread, for whole-tensor work, which would take too long under a lane's lock.
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -40,7 +40,7 @@ impl Offload {
         });
         match started {
             Ok(thread) => state.thread = Some(thread),
-            // Holding the other calls up is better than failing this one.
+            // With no thread, run the job here: delaying other calls is better than failing this one.
             Err(_) => {
                 drop(state);
                 self.serve();
@@ -65,7 +65,7 @@ impl Offload {
         let mut state = self.state.lock();
         while let Some(job) = state.jobs.pop_front() {
             drop(state);
-            // A job that unwinds drops its call, which ends that.
+            // A job that panics drops its call, and dropping a call ends it with an error.
             _ = catch_unwind(AssertUnwindSafe(job));
             state = self.state.lock();
         }

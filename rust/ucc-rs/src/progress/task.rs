@@ -1,16 +1,17 @@
 //! Runs an algorithm's future without a runtime.
 //!
-//! Futures here are polled whether or not they were woken. Waking says only "I got somewhere",
-//! which tells the caller to poll again at once and not to start counting towards sleep.
+//! Futures here are polled whether or not they were woken. Waking only reports progress, so that
+//! the caller polls again at once instead of preparing to sleep.
 
 use std::cell::Cell;
 use std::future::poll_fn;
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll, Wake, Waker};
-
 use std::time::{Duration, Instant};
+
+use futures_lite::future::{YieldNow, yield_now};
 
 use super::lane::Progress;
 
@@ -63,19 +64,11 @@ impl Poller {
 }
 
 /// Ends this poll, though the task could go on.
-pub(crate) async fn pause() {
-    let mut paused = false;
-    poll_fn(|context| {
-        if std::mem::replace(&mut paused, true) {
-            return Poll::Ready(());
-        }
-        context.waker().wake_by_ref();
-        Poll::Pending
-    })
-    .await;
+pub(crate) fn pause() -> YieldNow {
+    yield_now()
 }
 
-/// Goes between two polls of a library that has nothing to sleep on, and was entered at `since`.
+/// Waits between two polls of a library that cannot wake a thread. The wait began at `since`.
 ///
 /// At first the thread keeps polling. Later it may sleep, but only briefly.
 pub(crate) async fn backoff(since: Instant) {
@@ -84,55 +77,29 @@ pub(crate) async fn backoff(since: Instant) {
         std::thread::yield_now();
         return pause().await;
     }
-    nap().await;
+    wait_briefly().await;
 }
 
 /// Waits for something that rings no doorbell and may take long, such as a device.
 pub(crate) async fn until<E>(mut is_done: impl FnMut() -> Result<bool, E>) -> Result<(), E> {
     let mut has_waited = false;
     while !is_done()? {
-        nap().await;
+        wait_briefly().await;
         has_waited = true;
     }
     if has_waited {
-        // Tells the lane that the task got somewhere, so that it stays eager.
+        // Reports progress, so that the lane is polled again at once.
         poll_fn(|context| Poll::Ready(context.waker().clone())).await.wake();
     }
     Ok(())
 }
 
 /// Ends this poll, after which the thread may sleep, but only briefly.
-async fn nap() {
+async fn wait_briefly() {
     IS_POLLING.set(true);
     let mut waited = false;
     poll_fn(|_| if std::mem::replace(&mut waited, true) { Poll::Ready(()) } else { Poll::Pending })
         .await;
-}
-
-/// Runs two futures at once. The first error ends both.
-pub(crate) async fn try_join<A, B, E>(
-    a: impl Future<Output = Result<A, E>>,
-    b: impl Future<Output = Result<B, E>>,
-) -> Result<(A, B), E> {
-    let (mut a, mut b, mut results) = (pin!(a), pin!(b), (None, None));
-    poll_fn(|context| {
-        if results.0.is_none()
-            && let Poll::Ready(value) = a.as_mut().poll(context)?
-        {
-            results.0 = Some(value);
-        }
-        if results.1.is_none()
-            && let Poll::Ready(value) = b.as_mut().poll(context)?
-        {
-            results.1 = Some(value);
-        }
-        match std::mem::take(&mut results) {
-            (Some(a), Some(b)) => return Poll::Ready(Ok((a, b))),
-            partial => results = partial,
-        }
-        Poll::Pending
-    })
-    .await
 }
 
 /// Runs `count` futures, which `start` makes in order, with at most `limit` under way.

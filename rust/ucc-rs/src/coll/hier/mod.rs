@@ -24,7 +24,6 @@ use crate::coll::intranode::all_to_all::all_to_all;
 use crate::coll::libucc::adapter::Libucc;
 use crate::memory::bounce::BounceBuffer;
 use crate::memory::buffer::{Buffer, Buffers};
-use crate::progress::task::try_join;
 use crate::reduce::op::ReduceOp;
 use crate::transport::shm::rounds::Rounds;
 use crate::transport::shm::slots::Slots;
@@ -285,5 +284,7 @@ async fn split_all_to_all<W: Tagged>(
     let longest =
         hierarchy.agree(Some(slots), signature, longest_input(&remote), None).await?.totals.longest;
     let local = async { all_to_all(slots, source, sink).await.map_err(|d| hierarchy.on_host(d)) };
-    try_join(between(everyone, libucc, &remote, None, longest as usize), local).await.map(drop)
+    futures_lite::future::try_zip(between(everyone, libucc, &remote, None, longest as usize), local)
+        .await
+        .map(drop)
 }

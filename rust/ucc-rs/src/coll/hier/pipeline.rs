@@ -11,7 +11,6 @@ use crate::coll::internode::subgroup::Subgroup;
 use crate::coll::libucc::adapter::Libucc;
 use crate::memory::bounce::BounceBuffer;
 use crate::memory::buffer::Buffer;
-use crate::progress::task::try_join;
 use crate::reduce::Kernel;
 use crate::transport::shm::rounds::{Agreed, Rounds};
 use crate::transport::shm::slots::Slots;
@@ -96,7 +95,7 @@ pub(super) async fn run<W: Tagged>(
             }
             between(senders, libucc.as_deref_mut(), &step, fold, 0).await
         };
-        try_join(remote, local).await?;
+        futures_lite::future::try_zip(remote, local).await?;
     }
     Ok(())
 }

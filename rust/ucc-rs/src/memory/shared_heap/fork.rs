@@ -1,6 +1,6 @@
 //! What a forked child gets of its parent's shared memory. Nothing that it writes reaches the parent.
 //!
-//! A lasting block is copied, as a snapshot of the moment of the fork. A transient one is only
+//! An ordinary block is copied, as a snapshot of the moment of the fork. A transient one is only
 //! mapped privately, so the parent's later writes show: a data loader's workers should not each
 //! copy DDP's buckets.
 

@@ -88,7 +88,7 @@ impl Heap {
     }
 }
 
-/// The block that holds all of `buffer`, if peers can reach it, and the buffer's place there.
+/// The block that holds all of `buffer`, if peers can reach it, and the buffer's offset there.
 pub(crate) fn find(buffer: Buffer<'_>) -> Option<(Arc<Block>, usize)> {
     let heap = heap();
     let (_, LiveBlock { block, .. }) = heap.live.range(..=buffer.as_ptr().addr()).next_back()?;
@@ -117,7 +117,7 @@ impl SharedMemory {
     /// At least `bytes` bytes, aligned to a page. `None` means that ordinary memory should be used:
     /// the size is too small to gain, or one of the system's limits is near.
     ///
-    /// Memory that `is_transient` waits for a second after it is dropped, for a request of its size.
+    /// Memory that `is_transient` is kept for a second after it is dropped, for reuse at that size.
     pub fn allocate(bytes: usize, is_transient: bool) -> Option<Self> {
         let system = rustix::system::sysinfo();
         // The kernel would accept any size, and then kill a process to find the pages.
@@ -170,7 +170,7 @@ impl SharedMemory {
 impl Drop for SharedMemory {
     fn drop(&mut self) {
         let mut heap = heap();
-        // A forked child has no lease on what it inherited.
+        // A forked child's heap does not list what it inherited.
         let Some(LiveBlock { block, is_transient }) = heap.live.remove(&self.as_ptr().addr())
         else {
             return;

@@ -132,7 +132,7 @@ impl Rank {
         let mut top = stack.pop().unwrap();
         // A call's future is complete while its unseen callbacks run.
         if let Caller::Callback(id) = top.caller
-            && !self.order.callbacks[&id].is_seen
+            && !self.order.callbacks[&id].is_tracked
         {
             self.complete.extend(top.future);
         }
@@ -164,9 +164,15 @@ impl Rank {
         }
     }
 
-    fn reserve(&mut self, root: Label, is_seen: bool, caller: Caller, now: Instant) -> CallbackId {
+    fn reserve(
+        &mut self,
+        root: Label,
+        is_tracked: bool,
+        caller: Caller,
+        now: Instant,
+    ) -> CallbackId {
         self.last_id += 1;
-        self.order.reserve(self.last_id, self.roots[&root].0.clone(), is_seen, caller, now);
+        self.order.reserve(self.last_id, self.roots[&root].0.clone(), is_tracked, caller, now);
         self.last_id
     }
 

@@ -8,6 +8,8 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Waker};
 
+use ucc_sys::ucp::{UCS_MEMORY_TYPE_CUDA, UCS_MEMORY_TYPE_HOST, ucs_memory_type_t};
+
 use super::channel::{DeviceChannel, SelfTest};
 use super::driver::is_cuda_memory;
 use super::pattern;
@@ -17,7 +19,8 @@ use crate::memory::stream::{Allocation, DeviceResult, Event, Stream};
 use crate::progress::task::until;
 use crate::team::health::Health;
 use crate::transport::LaneKind;
-use crate::transport::ucx::device_link::{DeviceLink, MemoryType};
+use crate::transport::ucx::device_link::DeviceLink;
+use crate::transport::ucx::operation::Payload;
 use crate::transport::ucx::team::UcxRequest;
 
 pub(crate) const NOT_ASKED_FOR: &str =
@@ -90,12 +93,12 @@ async fn agree<T>(
 }
 
 /// What to tell UCX that the memory is. Told wrongly, it would crash.
-fn memory_type(link: &DeviceLink, sample: Buffer<'_>) -> DeviceResult<MemoryType> {
+fn memory_type(link: &DeviceLink, sample: Buffer<'_>) -> DeviceResult<ucs_memory_type_t> {
     if is_cuda_memory(sample.as_ptr().addr()) {
         let lacking = || "UCX has no support for CUDA memory".to_owned();
-        link.supports(MemoryType::Cuda).then_some(MemoryType::Cuda).ok_or_else(lacking)
+        link.supports(UCS_MEMORY_TYPE_CUDA).then_some(UCS_MEMORY_TYPE_CUDA).ok_or_else(lacking)
     } else if is_addressable(sample) {
-        Ok(MemoryType::Host)
+        Ok(UCS_MEMORY_TYPE_HOST)
     } else {
         Err("the device's memory is neither CUDA's nor addressable by the CPU".to_owned())
     }
@@ -129,7 +132,7 @@ struct Half {
 struct DirectChannel {
     health: Arc<Health>,
     link: DeviceLink,
-    memory_type: MemoryType,
+    memory_type: ucs_memory_type_t,
     slot_bytes: usize,
     outgoing: Half,
     incoming: Half,
@@ -187,7 +190,9 @@ impl DeviceChannel for DirectChannel {
                 if !event.is_complete()? {
                     break;
                 }
-                *state = State::InFlight(self.link.send(data.clone(), self.memory_type));
+                *state = State::InFlight(
+                    self.link.send(Payload::Device(data.clone(), self.memory_type)),
+                );
             }
         }
         while let Some((_, State::InFlight(request))) = slots.front_mut()
@@ -208,7 +213,8 @@ impl DeviceChannel for DirectChannel {
         if let State::Busy(event) = state
             && event.is_complete()?
         {
-            *state = State::InFlight(self.link.receive(slot.part(0, len), self.memory_type));
+            let payload = Payload::Device(slot.part(0, len), self.memory_type);
+            *state = State::InFlight(self.link.receive(payload));
         }
         if let State::InFlight(request) = state
             && is_complete(request)

@@ -27,15 +27,17 @@ pub(crate) enum Packet {
     Heap,
 }
 
+#[derive(Default)]
 pub(crate) struct Connection {
     /// Unset until the peer has shown this process's token.
-    pub(crate) id: OnceLock<ProcessId>,
+    pub(super) id: OnceLock<ProcessId>,
     state: Mutex<Socket>,
     gone: AtomicBool,
     pub(crate) heap: PeerHeap,
     has_our_heap: AtomicBool,
 }
 
+#[derive(Default)]
 struct Socket {
     socket: Option<PrivateFd>,
     /// Packets that the socket had no room for, as happens when the peer is stopped.
@@ -47,14 +49,10 @@ fn encode(packet: &Packet) -> Vec<u8> {
 }
 
 impl Connection {
-    pub(crate) fn new(socket: PrivateFd) -> Self {
-        let state = Socket { socket: Some(socket), backlog: VecDeque::new() };
+    pub(super) fn new(socket: PrivateFd) -> Self {
         Self {
-            id: OnceLock::new(),
-            state: Mutex::new(state),
-            gone: AtomicBool::new(false),
-            heap: PeerHeap::default(),
-            has_our_heap: AtomicBool::new(false),
+            state: Mutex::new(Socket { socket: Some(socket), ..Socket::default() }),
+            ..Self::default()
         }
     }
 
@@ -72,7 +70,7 @@ impl Connection {
         })
     }
 
-    /// Wakes the peer's progress thread. A full socket is already doing so.
+    /// Wakes the peer's progress thread. If the socket is full, its packets wake that already.
     pub(crate) fn notify(&self) {
         _ = self.send_now(&Packet::Doorbell, None);
     }
@@ -93,7 +91,7 @@ impl Connection {
         }
     }
 
-    /// Passes the file of this process's heap, unless the peer has it. False as in [`Connection::pass`].
+    /// Passes the file of this process's heap, unless the peer has it. False as in [`Self::pass`].
     pub(crate) fn share_heap(&self, file: BorrowedFd<'_>) -> Result<bool, Error> {
         if !self.has_our_heap.load(Ordering::Relaxed) && self.pass(&Packet::Heap, file)? {
             self.has_our_heap.store(true, Ordering::Relaxed);
@@ -105,7 +103,7 @@ impl Connection {
         socket::send(self.state.lock().socket.as_ref().ok_or(Errno::PIPE)?, &encode(packet), fd)
     }
 
-    pub(crate) fn flush(&self) {
+    pub(super) fn flush(&self) {
         let Socket { socket, backlog } = &mut *self.state.lock();
         while let Some(bytes) = backlog.front() {
             let sent = socket.as_ref().map(|socket| socket::send(socket, bytes, None));
@@ -116,13 +114,13 @@ impl Connection {
         }
     }
 
-    pub(crate) fn receive(&self, bytes: &mut [u8]) -> Received {
+    pub(super) fn receive(&self, bytes: &mut [u8]) -> Received {
         let state = self.state.lock();
         state.socket.as_ref().map_or(Received::Closed, |socket| socket::receive(socket, bytes))
     }
 
     /// Closes this end, and returns the socket for the caller to stop watching.
-    pub(crate) fn close(&self) -> Option<PrivateFd> {
+    pub(super) fn close(&self) -> Option<PrivateFd> {
         // Pairs with the load in `is_gone`.
         self.gone.store(true, Ordering::Release);
         self.state.lock().socket.take()

@@ -18,8 +18,8 @@ use crate::base::fork::PrivateFd;
 use crate::base::id::{ProcessId, TeamId, random};
 use crate::progress::reactor::{Reactor, WAKE_ONLY};
 
-/// How long a caller may take to show the token.
-const GREETING_TIME: Duration = Duration::from_secs(10);
+/// How long a process that connects may take to present the token.
+const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The reactor's key for the listening socket. Higher keys are connections.
 const LISTENING: u64 = WAKE_ONLY + 1;
@@ -46,7 +46,7 @@ pub(crate) struct Listener {
     next_key: AtomicU64,
     /// By key, each with the time at which it was made.
     peers: Mutex<HashMap<u64, (Instant, Arc<Connection>)>>,
-    /// Why waiting callers cannot be accepted, while that is so.
+    /// Why waiting connections cannot be accepted, while that is so.
     accept_error: Mutex<Option<Errno>>,
 }
 
@@ -82,7 +82,7 @@ impl Listener {
 
     /// Whether a process shares this host. If so, [`Listener::peer`] has it now or soon.
     ///
-    /// Both sides call, but only the call from the lower id is kept, so a pair has one socket.
+    /// Both sides connect, but only the lower id keeps its socket, so a pair has one socket.
     pub(crate) fn reach(&self, address: Address) -> Result<bool, Error> {
         let mut peers = self.peers.lock();
         if Self::find(&peers, address.id).is_some() {
@@ -107,7 +107,7 @@ impl Listener {
         Ok((key, Arc::new(Connection::new(socket))))
     }
 
-    /// Retries what could not be done at once, and hangs up on callers that stay silent.
+    /// Retries what could not be done at once, and closes connections that have presented no token.
     pub(crate) fn clean_up(&self, bytes: &mut [u8], report: &impl Fn(Incoming)) {
         if self.accept_error.lock().is_some() {
             self.accept();
@@ -115,10 +115,10 @@ impl Listener {
         let peers = self.peers.lock().clone();
         for (key, (since, peer)) in peers {
             peer.flush();
-            if peer.id.get().is_none() && since.elapsed() > GREETING_TIME {
+            if peer.id.get().is_none() && since.elapsed() > HELLO_TIMEOUT {
                 self.serve(key, bytes, report);
                 if peer.id.get().is_none() {
-                    self.hang_up(key, &peer, report);
+                    self.disconnect(key, &peer, report);
                 }
             }
         }
@@ -146,14 +146,14 @@ impl Listener {
             let (len, fd) = match peer.receive(bytes) {
                 Received::Packet { len, fd } => (len, fd),
                 Received::Nothing => return,
-                Received::Closed => return self.hang_up(key, &peer, report),
+                Received::Closed => return self.disconnect(key, &peer, report),
             };
             match (postcard::from_bytes(&bytes[..len]), peer.id.get()) {
                 (Ok(Packet::Hello { caller, token }), None) if token == self.address.token => {
                     peer.id.get_or_init(|| caller);
                     report(Incoming::Connected);
                 }
-                (_, None) => return self.hang_up(key, &peer, report),
+                (_, None) => return self.disconnect(key, &peer, report),
                 (Ok(Packet::Team { team_id, from, message }), _) => {
                     report(Incoming::Message { team_id, from, message, fd });
                 }
@@ -163,7 +163,7 @@ impl Listener {
         }
     }
 
-    fn hang_up(&self, key: u64, peer: &Connection, report: &impl Fn(Incoming)) {
+    fn disconnect(&self, key: u64, peer: &Connection, report: &impl Fn(Incoming)) {
         self.peers.lock().remove(&key);
         peer.close().into_iter().for_each(|socket| self.reactor.remove(socket));
         if peer.id.get().is_some() {

@@ -15,7 +15,7 @@ use crate::base::fork::PrivateFd;
 use crate::memory::segment::Segment;
 use crate::progress::task::backoff;
 
-/// With so many mappings over all peers, those of one are given up, and made again when needed.
+/// At this many mappings over all peers, one peer's are dropped, and made again when needed.
 /// Linux allows a process 65,530.
 const MOST_MAPPINGS: usize = 16 << 10;
 
@@ -23,7 +23,7 @@ static MAPPINGS: AtomicUsize = AtomicUsize::new(0);
 
 #[derive(Default)]
 pub(crate) struct PeerHeap {
-    /// Set when the owner first lends. `None` if the descriptor was lost on the way.
+    /// Set when the owner first exports a buffer. `None` if the descriptor was lost on the way.
     file: OnceLock<Option<PrivateFd>>,
     blocks: Mutex<Blocks>,
 }

@@ -34,7 +34,7 @@ fn is_same_user(socket: &PrivateFd) -> bool {
     net::sockopt::socket_peercred(socket).is_ok_and(|peer| peer.uid == rustix::process::geteuid())
 }
 
-pub(crate) fn listen(id: ProcessId) -> Result<PrivateFd> {
+pub(super) fn listen(id: ProcessId) -> Result<PrivateFd> {
     let (socket, name) = open(id)?;
     net::bind(&socket, &name)?;
     net::listen(&socket, 4096)?;
@@ -42,7 +42,7 @@ pub(crate) fn listen(id: ProcessId) -> Result<PrivateFd> {
 }
 
 /// Connects to a process, if it is on this host and runs as this user.
-pub(crate) fn connect(id: ProcessId) -> Result<Option<PrivateFd>> {
+pub(super) fn connect(id: ProcessId) -> Result<Option<PrivateFd>> {
     let (socket, name) = open(id)?;
     match net::connect(&socket, &name) {
         Ok(()) => Ok(Some(socket).filter(is_same_user)),
@@ -52,7 +52,7 @@ pub(crate) fn connect(id: ProcessId) -> Result<Option<PrivateFd>> {
 }
 
 /// The next waiting connection from this user. Those of other users are closed.
-pub(crate) fn accept(listener: &PrivateFd) -> Result<Option<PrivateFd>> {
+pub(super) fn accept(listener: &PrivateFd) -> Result<Option<PrivateFd>> {
     loop {
         match net::accept_with(listener, FLAGS).map(PrivateFd::new) {
             Ok(socket) if is_same_user(&socket) => return Ok(Some(socket)),
@@ -63,7 +63,7 @@ pub(crate) fn accept(listener: &PrivateFd) -> Result<Option<PrivateFd>> {
     }
 }
 
-pub(crate) fn send(socket: impl AsFd, bytes: &[u8], fd: Option<BorrowedFd<'_>>) -> Result<()> {
+pub(super) fn send(socket: impl AsFd, bytes: &[u8], fd: Option<BorrowedFd<'_>>) -> Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     if fd.is_some() {
@@ -72,7 +72,7 @@ pub(crate) fn send(socket: impl AsFd, bytes: &[u8], fd: Option<BorrowedFd<'_>>) 
     net::sendmsg(socket, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL).map(drop)
 }
 
-pub(crate) fn receive(socket: impl AsFd, bytes: &mut [u8]) -> Received {
+pub(super) fn receive(socket: impl AsFd, bytes: &mut [u8]) -> Received {
     loop {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);

@@ -26,7 +26,7 @@ impl Flag {
 
 /// Says that its owner is about to sleep, and wants waking when a flag changes.
 ///
-/// The owner arms the doorbell and then reads the flags. A writer publishes its flag and then looks at
+/// The owner arms the doorbell and then reads the flags. A writer publishes its flag and then reads
 /// the doorbell. Each side has a full fence in between, so at least one of them sees the other.
 #[derive(Default)]
 #[repr(transparent)]

@@ -14,13 +14,13 @@ const APART: usize = 128;
 /// A multiple of the page size on every supported CPU.
 const PAGE: usize = 64 << 10;
 
-/// The cache line in front of a slot's send slot, which holds the flag and the signature.
+/// The cache line in front of a slot's data, which holds the flag and the signature.
 pub(super) const SLOT_HEADER: usize = 64;
 
-/// The bytes that a lane keeps for each rank, to steer their GPUs by.
+/// The bytes for each rank in a lane's signal pad, through which GPUs synchronise.
 pub(crate) const DEVICE_ENTRY: usize = 1024;
 
-/// The offsets in a segment: doorbells, ring counters, two slots, a ring to each rank, and GPUs' pages.
+/// A segment's offsets: doorbells, ring counters, two slots, a ring to each rank, and signal pads.
 #[derive(Clone, Copy)]
 pub(crate) struct Layout {
     pub(super) size: usize,
@@ -46,8 +46,8 @@ impl Layout {
         lane as usize * APART
     }
 
-    /// Set once the owner has failed a call for which it had lent memory. Peers look at the doorbell
-    /// beside it in every round, so the line is in their caches.
+    /// Set once the owner has failed a call for which it had exported memory. Peers read the
+    /// doorbell beside it in every round, so the line is in their caches.
     fn revocation(self) -> usize {
         self.doorbell(LaneKind::Collectives) + 8
     }
@@ -83,7 +83,7 @@ impl Layout {
         self.fixed_bytes() + peer * self.ring_space()
     }
 
-    /// The offset and the length of a lane's entries for devices.
+    /// The offset and the length of a lane's signal pad.
     pub(crate) fn device_page(self, lane: LaneKind) -> (usize, usize) {
         let len = (self.size * DEVICE_ENTRY).next_multiple_of(PAGE);
         (self.ring(self.size) + lane as usize * len, len)
@@ -114,7 +114,7 @@ impl ShmTeam {
         &self.members[rank].segment
     }
 
-    /// Tells the peers that the memory lent for this call is the user's again.
+    /// Tells the peers that the memory exported for this call is the user's again.
     pub(crate) fn revoke_export(&self) {
         self.segment(self.rank).flag(self.layout.revocation()).publish(1);
         // Pairs with the fence in `is_any_export_revoked`: whoever reads what the user writes next
@@ -122,7 +122,7 @@ impl ShmTeam {
         fence(Ordering::SeqCst);
     }
 
-    /// Whether what this rank has just read of lent memory may have changed meanwhile.
+    /// Whether what this rank has just read of exported memory may have changed meanwhile.
     pub(crate) fn is_any_export_revoked(&self) -> bool {
         fence(Ordering::Acquire);
         self.members.iter().any(|other| other.segment.flag(self.layout.revocation()).read() != 0)

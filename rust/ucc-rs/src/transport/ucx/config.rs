@@ -35,12 +35,12 @@ const FOR_TCP_ALONE: [(&str, &str); 4] = [
 /// UCX's transports that do not leave the host.
 const LOCAL_TRANSPORTS: [&str; 6] = ["self", "sysv", "posix", "cma", "knem", "xpmem"];
 
-static LAST_RESORTS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+static FALLBACK_FOLDERS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 
 /// Adds a folder in which to look for UCX if the system has none, such as that of a Python wheel.
 /// It has no effect once UCX has been looked for.
 pub fn add_fallback_library_folder(folder: PathBuf) {
-    LAST_RESORTS.lock().push(folder);
+    FALLBACK_FOLDERS.lock().push(folder);
 }
 
 /// The user's TCP segment sizes. UCX does not check a message against the receiver's, and writes
@@ -54,7 +54,7 @@ pub(crate) fn settings_to_share() -> String {
 }
 
 pub(crate) fn libraries() -> Result<&'static Libraries, Error> {
-    Ok(ucc_sys::load(&Settings::from_env()?.library_path, &LAST_RESORTS.lock()))
+    Ok(ucc_sys::load(&Settings::from_env()?.library_path, &FALLBACK_FOLDERS.lock()))
 }
 
 /// A transport on a device, such as `tcp` on `eth0`.
@@ -72,7 +72,7 @@ impl Resource {
     }
 }
 
-/// The network devices that are left if those with a nearer twin go, or `None` if none has one.
+/// The network devices, less those that have a nearer equivalent. `None` if none has one.
 fn nearest_devices(resources: &[Resource]) -> Option<String> {
     let network = resources.iter().filter(|each| each.transport == "tcp" || each.is_rdma());
     let mut devices = Vec::from_iter(network.map(|each| each.device.as_str()));
@@ -197,12 +197,11 @@ fn setup_error(finding: &str) -> Error {
         Some(format!("{name}={}", value.to_string_lossy()))
     }));
     settings.sort();
-    let suspects = match settings.join(" ") {
+    let advice = match settings.join(" ") {
         none if none.is_empty() => none,
         list => format!(" Check that these are valid and suit this host: {list}."),
     };
-    let message = format!(
-        "UCX {finding}.{suspects} `ucc-rs doctor` lists the host's transports and devices."
-    );
+    let message =
+        format!("UCX {finding}.{advice} `ucc-rs doctor` lists the host's transports and devices.");
     Error::new(ErrorKind::System, message)
 }

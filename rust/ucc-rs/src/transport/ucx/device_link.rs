@@ -2,22 +2,15 @@
 
 use std::sync::Arc;
 
-use ucc_sys::ucp::{UCS_MEMORY_TYPE_CUDA, UCS_MEMORY_TYPE_HOST};
+use ucc_sys::ucp::ucs_memory_type_t;
 
+use super::operation::Payload;
 use super::tag::Tag;
 use super::team::{UcxRequest, UcxTeam};
 use crate::memory::bounce::BounceBuffer;
-use crate::memory::stream::Allocation;
 use crate::transport::LaneKind;
 
 const LONGEST_TEXT: usize = 1024;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(u32)]
-pub(crate) enum MemoryType {
-    Host = UCS_MEMORY_TYPE_HOST,
-    Cuda = UCS_MEMORY_TYPE_CUDA,
-}
 
 #[derive(Clone)]
 pub(crate) struct DeviceLink {
@@ -32,9 +25,9 @@ impl DeviceLink {
         Self { ucx, lane, peer }
     }
 
-    pub(crate) fn supports(&self, memory_type: MemoryType) -> bool {
+    pub(crate) fn supports(&self, memory_type: ucs_memory_type_t) -> bool {
         let types = self.ucx.network.with(|state| state.worker.memory_types());
-        types.is_some_and(|types| types & 1 << memory_type as u32 != 0)
+        types.is_some_and(|types| types & 1 << memory_type != 0)
     }
 
     fn outward(&self) -> u64 {
@@ -45,22 +38,21 @@ impl DeviceLink {
         Tag::of_device(self.lane, self.ucx.team_id(), self.peer)
     }
 
-    /// Ends only once the peer has posted its receive, which is the route's flow control.
-    pub(crate) fn send(&self, data: Allocation, memory_type: MemoryType) -> UcxRequest {
+    /// Device memory is sent only once the peer has posted its receive, which is the flow control.
+    pub(crate) fn send(&self, payload: Payload) -> UcxRequest {
         let id = self.ucx.targets[self.peer].id;
-        self.ucx.start(|worker| worker.send_device(id, self.outward(), data, memory_type))
+        self.ucx.start(|worker| worker.send(id, self.outward(), payload))
     }
 
-    pub(crate) fn receive(&self, data: Allocation, memory_type: MemoryType) -> UcxRequest {
-        self.ucx.start(|worker| worker.receive_device(self.inward(), data, memory_type))
+    pub(crate) fn receive(&self, payload: Payload) -> UcxRequest {
+        self.ucx.start(|worker| worker.receive(self.inward(), payload))
     }
 
     /// Swaps a short text with the peer, between two chunks.
     pub(crate) async fn exchange(&self, text: &str) -> String {
-        let id = self.ucx.targets[self.peer].id;
-        let bounce = BounceBuffer::from_bytes(&text.as_bytes()[..text.len().min(LONGEST_TEXT)]);
-        let sent = self.ucx.start(|worker| worker.send(id, self.outward(), bounce));
-        let answer = self.ucx.start(|worker| worker.receive(self.inward(), LONGEST_TEXT)).await;
+        let text = &text.as_bytes()[..text.len().min(LONGEST_TEXT)];
+        let sent = self.send(Payload::Bounce(BounceBuffer::from_bytes(text)));
+        let answer = self.receive(Payload::Bounce(BounceBuffer::new(LONGEST_TEXT))).await;
         sent.await;
         String::from_utf8_lossy(&answer.buffer().to_vec()).into_owned()
     }

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::task::Poll;
 
+use super::operation::Operation;
 use super::tag::Kind;
 use super::team::{NetworkDoorbell, UcxTeam};
-use super::worker::Operation;
 use crate::memory::bounce::BounceBuffer;
 use crate::memory::buffer::Buffer;
 use crate::transport::FRAME_HEADER;
@@ -27,7 +27,7 @@ pub(crate) struct Frames {
     pub(crate) ucx: Arc<UcxTeam>,
     pub(crate) doorbell: NetworkDoorbell,
     outgoing: BTreeMap<usize, Outgoing>,
-    /// The senders one of whose frames was lost. Their later frames would make no sense.
+    /// The senders from which a frame was lost. Their later frames are dropped.
     broken: BTreeSet<usize>,
 }
 
@@ -62,7 +62,7 @@ impl Frames {
         Some(outgoing.delivered + outgoing.in_flight.len() as u64)
     }
 
-    /// The number of the last frame to `peer` that needs this process no more.
+    /// The number of the last frame to `peer` that arrives even if this process exits.
     pub(crate) fn delivered(&mut self, peer: usize) -> u64 {
         let Some(outgoing) = self.outgoing.get_mut(&peer) else { return 0 };
         while let Some((share, operation)) = outgoing.in_flight.front_mut()
@@ -89,11 +89,8 @@ impl Frames {
             match frame.len().checked_sub(FRAME_HEADER) {
                 Some(len) if !self.broken.contains(&peer) => {
                     self.ucx.traffic.count(len);
-                    return Some(reader(
-                        peer,
-                        frame.part(len, FRAME_HEADER).read(),
-                        frame.part(0, len),
-                    ));
+                    let header = frame.part(len, FRAME_HEADER).read();
+                    return Some(reader(peer, header, frame.part(0, len)));
                 }
                 _ => _ = self.broken.insert(peer),
             }

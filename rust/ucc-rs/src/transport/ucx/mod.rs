@@ -1,12 +1,13 @@
 //! The way to other hosts: one UCX worker, which all teams of a process share.
 //!
 //! Whichever thread drives a lane drives the worker too. The progress thread listens to UCX's
-//! descriptor only while some lane asks it to, or while no other thread has come by for a moment.
+//! descriptor only while some lane asks it to, or while no other thread has polled the worker.
 //! If it always listened, each message of a blocking call would wake it for nothing.
 
 pub(crate) mod config;
 pub(crate) mod device_link;
 pub(crate) mod frames;
+pub(crate) mod operation;
 pub(crate) mod report;
 mod tag;
 pub(crate) mod tagged;
@@ -21,8 +22,9 @@ use parking_lot::Mutex;
 use rustix::event::epoll::EventFlags;
 
 use self::config::UcpContext;
+use self::operation::Operation;
 use self::tag::{Kind, Tag};
-use self::worker::{Operation, Worker};
+use self::worker::Worker;
 use crate::base::error::Error;
 use crate::base::id::TeamId;
 use crate::memory::bounce::BounceBuffer;
@@ -40,7 +42,7 @@ struct State {
     worker: Worker,
     /// Control messages and frames that are still being received, oldest first.
     arriving: VecDeque<(Tag, Operation)>,
-    /// The frames that have come for each open team id, with their senders.
+    /// The frames that have come for each team, with their senders.
     frames: HashMap<TeamId, VecDeque<(usize, BounceBuffer)>>,
     events: Events,
     /// How many lanes rely on the progress thread to notice what happens.
@@ -49,7 +51,7 @@ struct State {
     was_driven: bool,
 }
 
-/// What only the progress thread may act on, since others hold a lane's lock.
+/// Only the progress thread acts on these, because any other thread in here holds a lane's lock.
 #[derive(Default)]
 pub(crate) struct Events {
     pub(crate) control_messages: Vec<(TeamId, usize, Vec<u8>)>,
@@ -63,20 +65,10 @@ impl Network {
         let address = worker.address()?;
         let added = reactor.add(worker.descriptor()?, WAKE_ONLY, EventFlags::ONESHOT);
         added.map_err(|errno| Error::os("listen to UCX", errno))?;
-        let state = State {
-            worker,
-            arriving: VecDeque::new(),
-            frames: HashMap::new(),
-            events: Events::default(),
-            doorbells: 0,
-            was_driven: false,
-        };
-        Ok(Self {
-            reactor: Arc::downgrade(reactor),
-            address,
-            is_tcp_only,
-            state: Mutex::new(Some(state)),
-        })
+        let (arriving, frames, events, doorbells, was_driven) = Default::default();
+        let state =
+            Mutex::new(Some(State { worker, arriving, frames, events, doorbells, was_driven }));
+        Ok(Self { reactor: Arc::downgrade(reactor), address, is_tcp_only, state })
     }
 
     fn with<T>(&self, action: impl FnOnce(&mut State) -> T) -> Option<T> {
@@ -93,7 +85,7 @@ impl Network {
         self.with(|state| {
             state.frames.remove(&team_id);
             let pattern = Tag { kind: Kind::Control, team_id, from: 0 }.pack();
-            while let Some((_, operation)) = state.worker.take(pattern, tag::TEAM_ID_MASK) {
+            while let Some((_, operation)) = state.worker.probe(pattern, tag::TEAM_ID_MASK) {
                 state.worker.abandon(operation);
             }
         });
@@ -130,7 +122,7 @@ impl Network {
         }
     }
 
-    /// The progress thread's turn. Returns the news, and whether anything moved.
+    /// The progress thread's turn. Returns the events, and whether anything moved.
     pub(crate) fn serve(&self) -> (Events, bool) {
         let serve = |state: &mut State| {
             let moved = state.progress();
@@ -175,26 +167,23 @@ impl State {
     fn progress(&mut self) -> bool {
         let moved = self.worker.progress();
         self.events.has_loss |= self.worker.take_loss();
-        while let Some((tag, operation)) = self.worker.take(tag::UNEXPECTED, tag::UNEXPECTED) {
+        while let Some((tag, operation)) = self.worker.probe(tag::UNEXPECTED, tag::UNEXPECTED) {
             self.arriving.push_back((Tag::unpack(tag), operation));
         }
         // A message that is only half here holds up its own sender's later ones, and no others.
-        let mut held_up = Vec::new();
+        let mut incomplete = Vec::new();
         for _ in 0..self.arriving.len() {
             let Some((tag, mut operation)) = self.arriving.pop_front() else { break };
             let sender = (tag.team_id, tag.from);
-            match if held_up.contains(&sender) {
-                Poll::Pending
-            } else {
-                self.worker.test(&mut operation)
-            } {
-                Poll::Ready(true) => self.file_arrival(tag, operation.into_bounce()),
-                // Only the loss of the sender cuts a message short. Nothing may follow the gap.
+            let is_next = !incomplete.contains(&sender);
+            match if is_next { self.worker.test(&mut operation) } else { Poll::Pending } {
+                Poll::Ready(true) => self.deliver(tag, operation.into_bounce()),
+                // The sender was lost. An empty frame tells the reader to ignore its later ones.
                 Poll::Ready(false) => {
-                    self.file_arrival(Tag { kind: Kind::Frame, ..tag }, BounceBuffer::new(0))
+                    self.deliver(Tag { kind: Kind::Frame, ..tag }, BounceBuffer::new(0))
                 }
                 Poll::Pending => {
-                    held_up.push(sender);
+                    incomplete.push(sender);
                     self.arriving.push_back((tag, operation));
                 }
             }
@@ -202,7 +191,7 @@ impl State {
         moved
     }
 
-    fn file_arrival(&mut self, Tag { kind, team_id, from }: Tag, bounce: BounceBuffer) {
+    fn deliver(&mut self, Tag { kind, team_id, from }: Tag, bounce: BounceBuffer) {
         if kind == Kind::Frame {
             self.frames.entry(team_id).and_modify(|frames| frames.push_back((from, bounce)));
         } else {

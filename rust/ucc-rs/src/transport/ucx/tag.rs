@@ -8,7 +8,7 @@ use crate::transport::LaneKind;
 pub(super) enum Kind {
     /// Part of a collective, for which the receiver posts a receive.
     Expected(Channel),
-    /// These two are taken as they come, and keep one order between them.
+    /// These two are unexpected messages: they are probed for, and share one order.
     Control,
     Frame,
 }

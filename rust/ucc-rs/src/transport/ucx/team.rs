@@ -5,9 +5,10 @@ use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
 
 use super::Network;
+use super::operation::{Operation, Payload};
 use super::tag::{Kind, Tag};
 use super::tagged::{Channel, Tagged};
-use super::worker::{Endpoint, Operation, Worker};
+use super::worker::{Endpoint, Worker};
 use crate::base::counter::TrafficCounter;
 use crate::base::id::{ProcessId, TeamId};
 use crate::memory::bounce::BounceBuffer;
@@ -83,24 +84,22 @@ impl UcxTeam {
 
     pub(super) fn start(
         self: &Arc<Self>,
-        start: impl FnOnce(&mut Worker) -> Operation,
+        post: impl FnOnce(&mut Worker) -> Operation,
     ) -> UcxRequest {
-        UcxRequest {
-            ucx: self.clone(),
-            operation: self.network.with(|state| start(&mut state.worker)),
-        }
+        let operation = self.network.with(|state| post(&mut state.worker));
+        UcxRequest { ucx: self.clone(), operation }
     }
 
     pub(super) fn start_send(
         &self,
         kind: Kind,
         to: usize,
-        bounce: BounceBuffer,
+        data: BounceBuffer,
     ) -> Option<Operation> {
         self.watch(to);
         let Target { id, team_id, .. } = self.targets[to];
         let tag = Tag { kind, team_id, from: self.rank }.pack();
-        self.network.with(|state| state.worker.send(id, tag, bounce))
+        self.network.with(|state| state.worker.send(id, tag, Payload::Bounce(data)))
     }
 }
 
@@ -145,8 +144,7 @@ impl Tagged for Arc<UcxTeam> {
     fn receive(&self, channel: Channel, from: usize, len: usize) -> UcxRequest {
         self.watch(from);
         let tag = Tag { kind: Kind::Expected(channel), team_id: self.team_id(), from }.pack();
-        let operation = self.network.with(|state| state.worker.receive(tag, len));
-        UcxRequest { ucx: self.clone(), operation }
+        self.start(|worker| worker.receive(tag, Payload::Bounce(BounceBuffer::new(len))))
     }
 }
 
