@@ -50,7 +50,7 @@ def tcp_sockets(state):
 @on_clusters
 def test_describe_gives_the_route_that_carried_the_bytes(fresh, placement):
     network = {"native": "ucx", "ucc": "ucc"}[placement.engine]
-    hosts = [seat.host for seat in placement.seats]
+    hosts = [config.host for config in placement.ranks]
 
     @fresh(placement).run
     def _(rank, size):
@@ -63,7 +63,7 @@ def test_describe_gives_the_route_that_carried_the_bytes(fresh, placement):
             if peer != rank
         ]
         is_leader = hosts.index(hosts[rank]) == rank
-        # On hosts of equal size, our all_reduce gives every rank a stripe to take across.
+        # On hosts of equal size, our all_reduce has every rank reduce one stripe between hosts.
         is_striped = network == "ucx" and len(set(map(hosts.count, hosts))) == 1
         for route in ("ucx", "ucc"):
             if is_striped and route == network:

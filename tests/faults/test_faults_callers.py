@@ -1,4 +1,4 @@
-"""Disagreement, Ctrl-C, impatient waits and aborts, on one host and across hosts."""
+"""Disagreement, Ctrl-C, waits with a timeout and aborts, on one host and across hosts."""
 
 import os
 import signal
@@ -104,7 +104,7 @@ def test_a_receive_of_the_wrong_size_from_another_host_gives_both_sizes(fresh, e
 
 @everywhere
 def test_a_wait_that_runs_out_leaves_the_group_and_the_call_alive(fresh, placement):
-    def be_impatient(rank, size):
+    def wait_briefly(rank, size):
         for operation in ("all_reduce", "send_recv"):
             call = Call(Case(operation, (300_000,)))
             if rank == 1:
@@ -116,7 +116,7 @@ def test_a_wait_that_runs_out_leaves_the_group_and_the_call_alive(fresh, placeme
                 reach(f"{operation} ran out")
             call.finish("wait")
 
-    fresh(placement).run(be_impatient)
+    fresh(placement).run(wait_briefly)
 
 
 def destroy_with_a_call_pending(group):

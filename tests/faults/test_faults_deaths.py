@@ -146,7 +146,7 @@ def test_the_first_cause_passes_along_a_chain(fresh, placement, groups, leaving)
 
 
 @pytest.mark.parametrize("leaving", ["destroy", "exit"])
-def test_the_first_cause_is_named_when_a_witness_left_before_it_was_ever_called(fresh, leaving):
+def test_the_first_cause_is_named_when_a_survivor_left_before_it_was_ever_called(fresh, leaving):
     job = fresh(on_hosts(0, 0, 1, 1, 1))
     pids = job.pids
 
@@ -173,8 +173,8 @@ def test_the_first_cause_is_named_when_a_witness_left_before_it_was_ever_called(
 
 
 @near_and_far
-def test_a_send_that_a_witness_turns_down_as_it_leaves_names_the_first_cause(fresh, placement):
-    def send_to_a_witness(rank, size):
+def test_a_send_that_a_survivor_rejects_as_it_leaves_names_the_first_cause(fresh, placement):
+    def send_to_a_survivor(rank, size):
         ours, theirs = dist.new_group([0, 1]), dist.new_group([1, 3])
         if rank == 0:
             work = dist.isend(torch.ones(300_000), 1, ours)
@@ -192,7 +192,7 @@ def test_a_send_that_a_witness_turns_down_as_it_leaves_names_the_first_cause(fre
             wait_for("offered")
             die()
 
-    fresh(placement).run(send_to_a_witness, seconds=SECONDS, dying=[3])
+    fresh(placement).run(send_to_a_survivor, seconds=SECONDS, dying=[3])
 
 
 @everywhere
@@ -250,7 +250,7 @@ def test_ranks_that_finished_and_exited_do_not_disturb_the_messages_of_others(fr
         if rank == 1:
             assert dist.recv(tensor) == 3
         else:
-            # Longer than word of a real fault takes to spread.
+            # Longer than the report of a real fault takes to reach every rank.
             time.sleep(1.5)
             dist.send(tensor, 1)
         assert tensor.eq(3).all()

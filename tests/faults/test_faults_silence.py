@@ -29,9 +29,9 @@ near_and_far = pytest.mark.parametrize(
 both_engines = pytest.mark.parametrize("engine", ENGINES)
 
 
-def impatient(group, seconds=1):
+def with_short_timeout(group, seconds=1):
     """Shortens the timeout once every rank is there, so that a slow start cannot trip it."""
-    meet(f"impatient-{seconds}")
+    meet(f"timeout-{seconds}")
     group.set_timeout(timedelta(seconds=seconds))
     return group
 
@@ -61,7 +61,7 @@ def test_late_ranks_are_listed_with_their_last_calls(fresh, placement):
         group = used_group()
         if rank == 1:
             dist.send(torch.ones(1), 3, group, tag=7)
-        impatient(group)
+        with_short_timeout(group)
         if rank in (0, 2):
             last_calls = [
                 r"rank 1 [^;]* is late [^;]* send #1 \(to rank 3, tag 7\)",
@@ -88,7 +88,7 @@ def test_a_stopped_rank_is_named_even_if_it_holds_the_store(fresh, placement, vi
         else:
             store = dist.TCPStore(address, int(open_store().get("port")))
         join_world(store=store)
-        group = impatient(used_group())
+        group = with_short_timeout(used_group())
         stop_until_others_raised(rank, victim, pids)
         with blames(victim, "timed out", "does not answer", "all_reduce #1") as caught:
             check(Case("all_reduce", (300_000,)), group)
@@ -108,7 +108,7 @@ def test_a_timeout_follows_a_chain_to_the_stopped_rank(fresh, placement, groups)
     def wait_for_the_next(rank, size):
         first = dist.new_group([0, 1, 2, 3] if groups == "one_group" else [0, 1])
         rest = first if groups == "one_group" else dist.new_group([1, 2, 3])
-        group = impatient(first if rank == 0 else rest, 2)
+        group = with_short_timeout(first if rank == 0 else rest, 2)
         stop_until_others_raised(rank, 3, pids)
         if rank < 3:
             with blames(3, "timed out", "does not answer"):
@@ -140,7 +140,7 @@ def test_a_stopped_rank_that_resumes_writes_nothing_into_a_failed_calls_tensor(
 
     def stop_in_mid_call(rank, size):
         tensor = torch.full((16_000_000,), float(rank))
-        group = impatient(used_group())
+        group = with_short_timeout(used_group())
         if rank == 1:
             # A stop that comes too late for one call lands in the next.
             with raises_naming(dist.DistBackendError, "timed out"):
@@ -174,7 +174,7 @@ def test_each_side_of_a_partition_names_the_other(fresh, engine, moment):
         group = dist.new_group() if moment == "before_any_call" else used_group()
         if rank == 0 and moment != "in_traffic":
             hosts[0].cut_off()
-        impatient(group, 2)
+        with_short_timeout(group, 2)
         if rank == 0 and moment == "in_traffic":
             threading.Timer(0.2, hosts[0].cut_off).start()
         ours, theirs = ((0, 3), (1, 2)) if rank in (0, 3) else ((1, 2), (0, 3))

@@ -1,4 +1,4 @@
-"""A short run of the soak, and proof that its judge can say no."""
+"""A short run of the soak, and proof that it rejects an error which blames the wrong rank."""
 
 import itertools
 import subprocess
@@ -10,9 +10,9 @@ import pytest
 from harness.needs import need_all_for
 from harness.paths import TESTS
 from harness.placement import on_hosts
-from soak.player import Ending
+from soak.blame import check_blame
 from soak.program import Chain, draw_round
-from soak.verdict import judge
+from soak.rank import ProgramEnd
 
 
 def test_random_programs_survive_random_faults():
@@ -53,4 +53,4 @@ def test_the_soak_rejects_an_error_that_does_not_name_the_victim(fault, error):
     placement = on_hosts(0, 1, 2)
     round_ = replace(draw_round("0", placement), fault=fault, victims=(1,))
     with pytest.raises(AssertionError, match="wrong"):
-        judge(round_, placement, [10, 11, 12], Ending(error, True, 0, 0))
+        check_blame(round_, placement, [10, 11, 12], ProgramEnd(error, True, 0, 0))

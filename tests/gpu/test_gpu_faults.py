@@ -109,7 +109,7 @@ def test_a_message_survives_its_senders_leaving(fresh, placement, way):
     @fresh(placement).run
     def _(rank, size):
         check(Case("send_recv"))
-        # Longer than pending calls get at exit.
+        # Longer than an exiting process waits for its pending calls.
         tensor = device.late(torch.full((5000,), float(rank)), 3000 * rank)
         (dist.send if rank == 1 else dist.recv)(tensor, 1 - rank)
         if rank == 1:

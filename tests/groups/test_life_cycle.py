@@ -215,7 +215,7 @@ def test_an_exit_handler_registered_before_the_group_can_still_use_it():
 import atexit, torch, torch.distributed as dist
 
 @atexit.register
-def last_words():
+def handler():
     total = torch.ones(1)
     dist.all_reduce(total)
     print(total.item())

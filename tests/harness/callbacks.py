@@ -10,13 +10,13 @@ import torch.distributed as dist
 from harness import device
 from harness.rank import meet, reach, wait_for
 
-# Longer than a callback may be silent before the ranks vote on passing it, in a group whose timeout
-# is `SHORT_SECONDS`. That is half of the timeout.
 SHORT_SECONDS = 2.4
+# After half of a group's timeout, the ranks vote on letting later calls pass a blocked callback.
+# A stall this long starts that vote, and ends before `SHORT_SECONDS`.
 STALL_SECONDS = 1.6
 
 
-def impatient_group():
+def short_timeout_group():
     group = dist.new_group()
     group.set_timeout(timedelta(seconds=SHORT_SECONDS))
     meet("made")

@@ -1,6 +1,6 @@
 """The device on which a rank keeps its tensors, and the placements that have one.
 
-A seat's TEST_DEVICE is "fake-nvidia", "fake" (another vendor's) or "cuda". Without it, the CPU.
+A rank's TEST_DEVICE is "fake-nvidia", "fake" (another vendor's) or "cuda". Without it, the CPU.
 """
 
 import os
@@ -16,8 +16,8 @@ from harness.placement import on_hosts, one_host
 _device = torch.device("cpu")
 
 
-def take(rank):
-    """Runs once in each rank, before it joins a group."""
+def select(rank):
+    """Makes TEST_DEVICE this rank's device. Runs once, before it joins a group."""
     global _device
     kind = os.environ.get("TEST_DEVICE")
     if kind == "cuda":

@@ -18,7 +18,7 @@ SOURCES = TESTS / "gpu" / "fake_device"
 CUDA_HEADERS = ROOT / ".deps" / "cuda" / "nvidia" / "cu13" / "include"
 _TORCH = Path(torch.__file__).parent
 
-# For `accelerator.fake_sabotage`. Each takes one kind of step out of the shim.
+# For `accelerator.fake_sabotage`. Each makes the device ignore one kind of the shim's calls.
 OUR_STREAMS_NEVER_WAIT, USER_STREAMS_NEVER_WAIT, NOTHING_IS_RECORDED = 1, 2, 3
 
 accelerator = None

@@ -109,7 +109,7 @@ class Network:
             self.switch.shell("ip link add bridge0 type bridge; ip link set bridge0 up")
             self.hosts = [self._new_host(host_name(i), host_address(i)) for i in range(count)]
             for host in self.hosts:
-                self._furnish(host, one_kernel)
+                self._configure(host, one_kernel)
                 self.plug(host, INTERFACE, host.address)
         except BaseException:
             self.close()
@@ -150,7 +150,7 @@ class Network:
             raise OSError(answer)
         return Host(name, address, holder.pid)
 
-    def _furnish(self, host, one_kernel):
+    def _configure(self, host, one_kernel):
         # UCX lists interfaces in sysfs, and uses shared memory between equal boot ids.
         boot_id = "/proc/sys/kernel/random/boot_id"
         reboot = f"echo {uuid.uuid4()} > /dev/shm/boot_id; mount --bind /dev/shm/boot_id {boot_id}"

@@ -7,13 +7,13 @@ from harness.hosts import host_name
 
 
 @dataclass(frozen=True)
-class Seat:
-    """The surroundings of one rank: its host's index (None for this machine), and variables."""
+class RankConfig:
+    """One rank's host (an index, or None for this machine) and environment variables."""
 
     host: int | None = None
     environment: tuple[tuple[str, str | None], ...] = ()
 
-    def take(self, hosts):
+    def apply(self, hosts):
         if self.host is not None:
             hosts[self.host].enter()
         for name, value in self.environment:
@@ -26,17 +26,17 @@ class Seat:
 @dataclass(frozen=True)
 class Placement:
     name: str
-    seats: tuple[Seat, ...]
+    ranks: tuple[RankConfig, ...]
     one_kernel: bool = False
 
     @property
     def size(self):
-        return len(self.seats)
+        return len(self.ranks)
 
     @property
     def host_count(self):
         """How many hosts have to be made."""
-        return len({seat.host for seat in self.seats} - {None})
+        return len({config.host for config in self.ranks} - {None})
 
     @property
     def is_one_host(self):
@@ -45,35 +45,35 @@ class Placement:
     @property
     def engine(self):
         """The engine that rank 0 asks for."""
-        return dict(self.seats[0].environment).get("UCC_RS_ENGINE") or "auto"
+        return dict(self.ranks[0].environment).get("UCC_RS_ENGINE") or "auto"
 
     @property
     def devices(self):
         """What the ranks have in TEST_DEVICE."""
-        return {dict(seat.environment).get("TEST_DEVICE") for seat in self.seats} - {None}
+        return {dict(config.environment).get("TEST_DEVICE") for config in self.ranks} - {None}
 
     def host_name(self, rank):
-        host = self.seats[rank].host
+        host = self.ranks[rank].host
         return os.uname().nodename if host is None else host_name(host)
 
     def with_environment(self, everywhere, per_rank=None):
         """Adds variables for all ranks, then some for single ranks. None unsets one."""
 
-        def extended(rank, seat):
-            added = {**dict(seat.environment), **everywhere, **(per_rank or {}).get(rank, {})}
-            return replace(seat, environment=tuple(added.items()))
+        def extended(rank, config):
+            added = {**dict(config.environment), **everywhere, **(per_rank or {}).get(rank, {})}
+            return replace(config, environment=tuple(added.items()))
 
-        return replace(self, seats=tuple(extended(*each) for each in enumerate(self.seats)))
+        return replace(self, ranks=tuple(extended(*each) for each in enumerate(self.ranks)))
 
 
 def one_host(size, **environment):
-    return Placement(f"{size}ranks", (Seat(),) * size).with_environment(environment)
+    return Placement(f"{size}ranks", (RankConfig(),) * size).with_environment(environment)
 
 
 def on_hosts(*hosts, engine="native", one_kernel=False):
-    """Rank i runs on host `hosts[i]`: `on_hosts(0, 1, 0, 1)` deals four ranks to two hosts."""
+    """Rank i runs on host `hosts[i]`: `on_hosts(0, 1, 0, 1)` puts four ranks on two hosts."""
     name = "+".join(str(hosts.count(host)) for host in sorted(set(hosts)))
-    placement = Placement(f"{name}-{engine}", tuple(map(Seat, hosts)), one_kernel)
+    placement = Placement(f"{name}-{engine}", tuple(map(RankConfig, hosts)), one_kernel)
     return placement.with_environment({"UCC_RS_ENGINE": engine})
 
 

@@ -39,11 +39,11 @@ def serve(connection, placement, hosts, rank, backend, folder):
     global _me
     size = placement.size
     _me = _Identity(rank, size, backend, folder, placement)
-    placement.seats[rank].take(hosts)
+    placement.ranks[rank].apply(hosts)
     with (folder / f"stack-{rank}").open("w") as stack:
         faulthandler.enable(stack)
         faulthandler.register(signal.SIGUSR1, stack)
-        device.take(rank)
+        device.select(rank)
         while True:
             try:
                 command = connection.recv_bytes()

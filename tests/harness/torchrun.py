@@ -24,7 +24,7 @@ def torchrun(network, counts, *words, per_host=None, capture=True, seconds=None)
                 stdout=output if capture else None,
                 stderr=subprocess.STDOUT if capture else None,
             )
-            # Asked in this way, an agent stops its ranks first.
+            # On SIGTERM an agent stops its ranks, which SIGKILL would leave running.
             stack.callback(agent.wait)
             stack.callback(agent.terminate)
             agents.append((agent, output))

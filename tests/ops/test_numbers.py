@@ -64,7 +64,7 @@ def test_every_rank_gets_the_same_bits(world, dtype):
 @pytest.mark.ranks(3, 4)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=dtype_name)
 def test_16_bit_sums_are_rounded_once_per_host_and_once_at_the_end(world, dtype):
-    hosts = [seat.host for seat in world.placement.seats]
+    hosts = [config.host for config in world.placement.ranks]
 
     @world.run
     def _(rank, size):

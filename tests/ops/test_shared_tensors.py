@@ -237,7 +237,7 @@ def test_a_stopped_peer_that_resumes_neither_writes_nor_takes_a_wrong_sum(fresh)
     job = fresh(2)
     pids = job.pids
 
-    def stop_after_lending(rank, size):
+    def stop_after_exporting(rank, size):
         group = dist.new_group()
         tensor = ucc_rs.empty(MIB).fill_(1)
         dist.all_reduce(tensor, group=group)
@@ -263,11 +263,11 @@ def test_a_stopped_peer_that_resumes_neither_writes_nor_takes_a_wrong_sum(fresh)
         assert tensor.eq(3).all()
         check_usable()
 
-    job.run(stop_after_lending)
+    job.run(stop_after_exporting)
 
 
 def test_a_peer_that_dies_is_named(fresh):
-    def die_after_lending(rank, size):
+    def die_after_exporting(rank, size):
         call = Call(Case("all_reduce", (MIB,), input_layout="shared", output_layout="shared"))
         if rank == 2:
             call.start("wait")
@@ -279,7 +279,7 @@ def test_a_peer_that_dies_is_named(fresh):
 
     job = fresh(3)
     pids = job.pids
-    job.run(die_after_lending, dying=[2])
+    job.run(die_after_exporting, dying=[2])
 
 
 def wide_model():

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from harness.calls import Case
 from harness.operations import OPERATIONS
 
-# A kill must be noticed long before its timeout. A stop is noticed by nothing else.
+# A kill must be noticed long before its timeout. Only the timeout can reveal a stop.
 KILL_TIMEOUT = 30.0
 STOP_TIMEOUT = 1.5
 
 _SHORT_STALL = 0.02
 
-# In the flag's line, eager, beyond the eager limit, and in several pieces.
+# Element counts that are sent inline, eagerly, by rendezvous, and in several segments.
 _COUNTS = [1, 1, 7, 7, 1000, 1000, 20_000, 100_000]
 
 # The last is too long to be staged under the engine's lock.
@@ -66,8 +66,8 @@ class Round:
     lead: int
     delay: float
     """The fault comes this long after the first victim has begun batch number `lead`."""
-    quitter: int | None
-    """A rank that exits as soon as it has its error, with no word to anyone."""
+    early_exit: int | None
+    """A rank that exits as soon as it has its error, without destroying its groups."""
 
     @property
     def timeout(self):
@@ -137,8 +137,8 @@ def draw_round(seed, placement):
     fault = draw.choices(["kill", "kill host", "stop"], [6, not placement.is_one_host, 3])[0]
     victims = (draw.choice(ranks),)
     if fault == "kill host":
-        host = placement.seats[victims[0]].host
-        victims = tuple(rank for rank in ranks if placement.seats[rank].host == host)
+        host = placement.ranks[victims[0]].host
+        victims = tuple(rank for rank in ranks if placement.ranks[rank].host == host)
     survivors = [rank for rank in ranks if rank not in victims]
     return Round(
         seed=seed,
@@ -147,5 +147,5 @@ def draw_round(seed, placement):
         victims=victims,
         lead=draw.randrange(10),
         delay=draw.choice([0, 0, 0.005, 0.005, 0.02, 0.02, 1]) * draw.random(),
-        quitter=draw.choice(survivors) if draw.random() < 0.1 else None,
+        early_exit=draw.choice(survivors) if draw.random() < 0.1 else None,
     )

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import ucc_rs
-from harness.callbacks import Skew, adding, filled, impatient_group, pending_future, post, total
+from harness.callbacks import Skew, adding, filled, pending_future, post, short_timeout_group, total
 from harness.calls import check_usable
 from harness.errors import blames, raises_naming
 from harness.process import everywhere
@@ -204,7 +204,7 @@ def test_callbacks_of_two_groups_that_no_peer_shares_keep_their_order(world):
 def test_a_call_behind_a_callback_that_never_returns_times_out_and_names_it(fresh, placement, kind):
     @fresh(placement).run
     def _(rank, size):
-        group, skew, ended = impatient_group(), Skew(), threading.Event()
+        group, skew, ended = short_timeout_group(), Skew(), threading.Event()
         future = skew.future(group)
         future = future if kind == "seen" else torch.futures.collect_all([future])
         chained = future.then(lambda _: [ended.wait() if rank == 0 else post(10, group)])
@@ -224,7 +224,7 @@ def test_a_call_behind_a_callback_that_never_returns_times_out_and_names_it(fres
 def test_a_vote_that_a_late_rank_holds_up_times_out_and_names_that_rank(fresh, placement, absent):
     @fresh(placement).run
     def _(rank, size):
-        group, ended = impatient_group(), threading.Event()
+        group, ended = short_timeout_group(), threading.Event()
         future, release = pending_future(group)
         if rank == absent:
             release()

@@ -18,9 +18,9 @@ from harness.callbacks import (
     Skew,
     adding,
     filled,
-    impatient_group,
     pending_future,
     post,
+    short_timeout_group,
     total,
 )
 from harness.process import stop
@@ -124,7 +124,7 @@ def test_a_callback_that_sleeps_4_seconds_on_one_rank_keeps_its_place(world):
 def test_callbacks_that_stall_on_every_rank_pair_up_while_the_program_goes_on_posting(world):
     @world.run
     def _(rank, size):
-        group = impatient_group()
+        group = short_timeout_group()
         future, release = pending_future(group)
         chained = future.then(adding(10, group, after=STALL_SECONDS + 0.05 * rank))
         release()
@@ -170,7 +170,7 @@ def stall_once(rank):
 def test_ddp_with_a_two_stage_hook_matches_one_process_although_a_rank_stalls(world):
     @world.run
     def _(rank, size):
-        group, stall = impatient_group(), stall_once(rank)
+        group, stall = short_timeout_group(), stall_once(rank)
 
         def hook(state, bucket):
             halves, is_last = bucket.buffer().div_(size).chunk(2), bucket.is_last()
@@ -198,7 +198,7 @@ def test_ddp_with_a_two_stage_hook_matches_one_process_although_a_rank_stalls(wo
 def test_power_sgd_gives_the_same_model_although_a_rank_stalls(world):
     @world.run
     def _(rank, size):
-        group, orthogonalize = impatient_group(), powerSGD_hook._orthogonalize
+        group, orthogonalize = short_timeout_group(), powerSGD_hook._orthogonalize
 
         def trained(stall):
             def slowly(*arguments, **keywords):
@@ -240,7 +240,7 @@ def test_power_sgd_gives_the_same_model_although_a_rank_stalls(world):
 def test_a_callback_may_wait_for_a_later_call(world, kind, way, ranks):
     @world.run
     def _(rank, size):
-        group = dist.new_group() if way == "limited" else impatient_group()
+        group = dist.new_group() if way == "limited" else short_timeout_group()
         posted, ended = torch.futures.Future(), threading.Event()
 
         def callback(done):
@@ -270,7 +270,7 @@ def test_a_callback_may_wait_for_a_later_call(world, kind, way, ranks):
 def test_a_row_of_callbacks_may_wait_for_one_later_call(world):
     @world.run
     def _(rank, size):
-        group, ended = impatient_group(), threading.Event()
+        group, ended = short_timeout_group(), threading.Event()
         if rank == 1:
             wait_for("attached")
         futures = [post(1, group).get_future() for _ in range(8)]
@@ -289,7 +289,7 @@ def test_a_row_of_callbacks_may_wait_for_one_later_call(world):
 def test_a_callback_posts_although_an_earlier_one_of_its_future_waits_for_a_later_call(world):
     @world.run
     def _(rank, size):
-        group, skew, posted = impatient_group(), Skew(), torch.futures.Future()
+        group, skew, posted = short_timeout_group(), Skew(), torch.futures.Future()
         future = skew.future(group)
         logged = future.then(lambda done: posted.wait().wait()) if rank == 0 else future
         chained = future.then(adding(10, group))
@@ -304,7 +304,7 @@ def test_a_callback_posts_although_an_earlier_one_of_its_future_waits_for_a_late
 def test_a_callback_that_is_blocked_on_one_rank_lets_other_callbacks_and_calls_by(world):
     @world.run
     def _(rank, size):
-        group, skew, done = impatient_group(), Skew(), threading.Event()
+        group, skew, done = short_timeout_group(), Skew(), threading.Event()
         future = skew.future(group)
         logged = future.then(lambda _: done.wait()) if rank == 0 else future
         skew.attached()
@@ -322,7 +322,7 @@ def test_a_callback_that_is_blocked_on_one_rank_lets_other_callbacks_and_calls_b
 def test_an_unseen_callback_keeps_the_place_of_get_future(world, way, stall):
     @world.run
     def _(rank, size):
-        group, skew = impatient_group(), Skew()
+        group, skew = short_timeout_group(), Skew()
         future, unseen = skew.future(group), torch.futures.Future()
         if way == "collect_all":
             unseen = torch.futures.collect_all([future])
@@ -342,7 +342,7 @@ def test_an_unseen_callback_keeps_the_place_of_get_future(world, way, stall):
 def test_no_call_passes_a_stalled_callback_whose_unseen_one_has_posted_elsewhere(world, way, later):
     @world.run
     def _(rank, size):
-        group, skew, own = impatient_group(), Skew(), torch.futures.Future()
+        group, skew, own = short_timeout_group(), Skew(), torch.futures.Future()
 
         def stall(done):
             time.sleep(STALL_SECONDS * (rank == 0))

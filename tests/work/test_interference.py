@@ -84,7 +84,7 @@ def test_a_huge_send_is_copied_after_isend_has_returned(fresh, ending):
 
 
 @everywhere(2)
-def test_a_rank_that_prepares_a_huge_call_answers_the_roll_call(fresh, placement):
+def test_a_rank_that_prepares_a_huge_call_answers_a_status_query(fresh, placement):
     @fresh(placement).run
     def _(rank, size):
         group, other = dist.new_group(), dist.new_group()

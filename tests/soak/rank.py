@@ -1,4 +1,4 @@
-"""The inside of a soak's rank: it plays rounds until it is killed."""
+"""The inside of a soak's rank: it runs rounds until it is killed."""
 
 import faulthandler
 import functools
@@ -23,7 +23,7 @@ from soak.program import Chain, Collective
 
 
 @dataclass(frozen=True)
-class Ending:
+class ProgramEnd:
     """How a rank's program ended."""
 
     error: str
@@ -56,7 +56,7 @@ class _Transfer:
 
 
 class _Callbacks:
-    """One rank's share of a chain, used like a `Call`."""
+    """One rank's part of a chain, used like a `Call`."""
 
     def __init__(self, chain, rank, group):
         self._chain, self._stall = chain, chain.stall * (rank in chain.stalling)
@@ -97,7 +97,7 @@ class _Callbacks:
         call.start("blocking").finish("blocking")
 
 
-def _share(call, rank, round_, groups):
+def _part_of(call, rank, round_, groups):
     group, is_member = groups[call.group], rank in round_.groups[call.group]
     if isinstance(call, Collective):
         return Call(call.case, group) if is_member else None
@@ -112,14 +112,14 @@ def _run_program(round_, rank, groups, connection):
         for index, (style, calls) in enumerate(round_.batches()):
             if (rank, index) == (round_.victims[0], round_.lead):
                 connection.send("under way")
-            shares = filter(None, [_share(call, rank, round_, groups) for call in calls])
-            for share in [share.start(style) for share in shares]:
-                share.finish(style)
+            parts = filter(None, [_part_of(call, rank, round_, groups) for call in calls])
+            for part in [part.start(style) for part in parts]:
+                part.finish(style)
                 checked += 1
     except RuntimeError as error:
         # A future raises a plain RuntimeError with the backend's message.
         is_ours = isinstance(error, dist.DistBackendError) or style in ("future", "callback")
-        return Ending(str(error), is_ours, time.monotonic(), checked)
+        return ProgramEnd(str(error), is_ours, time.monotonic(), checked)
 
 
 def _join(round_, rank, placement, store_path):
@@ -137,12 +137,12 @@ def _join(round_, rank, placement, store_path):
     return groups
 
 
-def play(connection, placement, hosts, rank, log_path):
-    """Answers each round with "ready", an `Ending` and "left", or with a traceback."""
+def serve(connection, placement, hosts, rank, log_path):
+    """Answers each round with "ready", a `ProgramEnd` and "left", or with a traceback."""
     # A collection would otherwise copy every page that this process shares with the fork server.
     gc.freeze()
     warnings.simplefilter("ignore", FutureWarning)
-    placement.seats[rank].take(hosts)
+    placement.ranks[rank].apply(hosts)
     log = os.open(log_path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
     for stream in (1, 2):
         os.dup2(log, stream)
@@ -155,7 +155,7 @@ def play(connection, placement, hosts, rank, log_path):
             connection.send("ready")
             connection.recv()
             connection.send(_run_program(round_, rank, groups, connection))
-            if rank == round_.quitter:
+            if rank == round_.early_exit:
                 os._exit(1)
             dist.destroy_process_group()
             del groups
