@@ -11,10 +11,11 @@ use std::task::{Context, Poll, Waker};
 
 use fastrand::Rng;
 use parking_lot::Mutex;
+use zerocopy::{IntoBytes, transmute};
 
 use crate::call::signature::Signature;
-use crate::coll::internode::Fold;
-use crate::coll::internode::agreement::{Totals, agree};
+use crate::coll::agree::Summary;
+use crate::coll::internode::agreement::agree;
 use crate::coll::internode::subgroup::Subgroup;
 use crate::memory::bounce::BounceBuffer;
 use crate::testing::{Case, OPERATIONS};
@@ -75,15 +76,17 @@ fn any_case(rng: &mut Rng) -> Case {
 #[test]
 fn a_signature_matches_only_if_its_call_is_intact_and_can_always_be_shown() {
     run(|rng| {
-        let mine = Signature::of(any_case(rng).pose(0).step(), rng.u64(..1000), 0);
-        let (sent, received) = (mine.to_bytes(), damage_array(rng, mine.to_bytes()));
-        let theirs = Signature::from_bytes(received);
-        assert_eq!(theirs.to_bytes(), received);
+        let posed = any_case(rng).pose(0);
+        let mine = posed.signature(rng.u64(..1000));
+        let sent: [u8; 32] = transmute!(mine);
+        let received = damage_array(rng, sent);
+        let theirs: Signature = transmute!(received);
+        assert_eq!(theirs.as_bytes(), received);
         assert!(theirs.describe(|root| root).contains('#'));
-        // The lowest bit of byte 3 is the kind of memory, and an uneven call's balance is at 16.
-        let is_free = |at: usize| mine.is_uneven() && (16..24).contains(&at);
+        // The lowest bit of byte 3 is the kind of memory, and an uneven call's checksum is at 16.
+        let is_free = |at: usize| posed.lowered().shape().is_uneven && (16..24).contains(&at);
         let differs = |at: usize| (sent[at] ^ received[at]) > u8::from(at == 3);
-        let is_intact = (0..Signature::BYTES).all(|at| is_free(at) || !differs(at));
+        let is_intact = (0..sent.len()).all(|at| is_free(at) || !differs(at));
         assert_eq!(mine.matches(theirs), is_intact);
         is_intact
     });
@@ -115,22 +118,20 @@ fn an_agreement_record_is_never_read_past_its_end() {
         let case = any_case(rng);
         let meet = |rank: usize, reply: Option<Vec<u8>>| {
             let (posed, transport) = (case.pose(rank), Tape { sent: Mutex::default(), reply });
-            let (step, channel) = (posed.step(), Channel::Signatures);
-            let signature = Signature::of(step, 1, rank);
-            let totals = Totals { balance: signature.balance(), longest: 0 };
-            let fold = step.collective.reduce_op().map(|op| Fold::new(step.dtype, op, 2, true));
+            let (step, channel) = (posed.lowered(), Channel::Signatures);
+            let summary = Summary::new(posed.signature(1), 0);
             let subgroup = Subgroup { transport: &transport, channel, members: &[0, 1], rank };
-            let step = transport.reply.as_ref().map(|_| (step, fold));
+            let inline = transport.reply.as_ref().map(|_| &step);
             let outcome = catch_unwind(AssertUnwindSafe(|| {
-                let agreement = pin!(agree(subgroup, signature, totals, step));
+                let agreement = pin!(agree(subgroup, summary, inline));
                 match agreement.poll(&mut Context::from_waker(Waker::noop())) {
-                    Poll::Ready(agreed) => agreed.is_ok_and(|agreed| agreed.is_done),
-                    Poll::Pending => unreachable!("this wire never waits"),
+                    Poll::Ready(agreed) => agreed.is_ok_and(|(_, is_done)| is_done),
+                    Poll::Pending => unreachable!("this transport never waits"),
                 }
             }));
             (outcome, transport.sent.into_inner(), posed)
         };
-        // Hearing a record without cargo, rank 1 sends its own and computes nothing.
+        // Hearing a record without a payload, rank 1 sends its own and computes nothing.
         let record = meet(1, Some(meet(0, None).1)).1;
         let damaged = damage(rng, record.clone());
         let (outcome, _, posed) = meet(0, Some(damaged.clone()));

@@ -9,6 +9,9 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
 use crate::base::dtype::DType;
+use crate::call::lower::Lowered;
+use crate::call::origin::Origin;
+use crate::call::signature::{CallId, Signature};
 use crate::call::{Collective, Step};
 use crate::memory::buffer::{Buffer, Buffers, Scratch};
 use crate::memory::segment::Segment;
@@ -90,11 +93,21 @@ static LAST_SUM: RefCell<(Option<Case>, Vec<f32>)> = RefCell::default();
 pub(crate) struct Posed {
     /// It borrows from the fields below.
     step: Step<'static>,
+    rank: usize,
+    size: usize,
     inputs: Vec<Scratch>,
     outputs: Vec<Scratch>,
 }
 
 impl Posed {
+    pub(crate) fn lowered(&self) -> Lowered<'_> {
+        self.step.lower(self.rank, self.size)
+    }
+
+    pub(crate) fn signature(&self, sequence: u64) -> Signature {
+        Signature::of(&self.lowered(), CallId { sequence, origin: Origin::Program })
+    }
+
     pub(crate) fn step(&self) -> &Step<'_> {
         &self.step
     }
@@ -191,7 +204,8 @@ impl Case {
             _ => Collective::AllToAll { inputs: ins, outputs: outs },
         };
         // SAFETY: the step stays beside its memory, and is handed out only for a borrow of both.
-        Posed { step: unsafe { Step::new(collective, DType::F32).detach() }, inputs, outputs }
+        let step = unsafe { Step::new(collective, DType::F32).detach() };
+        Posed { step, rank, size: self.size, inputs, outputs }
     }
 
     /// Asserts that the outputs are right to the bit, and that the inputs are as they were.

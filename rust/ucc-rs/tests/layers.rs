@@ -24,7 +24,7 @@ const LAYERS: [(&str, &[&str]); 3] = [
         ],
     ),
     ("transport", &["local", "shm ucx", "cuda"]),
-    ("coll", &["intranode internode", "libucc", "hier", "device"]),
+    ("coll", &["libucc", "select", "agree", "intranode internode", "hier", "cpu", "device"]),
 ];
 
 /// Imports that still point upwards, as the start of the importer and of the imported path.
@@ -33,9 +33,8 @@ const EXCEPTIONS: [(&str, &str); 5] = [
     ("p2p", "context"),
     ("transport::cuda", "team"),
     ("transport::cuda", "context"),
-    ("coll::device", "team"),
+    ("coll", "team"),
 ];
-const COLL_EXCEPTIONS: [(&str, &str); 1] = [("coll::hier", "coll::device")];
 
 /// Each module's path and code, without comments and tests.
 fn modules(folder: &Path, parent: &[String]) -> Vec<(Vec<String>, String)> {
@@ -92,7 +91,7 @@ fn violations(module: &[String], code: &str) -> Vec<String> {
             }
         }
         let path = target.join("::");
-        let mut exceptions = EXCEPTIONS.iter().chain(&COLL_EXCEPTIONS);
+        let mut exceptions = EXCEPTIONS.iter();
         if exceptions.any(|(from, to)| name.starts_with(from) && path.starts_with(to)) {
             continue;
         }

@@ -1,9 +1,11 @@
 //! What a caller hands to a team.
 
+pub(crate) mod lower;
 pub(crate) mod origin;
 pub(crate) mod owner;
 pub(crate) mod signature;
 
+use self::lower::Lowered;
 use crate::base::dtype::DType;
 use crate::memory::buffer::{Buffer, Buffers};
 use crate::reduce::op::ReduceOp;
@@ -50,53 +52,6 @@ pub struct Step<'a> {
     pub remaining: u32,
 }
 
-impl<'a> Collective<'a> {
-    pub(crate) fn root(&self) -> Option<usize> {
-        match *self {
-            Self::Broadcast { root, .. }
-            | Self::Reduce { root, .. }
-            | Self::Gather { root, .. }
-            | Self::Scatter { root, .. } => Some(root),
-            _ => None,
-        }
-    }
-
-    pub(crate) fn reduce_op(&self) -> Option<ReduceOp> {
-        match *self {
-            Self::AllReduce { op, .. }
-            | Self::Reduce { op, .. }
-            | Self::ReduceScatter { op, .. } => Some(op),
-            _ => None,
-        }
-    }
-
-    /// The buffers that are read and those that are written. A broadcast's counts as both.
-    pub(crate) fn buffers(&self) -> (&[Buffer<'a>], &[Buffer<'a>]) {
-        use std::slice::from_ref as one;
-        match self {
-            Self::Barrier => (&[], &[]),
-            Self::Broadcast { data, .. } => (one(data), one(data)),
-            Self::AllReduce { input, output, .. } | Self::Reduce { input, output, .. } => {
-                (one(input), one(output))
-            }
-            Self::AllGather { input, outputs } | Self::Gather { input, outputs, .. } => {
-                (one(input), outputs)
-            }
-            Self::ReduceScatter { inputs, output, .. } | Self::Scatter { inputs, output, .. } => {
-                (inputs, one(output))
-            }
-            Self::AllToAll { inputs, outputs } => (inputs, outputs),
-        }
-    }
-
-    /// The bytes that `describe` counts for this call: the larger of its two sides.
-    pub(crate) fn bytes(&self) -> usize {
-        let total = |buffers: &[Buffer]| buffers.iter().map(|buffer| buffer.len()).sum::<usize>();
-        let (inputs, outputs) = self.buffers();
-        total(inputs).max(total(outputs))
-    }
-}
-
 impl<'a> Step<'a> {
     /// The only step of a call, on elements of the type that the user passed.
     pub fn new(collective: Collective<'a>, dtype: DType) -> Self {
@@ -115,47 +70,34 @@ impl<'a> Step<'a> {
 
     /// Checks all that one rank can check alone. The algorithms rely on it.
     pub(crate) fn check(&self, rank: usize, size: usize) -> Result<(), String> {
-        let Self { collective, dtype, .. } = self;
-        if let Some(root) = collective.root().filter(|&root| root >= size) {
+        let Lowered { kind, root, op, dtype, inputs, outputs, .. } = self.lower(rank, size);
+        if let Some(root) = root.filter(|&root| root >= size) {
             return Err(format!("the root is {root}, but the ranks are 0 to {}.", size - 1));
         }
-        if let Some(op) = collective.reduce_op().filter(|op| !op.supports(*dtype)) {
+        if let Some(op) = op.filter(|op| !op.supports(dtype)) {
             return Err(format!("{op} is not defined on {dtype}."));
         }
-        let (inputs, outputs) = collective.buffers();
         if let Some(odd) = inputs.iter().chain(outputs).find(|b| b.len() % dtype.size() != 0) {
             return Err(format!("{} bytes are not a whole number of {dtype} elements.", odd.len()));
         }
-        let same = |a: &Buffer, b: &Buffer| match (a.len() / dtype.size(), b.len() / dtype.size()) {
-            (a, b) if a == b => Ok(()),
-            (a, b) => Err(format!("an input has {a} elements, but its output has {b}.")),
+        if root.is_some_and(|root| root != rank) {
+            return Ok(());
+        }
+        // The buffers of one side whose lengths must equal those of the other side.
+        let paired = |buffers: &[Buffer], is_per_rank: bool| match buffers.len() {
+            len if is_per_rank && len != size => {
+                Err(format!("{len} buffers were passed. Pass one for each of {size} ranks."))
+            }
+            _ if is_per_rank && root.is_none() => Ok(rank..rank + 1),
+            len => Ok(0..len),
         };
-        let per_rank = |buffers: &[Buffer]| match buffers.len() {
-            len if len == size => Ok(()),
-            len => Err(format!("{len} buffers were passed. Pass one for each of {size} ranks.")),
-        };
-        match collective {
-            Collective::Barrier | Collective::Broadcast { .. } => Ok(()),
-            _ if collective.root().is_some_and(|root| root != rank) => Ok(()),
-            Collective::AllReduce { input, output, .. }
-            | Collective::Reduce { input, output, .. } => same(input, output),
-            Collective::AllGather { input, .. } => {
-                per_rank(outputs).and_then(|()| same(input, &outputs[rank]))
-            }
-            Collective::ReduceScatter { output, .. } => {
-                per_rank(inputs).and_then(|()| same(&inputs[rank], output))
-            }
-            Collective::Gather { input, .. } => {
-                per_rank(outputs).and_then(|()| outputs.iter().try_for_each(|o| same(input, o)))
-            }
-            Collective::Scatter { output, .. } => {
-                per_rank(inputs).and_then(|()| inputs.iter().try_for_each(|i| same(i, output)))
-            }
-            Collective::AllToAll { .. } => {
-                per_rank(inputs)?;
-                per_rank(outputs)?;
-                same(&inputs[rank], &outputs[rank])
+        let (ins, outs) = (paired(inputs, kind.scatters())?, paired(outputs, kind.gathers())?);
+        for input in &inputs[ins] {
+            if let Some(output) = outputs[outs.clone()].iter().find(|o| o.len() != input.len()) {
+                let (a, b) = (input.len() / dtype.size(), output.len() / dtype.size());
+                return Err(format!("an input has {a} elements, but its output has {b}."));
             }
         }
+        Ok(())
     }
 }

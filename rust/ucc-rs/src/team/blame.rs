@@ -10,7 +10,7 @@ use crate::call::signature::Signature;
 use crate::context::message::Status;
 
 /// Shows each side of a disagreement, the smallest first.
-pub(super) fn mismatch(roster: &Roster, signatures: &[(usize, Signature)]) -> Error {
+pub(crate) fn mismatch(roster: &Roster, signatures: &[(usize, Signature)]) -> Error {
     let mut sides: Vec<(Signature, Vec<usize>)> = Vec::new();
     for &(rank, signature) in signatures {
         match sides.iter_mut().find(|(side, _)| side.matches(signature)) {
@@ -43,7 +43,7 @@ pub(super) fn mismatch(roster: &Roster, signatures: &[(usize, Signature)]) -> Er
 }
 
 /// Finds the pair that disagrees. `counts[a][b]` is what `a` sends to `b` and expects from it.
-pub(super) fn uneven_counts(roster: &Roster, counts: &[Vec<(usize, usize)>]) -> Error {
+pub(crate) fn uneven_counts(roster: &Roster, counts: &[Vec<(usize, usize)>]) -> Error {
     let ranks = || 0..counts.len();
     let mut pairs = ranks().flat_map(|from| ranks().map(move |to| (from, to)));
     let side = match pairs.find(|&(from, to)| counts[from][to].0 != counts[to][from].1) {

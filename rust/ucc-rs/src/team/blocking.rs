@@ -14,7 +14,6 @@ use std::time::Duration;
 
 use super::Team;
 use super::collectives::Ended;
-use super::dispatch::Route;
 use crate::base::error::Error;
 use crate::call::Step;
 use crate::call::owner::{Outcome, Owner, Plan};
@@ -58,7 +57,7 @@ impl Team {
             let plan = Box::new(Waited(Some(unsafe { step.clone().detach() })));
             return finish(self.post(name, plan, None, Mode::Blocking)).map(drop);
         };
-        if let Route::OneHost(slots) = &mut route {
+        if let Some(slots) = route.one_host() {
             slots.spin_for(lane.wait_policy().spins());
         }
         let mut task = pin!(async move {

@@ -5,11 +5,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
-
 use super::absence::STRANDED_TIME;
 use super::blame::Awaited;
-use super::dispatch::{CallId, Route};
+use super::dispatch::Route;
 use super::health::Health;
 use super::queue::{CallQueue, call_of};
 use super::roster::Call;
@@ -18,8 +16,8 @@ use crate::base::dtype::DType;
 use crate::base::error::{Error, ErrorKind};
 use crate::call::origin::Origin;
 use crate::call::owner::{Outcome, Owner, Plan};
+use crate::call::signature::CallId;
 use crate::call::{Collective, Step};
-use crate::coll::device::DeviceCollectives;
 use crate::context::message::Absentee;
 use crate::memory::stream::Stream;
 use crate::order::Posted;
@@ -59,8 +57,6 @@ pub(super) struct Collectives {
     shm: Option<Arc<ShmTeam>>,
     doorbell: Option<NetworkDoorbell>,
     route: Option<Route>,
-    /// Made by the first call on a device. A running step takes it, as it does the route.
-    devices: Arc<Mutex<Option<Box<DeviceCollectives>>>>,
     running: Option<Running>,
     /// See [`INQUEST_TIME`].
     inquest: Option<(Instant, Error)>,
@@ -79,16 +75,12 @@ impl Collectives {
         route: Route,
         shm_traffic: Arc<TrafficCounter>,
     ) -> Self {
-        let uses_shm = match &route {
-            Route::OneHost(_) => true,
-            Route::Cluster(cluster) => cluster.slots.is_some() && shm.members.len() > 1,
-        };
+        let uses_shm = route.uses_shm();
         Self {
             doorbell: health.contacts.ucx.as_deref().map(NetworkDoorbell::new),
             health,
             route: Some(route),
             shm: Some(shm),
-            devices: Arc::default(),
             running: None,
             inquest: None,
             offloaded: None,
@@ -110,8 +102,9 @@ impl Collectives {
             && self.health.is_calm()
             && step.remaining == 0
             && step.check(roster.rank, roster.size()).is_ok();
-        let route = self.route.take_if(|route| is_plain && matches!(route, Route::OneHost(_)))?;
-        self.shm_traffic.iter().for_each(|traffic| traffic.count(step.collective.bytes()));
+        let route = self.route.take_if(|route| is_plain && route.one_host().is_some())?;
+        let bytes = step.lower(roster.rank, roster.size()).bytes();
+        self.shm_traffic.iter().for_each(|traffic| traffic.count(bytes));
         Some((route, CallId { sequence: self.queue.number(name), origin: Origin::Program }))
     }
 
@@ -196,7 +189,7 @@ impl Collectives {
             return self.start_on_device(stream, step, call);
         }
         if let (Some(step), Some(traffic), 1..) = (&step, &self.shm_traffic, call.sequence) {
-            traffic.count(step.collective.bytes());
+            traffic.count(step.lower(roster.rank, roster.size()).bytes());
         }
         let is_last = step.as_ref().is_none_or(|step| step.remaining == 0);
         let (mut route, health) = (self.route.take()?, self.health.clone());
@@ -213,14 +206,10 @@ impl Collectives {
         step: Step<'static>,
         call: CallId,
     ) -> Option<Running> {
-        let (mut route, health, shm) = (self.route.take()?, self.health.clone(), self.shm.clone()?);
-        let (home, is_last) = (self.devices.clone(), step.remaining == 0);
-        let taken = home.lock().take();
-        let mut devices =
-            taken.unwrap_or_else(|| DeviceCollectives::new(health.clone(), shm).into());
+        let (mut route, health) = (self.route.take()?, self.health.clone());
+        let is_last = step.remaining == 0;
         let task = Box::pin(async move {
-            let result = devices.run(&mut route.during(&health, call), &stream, &step).await;
-            *home.lock() = Some(devices);
+            let result = route.run_on_device(&health, &stream, &step, call).await;
             (route, result)
         });
         Some(Running { task, is_last, has_started: false, blocked_since: None })
@@ -348,7 +337,6 @@ impl Driver for Collectives {
     fn fail(&mut self, cause: Error) {
         let cause = self.health.fail(cause);
         (self.running, self.route, self.shm, self.doorbell) = (None, None, None, None);
-        self.devices.lock().take();
         let mut offloaded = self.offloaded.take();
         for mut call in self.queue.close() {
             let outcome = Err(cause.at(self.health.roster.place(call_of(&call))));

@@ -1,7 +1,7 @@
-//! Chooses the route of a collective in which some rank has device memory.
+//! Runs a step in which some rank has device memory: over device channels, or else staged.
 //!
-//! Ranks on the CPU start such a call as any other, and learn of the device from its first round.
-//! All then agree on the route through a short reduction of their own.
+//! Ranks on the CPU start such a step as any other, and learn of the device from the agreement.
+//! All ranks then choose between the two routes through a short all-reduce on the CPU.
 
 mod over_channels;
 mod staged;
@@ -10,266 +10,197 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::sync::Arc;
 
+use zerocopy::IntoBytes;
+
 use self::over_channels::OverChannels;
+use super::agree::Verdict;
+use super::cpu::CpuCall;
 use crate::base::dtype::DType;
 use crate::base::error::{Error, ErrorKind};
 use crate::base::settings::DeviceRouteSetting;
-use crate::call::signature::Signature;
+use crate::call::lower::{Kind, Lowered};
 use crate::call::{Collective, Step};
 use crate::memory::buffer::{MemoryKind, Scratch};
 use crate::memory::stream::{Allocation, Event, Stream};
 use crate::progress::task::until;
 use crate::reduce::op::ReduceOp;
 use crate::team::health::Health;
+use crate::team::roster::Roster;
 use crate::transport::LaneKind;
 use crate::transport::cuda::channel::DeviceChannels;
 use crate::transport::cuda::direct;
 use crate::transport::cuda::report::DeviceRoute;
 use crate::transport::shm::team::ShmTeam;
 
-/// The route of a team's collectives on host memory, during one call.
-pub(crate) trait HostRoute: Send {
-    fn rank(&self) -> usize;
+/// No chunk over a device channel is larger.
+const MAX_CHUNK: usize = 32 << 20;
 
-    fn size(&self) -> usize;
+/// What rules out the device channels for one step. Ranks report the last that any of them has.
+const OBSTACLES: [&str; 5] = [
+    direct::NOT_ASKED_FOR,
+    "the device has no arithmetic for this dtype and op",
+    "the tensor is not on the first device that the group used",
+    "the tensor is on the CPU",
+    "UCC_RS_DEVICE_ROUTE is staged",
+];
 
-    /// Whether the route is shared memory alone.
-    fn is_shared_memory(&self) -> bool;
-
-    /// Takes the first round of `step`, and in it tells every rank that this one has a device.
-    fn announce(&mut self, step: &Step<'_>) -> impl Future<Output = Result<(), Error>> + Send;
-
-    fn run(&mut self, step: &Step<'_>) -> impl Future<Output = Result<(), Error>> + Send;
-}
-
-pub(super) enum Stop {
-    Team(Error),
-    Device(String),
-}
-
-impl From<Error> for Stop {
-    fn from(error: Error) -> Self {
-        Self::Team(error)
-    }
-}
-
-impl From<String> for Stop {
-    fn from(reason: String) -> Self {
-        Self::Device(reason)
-    }
-}
-
-impl Stop {
-    fn explain(self, health: &Health) -> Error {
-        match self {
-            Self::Team(error) => error,
-            Self::Device(reason) => {
-                Error::new(ErrorKind::System, reason).at(health.roster.label(health.roster.rank))
-            }
-        }
-    }
-}
-
-fn longest_part(step: &Step<'_>) -> usize {
-    let (inputs, outputs) = step.collective.buffers();
-    inputs.iter().chain(outputs).map(|part| part.len()).max().unwrap_or(0)
-}
-
-/// Whether a step with equal parts is more than one staged chunk. Between hosts, a shorter one is
-/// staged whole and unannounced, which spares the CPU's short calls a round.
-pub(crate) fn is_long(step: &Step<'_>, size: usize) -> bool {
-    longest_part(step) > staged::chunk_bytes(&step.collective, size)
-}
-
-/// The greatest of each word over all ranks.
-async fn greatest<const N: usize>(
-    route: &mut impl HostRoute,
-    words: [usize; N],
-) -> Result<[usize; N], Error> {
-    let memory = Scratch::new(words.iter().flat_map(|&word| (word as u64).to_ne_bytes()).collect());
-    let (input, output, op) = (memory.buffer(), memory.buffer(), ReduceOp::Max);
-    route.run(&Step::new(Collective::AllReduce { input, output, op }, DType::U64)).await?;
-    Ok(std::array::from_fn(|nth| u64::from_ne_bytes(output.part(8 * nth, 8).read()) as usize))
-}
-
-/// What rules the device channels out for one call. Ranks report the last that any of them has.
-#[derive(Clone, Copy)]
+/// An index into [`OBSTACLES`].
 enum Obstacle {
-    NotAskedFor = 1,
+    NotAskedFor,
     Arithmetic,
     OtherDevice,
-    OnHost,
+    OnCpu,
     Forced,
 }
 
-impl Obstacle {
-    const ALL: [Self; 5] =
-        [Self::NotAskedFor, Self::Arithmetic, Self::OtherDevice, Self::OnHost, Self::Forced];
-
-    fn explain(self, who: &str) -> String {
-        let reason = match self {
-            Self::NotAskedFor => direct::NOT_ASKED_FOR,
-            Self::Arithmetic => "the device has no arithmetic for this dtype and op",
-            Self::OtherDevice => "the tensor is not on the first device that the group used",
-            Self::OnHost => "the tensor is on the CPU",
-            Self::Forced => "UCC_RS_DEVICE_ROUTE is staged",
-        };
-        format!("on {who}, {reason}")
-    }
-}
-
-/// Tells all ranks the longest part of any, and the reason for staging if there is one.
-async fn survey(
-    route: &mut impl HostRoute,
-    health: &Health,
-    step: &Step<'_>,
-    mine: Option<Obstacle>,
-) -> Result<(usize, Option<String>), Error> {
-    let size = route.size();
-    let code = mine.map_or(0, |obstacle| obstacle as usize * size + size - 1 - route.rank());
-    let [longest, code] = greatest(route, [longest_part(step), code]).await?;
-    let obstacle = Obstacle::ALL.into_iter().find(|&obstacle| obstacle as usize == code / size);
-    let who = || health.roster.label(size - 1 - code % size);
-    Ok((longest, obstacle.map(|obstacle| obstacle.explain(&who()))))
-}
-
-/// The part of a rank whose buffers are on the host, once it has heard of another's device.
-pub(crate) async fn run_beside_devices(
-    route: &mut impl HostRoute,
-    health: &Health,
-    step: &Step<'_>,
-) -> Result<(), Error> {
-    let (longest, _) = survey(route, health, step, Some(Obstacle::OnHost)).await?;
-    staged::run_on_host(route, step, longest).await.map_err(|stop| stop.explain(health))
+#[derive(Clone)]
+enum Choice {
+    /// With the bytes of a chunk that every channel of the team carries.
+    Channels(usize),
+    /// With the reason.
+    Staged(String),
 }
 
 /// What a team keeps for its collectives on devices.
 pub(crate) struct DeviceCollectives {
     health: Arc<Health>,
-    device_channels: DeviceChannels,
-    /// Once every pair is tested: the worst route and the size of a chunk, or why a pair has none.
-    tested: Option<Result<(DeviceRoute, usize), String>>,
+    channels: DeviceChannels,
+    /// What the self-tests of all pairs allow, once they have run.
+    tested: Option<Choice>,
     /// By stream.
     pinned: BTreeMap<usize, Allocation>,
 }
 
 impl DeviceCollectives {
     pub(crate) fn new(health: Arc<Health>, shm: Arc<ShmTeam>) -> Self {
-        let device_channels = DeviceChannels::new(health.clone(), shm, LaneKind::Collectives);
-        Self { health, device_channels, tested: None, pinned: BTreeMap::new() }
+        let channels = DeviceChannels::new(health.clone(), shm, LaneKind::Collectives);
+        Self { health, channels, tested: None, pinned: BTreeMap::new() }
     }
 
     /// Runs a checked step whose buffers are on the device of `stream`.
     pub(crate) async fn run(
         &mut self,
-        route: &mut impl HostRoute,
+        cpu: &mut CpuCall<'_>,
         stream: &Arc<dyn Stream>,
-        step: &Step<'_>,
+        step: &Lowered<'_>,
     ) -> Result<(), Error> {
-        self.attempt(route, stream, step).await.map_err(|stop| stop.explain(&self.health))
-    }
-
-    async fn attempt(
-        &mut self,
-        route: &mut impl HostRoute,
-        stream: &Arc<dyn Stream>,
-        step: &Step<'_>,
-    ) -> Result<(), Stop> {
-        let (rank, size) = (route.rank(), route.size());
-        if let Collective::Barrier = step.collective {
-            let event = Event::on(stream)?;
-            until(|| event.is_complete()).await?;
-            return Ok(route.run(step).await?);
+        let (selected, failed) = (cpu.select(step).device, device_error(cpu.roster));
+        if step.kind == Kind::Barrier {
+            let event = Event::on(stream).map_err(failed)?;
+            until(|| event.is_complete()).await.map_err(failed)?;
+            return run_unannounced(cpu, step).await;
         }
-        let is_even = !Signature::of(step, 0, rank).is_uneven();
-        let (longest, chosen) = if !route.is_shared_memory() && is_even && !is_long(step, size) {
-            (longest_part(step), Err("a short call is staged between hosts".to_owned()))
+        let spans_hosts = self.health.contacts.hosts.count() > 1;
+        let (longest, choice) = if selected.is_announced {
+            cpu.announce_device(step).await?;
+            let is_served = self.channels.serves(&**stream);
+            let obstacle = match self.health.devices.setting {
+                DeviceRouteSetting::Staged => Some(Obstacle::Forced),
+                _ if !is_served => Some(Obstacle::OtherDevice),
+                _ if !selected.has_arithmetic => Some(Obstacle::Arithmetic),
+                DeviceRouteSetting::Auto if spans_hosts => Some(Obstacle::NotAskedFor),
+                _ => None,
+            };
+            match exchange_obstacles(cpu, step, obstacle).await? {
+                (longest, Some(reason)) => (longest, Choice::Staged(reason)),
+                (longest, None) => (longest, self.test_channels(cpu, stream).await?),
+            }
         } else {
-            route.announce(step).await?;
-            let obstacle = self.obstacle(&**stream, step);
-            match survey(route, &self.health, step, obstacle).await? {
-                (longest, Some(reason)) => (longest, Err(reason)),
-                (longest, None) => (longest, self.test_pairs(route, stream).await?),
-            }
+            (step.shape().longest, Choice::Staged("a short call is staged between hosts".into()))
         };
-        let (devices, bytes) = (&self.health.devices, step.collective.bytes());
-        match chosen {
-            Ok((route, chunk)) => {
-                if size > 1 {
-                    devices.note_collective(route, "every pair passed its self-test", bytes);
+        let devices = &self.health.devices;
+        match choice {
+            Choice::Channels(chunk_bytes) => {
+                let route = if spans_hosts { DeviceRoute::Direct } else { DeviceRoute::CudaIpc };
+                if step.size > 1 {
+                    devices.note_collective(route, "every pair passed its self-test", step.bytes());
                 }
-                Ok(OverChannels {
-                    device_channels: &mut self.device_channels,
-                    stream,
-                    rank,
-                    size,
-                    chunk,
-                }
-                .run(step)
-                .await?)
+                let mut over =
+                    OverChannels { channels: &mut self.channels, stream, step, chunk_bytes };
+                over.run(selected.is_two_shot).await.map_err(failed)
             }
-            Err(reason) => {
-                devices.note_collective(DeviceRoute::Staged, &reason, bytes);
+            Choice::Staged(reason) => {
+                devices.note_collective(DeviceRoute::Staged, &reason, step.bytes());
                 let pinned = match self.pinned.entry(stream.id()) {
                     Entry::Occupied(entry) => entry.into_mut(),
                     Entry::Vacant(entry) => {
-                        let bytes = staged::pinned_bytes(size);
-                        entry.insert(devices.allocate(&**stream, MemoryKind::Pinned, bytes)?)
+                        let bytes = staged::SLOTS * selected.slot_bytes;
+                        let pinned = devices.allocate(&**stream, MemoryKind::Pinned, bytes);
+                        entry.insert(pinned.map_err(failed)?)
                     }
                 };
-                staged::run(route, stream, pinned.buffer(), step, longest).await
+                staged::run(cpu, stream, pinned.buffer(), step, longest).await
             }
         }
     }
 
-    fn obstacle(&mut self, stream: &dyn Stream, step: &Step<'_>) -> Option<Obstacle> {
-        let is_home = self.device_channels.serves(stream);
-        match self.health.devices.setting {
-            DeviceRouteSetting::Staged => Some(Obstacle::Forced),
-            _ if !is_home => Some(Obstacle::OtherDevice),
-            _ if !over_channels::supports(step) => Some(Obstacle::Arithmetic),
-            DeviceRouteSetting::Auto if self.health.contacts.hosts.count() > 1 => {
-                Some(Obstacle::NotAskedFor)
-            }
-            _ => None,
-        }
-    }
-
-    /// The first time, tests the device channel to every peer and hears how the others' tests went.
-    async fn test_pairs(
+    /// The first time, tests the channel to every peer, and hears how the others' tests went.
+    async fn test_channels(
         &mut self,
-        route: &mut impl HostRoute,
+        cpu: &mut CpuCall<'_>,
         stream: &Arc<dyn Stream>,
-    ) -> Result<Result<(DeviceRoute, usize), String>, Stop> {
+    ) -> Result<Choice, Error> {
         if let Some(tested) = &self.tested {
             return Ok(tested.clone());
         }
-        let (rank, size, device_channels) = (route.rank(), route.size(), &mut self.device_channels);
+        let (rank, size, channels) = (cpu.roster.rank, cpu.roster.size(), &mut self.channels);
         let peers = || (0..size).filter(move |&peer| peer != rank);
-        let test = |device_channels: &mut DeviceChannels, peer| device_channels.test(peer, stream);
-        until(|| {
-            peers().try_fold(true, |all, peer| test(device_channels, peer).map(|done| done && all))
-        })
-        .await?;
+        let test_all =
+            || peers().try_fold(true, |all, peer| Ok(channels.test(peer, stream)? && all));
+        until(test_all).await.map_err(device_error(cpu.roster))?;
 
-        const ROOMIEST: usize = 32 << 20;
-        let capacities =
-            peers().map(|peer| device_channels.to(peer).map_or(0, |channel| channel.capacity()));
-        let shortfall = ROOMIEST - capacities.fold(ROOMIEST, usize::min);
-        let lacking = if shortfall == ROOMIEST { size - rank } else { 0 };
-        let [shortfall, lacking] = greatest(route, [shortfall, lacking]).await?;
-        let route = if self.health.contacts.hosts.count() > 1 {
-            DeviceRoute::Direct
-        } else {
-            DeviceRoute::CudaIpc
-        };
-        let tested = match (lacking, self.device_channels.first_refusal()) {
-            (0, _) => Ok((route, ROOMIEST - shortfall)),
-            (_, Some(reason)) => Err(reason.to_owned()),
-            (_, None) => {
-                Err(format!("{} stages to some peer", self.health.roster.label(size - lacking)))
+        let capacities = peers().map(|peer| channels.to(peer).map_or(0, |to| to.capacity()));
+        let capacity = capacities.fold(MAX_CHUNK, usize::min);
+        // Both are counted downwards, so that the maximum finds the least capacity and lowest rank.
+        let lacking = if capacity == 0 { size - rank } else { 0 };
+        let [shortfall, lacking] = all_reduce_max(cpu, [MAX_CHUNK - capacity, lacking]).await?;
+        let tested = match (lacking, channels.first_refusal()) {
+            (0, _) => Choice::Channels(MAX_CHUNK - shortfall),
+            (_, Some(reason)) => Choice::Staged(reason.to_owned()),
+            _ => {
+                Choice::Staged(format!("{} stages to some peer", cpu.roster.label(size - lacking)))
             }
         };
         Ok(self.tested.insert(tested).clone())
     }
+}
+
+/// Runs the side of a rank whose buffers are on the host, after the verdict `Device`.
+pub(crate) async fn run_on_cpu(cpu: &mut CpuCall<'_>, step: &Lowered<'_>) -> Result<(), Error> {
+    let (longest, _) = exchange_obstacles(cpu, step, Some(Obstacle::OnCpu)).await?;
+    staged::run_on_cpu(cpu, step, longest).await
+}
+
+/// Tells all ranks the longest buffer of any, and the reason for staging if there is one.
+async fn exchange_obstacles(
+    cpu: &mut CpuCall<'_>,
+    step: &Lowered<'_>,
+    mine: Option<Obstacle>,
+) -> Result<(usize, Option<String>), Error> {
+    let (rank, size) = (step.rank, step.size);
+    let longest = step.inputs.iter().chain(step.outputs).map(|part| part.len()).max().unwrap_or(0);
+    // The greatest code is that of the last obstacle, on the lowest rank that has it.
+    let code = mine.map_or(0, |obstacle| obstacle as usize * size + size - rank);
+    let [longest, code] = all_reduce_max(cpu, [longest, code]).await?;
+    let explain = |code: usize| {
+        format!("on {}, {}", cpu.roster.label(size - 1 - code % size), OBSTACLES[code / size])
+    };
+    Ok((longest, code.checked_sub(1).map(explain)))
+}
+
+async fn all_reduce_max(cpu: &mut CpuCall<'_>, words: [usize; 2]) -> Result<[usize; 2], Error> {
+    let memory = Scratch::new(words.map(|word| word as u64).as_bytes().to_vec());
+    let (input, output, op) = (memory.buffer(), memory.buffer(), ReduceOp::Max);
+    let step = Step::new(Collective::AllReduce { input, output, op }, DType::U64);
+    run_unannounced(cpu, &step.lower(cpu.roster.rank, cpu.roster.size())).await?;
+    Ok(output.read::<[u64; 2]>().map(|word| word as usize))
+}
+
+/// Runs a step for which every rank passes host memory.
+async fn run_unannounced(cpu: &mut CpuCall<'_>, step: &Lowered<'_>) -> Result<(), Error> {
+    cpu.run(step).await.map(|verdict| assert_ne!(verdict, Verdict::Device))
+}
+
+fn device_error(roster: &Roster) -> impl Fn(String) -> Error + Copy {
+    |reason| Error::new(ErrorKind::System, reason).at(roster.label(roster.rank))
 }

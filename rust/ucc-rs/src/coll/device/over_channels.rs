@@ -5,169 +5,116 @@
 
 use std::sync::Arc;
 
-use crate::base::dtype::DType;
-use crate::call::{Collective, Step};
+use crate::call::lower::Lowered;
+use crate::coll::intranode::peers;
 use crate::memory::buffer::{Buffer, Buffers};
 use crate::memory::stream::{Allocation, DeviceResult, Stream};
 use crate::progress::task::{pause, until};
 use crate::reduce::op::ReduceOp;
 use crate::transport::cuda::channel::{DeviceChannel, DeviceChannels};
 
-/// Up to this size every rank sums everything, which saves the second exchange of a sliced sum.
-const SHORT: usize = 256 << 10;
-
-/// Whether the device has arithmetic for the step. PyTorch compares and divides no wide unsigned type.
-pub(super) fn supports(step: &Step<'_>) -> bool {
-    let is_wide_unsigned = matches!(step.dtype, DType::U16 | DType::U32 | DType::U64);
-    let needs_order = |op| matches!(op, ReduceOp::Min | ReduceOp::Max | ReduceOp::Avg);
-    !(is_wide_unsigned && step.collective.reduce_op().is_some_and(needs_order))
-}
-
 pub(super) struct OverChannels<'a> {
-    pub(super) device_channels: &'a mut DeviceChannels,
+    pub(super) channels: &'a mut DeviceChannels,
     pub(super) stream: &'a Arc<dyn Stream>,
-    pub(super) rank: usize,
-    pub(super) size: usize,
+    pub(super) step: &'a Lowered<'a>,
     /// A size that all device channels of the team carry.
-    pub(super) chunk: usize,
+    pub(super) chunk_bytes: usize,
 }
 
-impl OverChannels<'_> {
-    pub(super) async fn run(&mut self, step: &Step<'_>) -> DeviceResult {
-        let (rank, size, dtype) = (self.rank, self.size, step.dtype);
-        let when = |condition: bool, buffer| if condition { buffer } else { Buffer::EMPTY };
-        let part = |parts, peer: usize| <[_]>::get(parts, peer).copied().unwrap_or(Buffer::EMPTY);
-        match step.collective {
-            Collective::Barrier => {}
-            Collective::Broadcast { data, root } => {
-                let source = |to| when(rank == root && to != rank, data);
-                self.exchange(source, |from| when(from == root && from != rank, data)).await?;
+impl<'a> OverChannels<'a> {
+    pub(super) async fn run(&mut self, is_two_shot: bool) -> DeviceResult {
+        let step = self.step;
+        match step.op {
+            None => self.exchange(|to| step.send_to(to), |from| step.recv_from(from)).await?,
+            Some(op) if is_two_shot => {
+                let len = step.input().len().div_ceil(step.size).next_multiple_of(512);
+                let sum = |rank: usize| step.output().window(rank * len, len);
+                self.reduce(|to| step.input().window(to * len, len), sum(step.rank), op).await?;
+                self.exchange(|_| sum(step.rank), sum).await?;
             }
-            Collective::AllReduce { input, output, op } if size <= 2 || input.len() <= SHORT => {
-                self.reduce(|_| input, output, dtype, op).await?;
-            }
-            Collective::AllReduce { input, output, op } => {
-                let len = input.len().div_ceil(size).next_multiple_of(512);
-                let slice = |whole, owner: usize| Buffer::window(whole, owner * len, len);
-                self.reduce(|to| slice(input, to), slice(output, rank), dtype, op).await?;
-                self.exchange(|_| slice(output, rank), |from| slice(output, from)).await?;
-            }
-            Collective::Reduce { input, output, op, root } => {
-                let output = when(rank == root, output);
-                self.reduce(|to| when(to == root, input), output, dtype, op).await?;
-            }
-            Collective::AllGather { input, ref outputs } => {
-                self.exchange(|_| input, |from| outputs[from]).await?;
-            }
-            Collective::ReduceScatter { ref inputs, output, op } => {
-                self.reduce(|to| inputs[to], output, dtype, op).await?;
-            }
-            Collective::Gather { input, ref outputs, root } => {
-                let sink = |from| when(rank == root, part(outputs, from));
-                self.exchange(|to| when(to == root, input), sink).await?;
-            }
-            Collective::Scatter { ref inputs, output, root } => {
-                let source = |to| when(rank == root, part(inputs, to));
-                self.exchange(source, |from| when(from == root, output)).await?;
-            }
-            Collective::AllToAll { ref inputs, ref outputs } => {
-                self.exchange(|to| inputs[to], |from| outputs[from]).await?;
-            }
+            Some(op) => self.reduce(|to| step.send_to(to), step.output(), op).await?,
         }
         until(|| self.flush()).await
     }
 
-    /// The other ranks, starting with the next, so that senders spread over the receivers.
     fn peers(&self) -> impl DoubleEndedIterator<Item = usize> + use<> {
-        (self.rank + 1..self.size).chain(0..self.rank)
+        peers(self.step.rank, self.step.size)
     }
 
-    fn channel(&mut self, peer: usize) -> &mut Box<dyn DeviceChannel> {
-        self.device_channels.to(peer).expect("every pair has passed its self-test")
+    fn channel(&mut self, peer: usize) -> &mut dyn DeviceChannel {
+        &mut **self.channels.to(peer).expect("every pair has passed its self-test")
     }
 
     fn flush(&mut self) -> DeviceResult<bool> {
         self.peers().try_fold(true, |all, peer| Ok(self.channel(peer).flush()? && all))
     }
 
-    /// Tries `attempt` until it succeeds. Chunks for other peers keep moving meanwhile.
-    async fn persist(
+    /// Repeats `attempt` until it succeeds. Chunks for other peers keep moving meanwhile.
+    async fn retry(
         &mut self,
         peer: usize,
-        attempt: impl Fn(&mut dyn DeviceChannel, &Arc<dyn Stream>) -> DeviceResult<bool>,
+        attempt: impl Fn(&mut dyn DeviceChannel) -> DeviceResult<bool>,
     ) -> DeviceResult {
-        let stream = self.stream;
-        until(|| Ok(attempt(&mut **self.channel(peer), stream)? || self.flush().map(|_| false)?))
-            .await
+        until(|| Ok(attempt(self.channel(peer))? || self.flush().map(|_| false)?)).await
     }
 
-    async fn send_round<'a>(
-        &mut self,
-        source: &impl Fn(usize) -> Buffer<'a>,
-        offset: usize,
-    ) -> DeviceResult {
+    async fn send(&mut self, send_to: impl Fn(usize) -> Buffer<'a>, offset: usize) -> DeviceResult {
         if offset > 0 {
             pause().await;
         }
         for peer in self.peers() {
-            let chunk = source(peer).window(offset, self.chunk);
+            let (stream, chunk) = (self.stream, send_to(peer).window(offset, self.chunk_bytes));
             if !chunk.is_empty() {
-                self.persist(peer, |channel, stream| channel.try_send(stream, chunk)).await?;
+                self.retry(peer, |channel| channel.try_send(stream, chunk)).await?;
             }
         }
         Ok(())
     }
 
-    /// Copies each rank's `source(r)` into rank `r`'s `sink` for that rank.
-    async fn exchange<'a>(
+    /// Copies rank `s`'s `send_to(r)` into rank `r`'s `recv_from(s)`.
+    async fn exchange(
         &mut self,
-        source: impl Fn(usize) -> Buffer<'a>,
-        sink: impl Fn(usize) -> Buffer<'a>,
+        send_to: impl Fn(usize) -> Buffer<'a>,
+        recv_from: impl Fn(usize) -> Buffer<'a>,
     ) -> DeviceResult {
-        let longest = self.peers().map(|peer| source(peer).len().max(sink(peer).len())).max();
-        for offset in (0..longest.unwrap_or(0)).step_by(self.chunk) {
-            self.send_round(&source, offset).await?;
+        let (stream, rank) = (self.stream, self.step.rank);
+        let longest = self.peers().map(|peer| send_to(peer).len().max(recv_from(peer).len())).max();
+        for offset in (0..longest.unwrap_or(0)).step_by(self.chunk_bytes) {
+            self.send(&send_to, offset).await?;
             for peer in self.peers().rev() {
-                let target = sink(peer).window(offset, self.chunk);
+                let target = recv_from(peer).window(offset, self.chunk_bytes);
                 if !target.is_empty() {
-                    self.persist(peer, |channel, stream| channel.try_receive(stream, target))
-                        .await?;
+                    self.retry(peer, |channel| channel.try_receive(stream, target)).await?;
                 }
             }
         }
-        self.stream.copy(sink(self.rank), source(self.rank))
+        stream.copy(recv_from(rank), send_to(rank))
     }
 
-    /// Reduces every rank's `source(r)` into rank `r`'s `output`.
-    async fn reduce<'a>(
+    /// Reduces every rank's `send_to(r)` into rank `r`'s `output`.
+    async fn reduce(
         &mut self,
-        source: impl Fn(usize) -> Buffer<'a>,
-        output: Buffer<'a>,
-        dtype: DType,
+        send_to: impl Fn(usize) -> Buffer<'a>,
+        output: Buffer<'_>,
         op: ReduceOp,
     ) -> DeviceResult {
-        let (stream, rank) = (self.stream, self.rank);
-        let longest = (0..self.size).map(|peer| source(peer).len()).max();
-        for offset in (0..longest.unwrap_or(0)).step_by(self.chunk) {
-            self.send_round(&source, offset).await?;
-            let target = output.window(offset, self.chunk);
+        let (stream, Lowered { rank, size, dtype, .. }) = (self.stream, *self.step);
+        let longest = (0..size).map(|peer| send_to(peer).len()).max();
+        for offset in (0..longest.unwrap_or(0)).step_by(self.chunk_bytes) {
+            self.send(&send_to, offset).await?;
+            let target = output.window(offset, self.chunk_bytes);
             if target.is_empty() {
                 continue;
             }
             for peer in self.peers().rev() {
-                self.persist(peer, |channel, stream| channel.has_arrived(stream, target.len()))
-                    .await?;
+                self.retry(peer, |channel| channel.has_arrived(stream, target.len())).await?;
             }
-            let take = |peer| {
-                let channel = self.device_channels.to(peer).filter(|_| peer != rank);
-                channel.map(|channel| channel.take(stream, target.len())).transpose()
-            };
-            let chunks = (0..self.size).map(take).collect::<DeviceResult<Vec<_>>>()?;
-            let own = source(rank).window(offset, target.len());
-            let terms = Buffers::from_iter(
-                chunks.iter().map(|chunk| chunk.as_ref().map_or(own, Allocation::buffer)),
-            );
-            stream.reduce(target, &terms, dtype, op)?;
+            let take = |peer| (peer != rank).then(|| self.channel(peer).take(stream, target.len()));
+            let taken =
+                (0..size).map(take).map(Option::transpose).collect::<DeviceResult<Vec<_>>>()?;
+            let own = send_to(rank).window(offset, target.len());
+            let terms = taken.iter().map(|chunk| chunk.as_ref().map_or(own, Allocation::buffer));
+            stream.reduce(target, &Buffers::from_iter(terms), dtype, op)?;
             self.peers().try_for_each(|peer| self.channel(peer).release(stream))?;
         }
         Ok(())

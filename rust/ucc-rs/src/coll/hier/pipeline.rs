@@ -1,101 +1,102 @@
-//! Runs a hierarchical step in chunks. While one chunk crosses the network, the next goes up inside
-//! its host and the one before goes down.
+//! Runs a hierarchical step in chunks. While one chunk crosses the network, each host fans the next
+//! one in and the one before out.
 
-use super::{Hierarchy, Stop, between};
-use crate::base::host_map::HostMap;
-use crate::call::Step;
+use std::ops::ControlFlow::{self, Break, Continue};
+use std::slice::from_ref as one;
+
+use futures_lite::future::try_zip;
+
+use super::Cluster;
+use crate::base::error::Error;
+use crate::call::lower::Lowered;
 use crate::call::signature::Signature;
-use crate::coll::internode::Fold;
-use crate::coll::internode::agreement::Totals;
+use crate::coll::agree::{Summary, Verdict};
 use crate::coll::internode::subgroup::Subgroup;
 use crate::coll::libucc::adapter::Libucc;
+use crate::coll::select::Chunks;
 use crate::memory::bounce::BounceBuffer;
-use crate::memory::buffer::Buffer;
-use crate::reduce::Kernel;
-use crate::transport::shm::rounds::{Agreed, Rounds};
+use crate::memory::buffer::{Buffer, Buffers};
 use crate::transport::shm::slots::Slots;
 use crate::transport::ucx::tagged::Tagged;
 
-/// The bytes of a stage. Small chunks overlap better and stay in cache, but each must still give
-/// every step of a ring a message worth its latency.
-pub(super) fn stage_bytes(hosts: &HostMap) -> usize {
-    (hosts.count() * (256 << 10)).min(16 << 20)
-}
-
-/// One rank's part in a hierarchical step. Each chunk has a stage to itself while it is under way.
+/// One rank's part in a hierarchical step. A chunk has its `scratch` to itself for all three phases.
 pub(super) trait Schedule {
-    fn chunks(&self) -> usize;
+    fn step(&self) -> (&Lowered<'_>, Chunks);
 
-    fn stage_len(&self) -> usize;
-
-    /// Brings a chunk to the stages of the ranks that send it. `kernel` is for reductions.
-    async fn up(
+    /// Brings a chunk to the ranks of this host that use the network.
+    async fn fan_in(
         &self,
-        slots: &mut impl Rounds,
+        slots: &mut Slots,
         chunk: usize,
-        stage: Buffer<'_>,
-        kernel: Option<Kernel>,
-    ) -> Agreed;
+        scratch: Buffer,
+    ) -> ControlFlow<Verdict>;
 
-    /// What those ranks do with it between hosts.
-    fn across<'b>(&'b self, chunk: usize, stage: Buffer<'b>) -> Step<'b>;
+    /// What they pass to the same collective between hosts, in place: one buffer, or one per host.
+    fn blocks<'a>(&'a self, chunk: usize, scratch: Buffer<'a>) -> Buffers<'a>;
 
     /// Brings the result to the ranks that want it. Every rank takes a round, even with nothing to
     /// get, because that is how it learns that the other hosts agree.
-    async fn down(&self, slots: &mut impl Rounds, chunk: usize, stage: Buffer<'_>) -> Agreed;
+    async fn fan_out(
+        &self,
+        slots: &mut Slots,
+        chunk: usize,
+        scratch: Buffer,
+    ) -> ControlFlow<Verdict>;
 }
 
-/// `senders` is the subgroup that this rank crosses the network in, if it does. A `signature` has yet
-/// to be compared, which happens with the first chunk; the senders are then the leaders.
-pub(super) async fn run<W: Tagged>(
-    hierarchy: &Hierarchy<W>,
-    slots: &mut Slots,
-    senders: Option<Subgroup<'_, W>>,
-    mut libucc: Option<&mut Libucc>,
-    schedule: &impl Schedule,
-    fold: Option<Fold>,
-    signature: Option<Signature>,
-) -> Result<(), Stop> {
-    signature.inspect(|&signature| slots.sign(signature));
-    let chunks = schedule.chunks();
-    let stages =
-        Vec::from_iter((0..chunks.min(3)).map(|_| BounceBuffer::new(schedule.stage_len())));
-    let stage = |chunk: usize| stages[chunk % 3].buffer();
-    for turn in 0..chunks + 2 {
-        let local = async {
-            if turn >= 2 {
-                schedule
-                    .down(slots, turn - 2, stage(turn - 2))
-                    .await
-                    .map_err(|d| hierarchy.on_host(d))?;
-            }
-            if turn < chunks {
-                let kernel = fold.map(|fold| fold.kernel(false));
-                schedule
-                    .up(slots, turn, stage(turn), kernel)
-                    .await
-                    .map_err(|d| hierarchy.on_host(d))?;
-            }
-            Ok(())
-        };
-        let remote = async {
-            let Some(senders) = senders.filter(|_| (1..=chunks).contains(&turn)) else {
-                return Ok(());
-            };
-            let step = schedule.across(turn - 1, stage(turn - 1));
-            if let (1, Some(signature)) = (turn, signature) {
-                let short = libucc.is_none().then_some((&step, fold));
-                if hierarchy
-                    .agree_across(senders, signature, Totals::default(), short)
-                    .await?
-                    .is_done
-                {
-                    return Ok(());
+impl<T: Tagged> Cluster<T> {
+    /// `group` is the subgroup in which this rank uses the network, if it does. A `signature` has
+    /// yet to be compared, which happens with the first chunk.
+    pub(super) async fn pipeline(
+        &self,
+        slots: &mut Slots,
+        group: Option<Subgroup<'_, T>>,
+        mut libucc: Option<&mut Libucc>,
+        schedule: &impl Schedule,
+        signature: Option<Signature>,
+    ) -> Result<Verdict, Error> {
+        signature.inspect(|&signature| slots.sign(signature));
+        let (step, Chunks { count, scratch, .. }) = schedule.step();
+        let memory = Vec::from_iter((0..count.min(3)).map(|_| BounceBuffer::new(scratch)));
+        let scratch = |chunk: usize| memory[chunk % 3].buffer();
+        for turn in 0..count + 2 {
+            let local = async {
+                if turn >= 2 {
+                    schedule.fan_out(slots, turn - 2, scratch(turn - 2)).await?;
                 }
+                if turn < count {
+                    schedule.fan_in(slots, turn, scratch(turn)).await?;
+                }
+                Continue(())
+            };
+            let remote = async {
+                let Some(group) = group.filter(|_| (1..=count).contains(&turn)) else {
+                    return Ok(None);
+                };
+                let blocks = schedule.blocks(turn - 1, scratch(turn - 1));
+                let own = one(blocks.get(group.rank).unwrap_or(&blocks[0]));
+                let side = |is_per_host| if is_per_host { &blocks[..] } else { own };
+                let root = step.root.map(|root| self.config.hosts.host_of(root));
+                let step = Lowered { rank: group.rank, size: group.size(), root, ..*step }
+                    .with(side(step.kind.scatters()), side(step.kind.gathers()));
+                if let (1, Some(signature)) = (turn, signature) {
+                    let inline = libucc.is_none().then_some(&step);
+                    match self.agree_between(group, Summary::new(signature, 0), inline).await {
+                        Ok((_, false)) => {}
+                        done_or_mismatch => return Ok(done_or_mismatch.err()),
+                    }
+                }
+                self.run_internode(group, libucc.as_deref_mut(), &step, 0).await.map(|()| None)
+            };
+            match try_zip(remote, async { Ok(local.await) }).await? {
+                (None, Continue(())) => {}
+                (Some(mismatch), _) => return Ok(Verdict::Mismatch(mismatch)),
+                (_, Break(Verdict::Mismatch(local))) => {
+                    return Ok(Verdict::Mismatch(self.renumber(local)));
+                }
+                (_, Break(verdict)) => return Ok(verdict),
             }
-            between(senders, libucc.as_deref_mut(), &step, fold, 0).await
-        };
-        futures_lite::future::try_zip(remote, local).await?;
+        }
+        Ok(Verdict::Run)
     }
-    Ok(())
 }

@@ -8,9 +8,10 @@ use std::task::{Context, Poll};
 use parking_lot::Mutex;
 use proptest::prelude::*;
 
-use super::{Cluster, Hierarchy, Stop};
+use super::Cluster;
 use crate::base::host_map::HostMap;
-use crate::call::signature::Signature;
+use crate::coll::agree::{Summary, Verdict};
+use crate::coll::select::{ClusterConfig, Cpu, select};
 use crate::memory::bounce::BounceBuffer;
 use crate::testing::{Case, OPERATIONS, host_views, run_shuffled, seeded};
 use crate::transport::shm::slots::Slots;
@@ -26,28 +27,28 @@ struct Cost {
 }
 
 /// A message, and the length of the chain that it ends.
-type Letter = (BounceBuffer, usize);
-type Slot = Arc<Mutex<Option<Letter>>>;
+type Message = (BounceBuffer, usize);
+type Slot = Arc<Mutex<Option<Message>>>;
 
 /// One direction of a pair. As in UCX, the nth send meets the nth receive.
 #[derive(Default)]
-struct Lane {
+struct Direction {
     unreceived: VecDeque<Slot>,
     unsent: VecDeque<Slot>,
 }
 
-struct Ether {
-    lanes: Mutex<HashMap<(Channel, usize, usize), Lane>>,
+struct FakeNetwork {
+    directions: Mutex<HashMap<(Channel, usize, usize), Direction>>,
     costs: Mutex<Vec<Cost>>,
     /// Whether a send ends at once, or only when it has been received, as a large one does.
     is_eager: bool,
 }
 
-struct Tap(Arc<Ether>, usize);
+struct FakeTransport(Arc<FakeNetwork>, usize);
 
 enum Transfer {
     Send(Option<Slot>),
-    Receive { slot: Slot, len: usize, ether: Arc<Ether>, rank: usize },
+    Receive { slot: Slot, len: usize, network: Arc<FakeNetwork>, rank: usize },
 }
 
 impl Future for Transfer {
@@ -57,10 +58,10 @@ impl Future for Transfer {
         match &*self {
             Self::Send(Some(slot)) if slot.lock().is_some() => Poll::Pending,
             Self::Send(_) => Poll::Ready(BounceBuffer::new(0)),
-            Self::Receive { slot, len, ether, rank } => {
-                let fits = |letter: &mut Letter| letter.0.buffer().len() <= *len;
+            Self::Receive { slot, len, network, rank } => {
+                let fits = |message: &mut Message| message.0.buffer().len() <= *len;
                 let Some((bounce, chain)) = slot.lock().take_if(fits) else { return Poll::Pending };
-                let cost = &mut ether.costs.lock()[*rank];
+                let cost = &mut network.costs.lock()[*rank];
                 cost.steps = cost.steps.max(chain);
                 Poll::Ready(bounce)
             }
@@ -68,24 +69,24 @@ impl Future for Transfer {
     }
 }
 
-impl Tap {
+impl FakeTransport {
     /// The slot of the next message of a pair, from the side of its sender or of its receiver.
     fn slot(&self, key: (Channel, usize, usize), is_sender: bool) -> Slot {
-        let mut lanes = self.0.lanes.lock();
-        let Lane { unreceived, unsent } = lanes.entry(key).or_default();
+        let mut directions = self.0.directions.lock();
+        let Direction { unreceived, unsent } = directions.entry(key).or_default();
         let (theirs, mine) = if is_sender { (unsent, unreceived) } else { (unreceived, unsent) };
         let slot = theirs.pop_front().unwrap_or_else(|| {
             mine.push_back(Slot::default());
             mine[mine.len() - 1].clone()
         });
         if theirs.is_empty() && mine.is_empty() {
-            lanes.remove(&key);
+            directions.remove(&key);
         }
         slot
     }
 }
 
-impl Tagged for Tap {
+impl Tagged for FakeTransport {
     type Transfer = Transfer;
 
     fn send(&self, channel: Channel, to: usize, bounce: BounceBuffer) -> Transfer {
@@ -98,7 +99,7 @@ impl Tagged for Tap {
 
     fn receive(&self, channel: Channel, from: usize, len: usize) -> Transfer {
         let slot = self.slot((channel, from, self.1), false);
-        Transfer::Receive { slot, len, ether: self.0.clone(), rank: self.1 }
+        Transfer::Receive { slot, len, network: self.0.clone(), rank: self.1 }
     }
 }
 
@@ -106,7 +107,7 @@ impl Tagged for Tap {
 struct World {
     /// Each rank's host.
     labels: Vec<usize>,
-    stage: Option<usize>,
+    chunk_bytes: Option<usize>,
     is_deterministic: bool,
     is_eager: bool,
     seed: u64,
@@ -120,40 +121,48 @@ impl World {
         }
     }
 
-    /// Runs `program(rank)` on each rank, checks each result that a rank accepts, and gives how many
-    /// calls each rank completed. Once one rank has stopped, the others are told, as in a team.
-    fn run(&self, program: impl Fn(usize) -> Vec<Case>) -> (Vec<usize>, Vec<Cost>) {
+    fn ranks(&self) -> (Vec<(Cluster<FakeTransport>, Slots)>, Arc<FakeNetwork>) {
         let (size, hosts) = (self.labels.len(), Arc::new(HostMap::new(self.labels.clone())));
         let costs = Mutex::new(vec![Cost::default(); size]);
-        let ether = Arc::new(Ether { lanes: Mutex::default(), costs, is_eager: self.is_eager });
+        let network =
+            Arc::new(FakeNetwork { directions: Mutex::default(), costs, is_eager: self.is_eager });
         let views = Vec::from_iter((0..hosts.count()).map(|host| {
             let ranks = hosts.ranks_of(host).len();
             host_views(Layout::new(ranks, false).with_capacity(4096 * ranks), ranks)
         }));
-        let has_stopped = &Mutex::new(false);
         let ranks = (0..size).map(|rank| {
             let slots = Slots::new(views[hosts.host_of(rank)][hosts.local_rank(rank)].clone());
-            let mut cluster = Cluster {
-                hierarchy: Hierarchy {
-                    transport: Tap(ether.clone(), rank),
-                    hosts: hosts.clone(),
-                    rank,
-                },
-                slots: (!hosts.is_one_rank_each()).then_some(slots),
+            let config = ClusterConfig {
+                hosts: hosts.clone(),
                 is_deterministic: self.is_deterministic,
-                libucc: None,
-                stage: self.stage,
+                has_libucc: false,
+                chunk_bytes: self.chunk_bytes,
             };
+            let cluster = Cluster { transport: FakeTransport(network.clone(), rank), rank, config };
+            (cluster, slots)
+        });
+        (ranks.collect(), network)
+    }
+
+    /// Runs `program(rank)` on each rank, checks each result that a rank accepts, and gives how many
+    /// calls each rank completed. Once one rank has stopped, the others are told, as in a team.
+    fn run(&self, program: impl Fn(usize) -> Vec<Case>) -> (Vec<usize>, Vec<Cost>) {
+        let ((ranks, network), has_stopped) = (self.ranks(), &Mutex::new(false));
+        let ranks = ranks.into_iter().enumerate().map(|(rank, (cluster, mut slots))| {
             let program = program(rank);
             Box::pin(async move {
                 for (done, case) in program.iter().enumerate() {
                     let posed = case.pose(rank);
-                    let mut call = Box::pin(
-                        cluster.run(Some(posed.step()), Signature::of(posed.step(), 0, rank)),
-                    );
+                    let (step, signature) = (posed.lowered(), posed.signature(0));
+                    let selected = select(step.shape(), false, Some(&cluster.config));
+                    let Cpu::Cluster { algorithm, .. } = selected.cpu else {
+                        panic!("{selected:?}")
+                    };
+                    let mut call =
+                        Box::pin(cluster.run(&mut slots, None, algorithm, &step, signature));
                     let ended = std::future::poll_fn(|context| match call.as_mut().poll(context) {
-                        Poll::Ready(Ok(())) => Poll::Ready(true),
-                        Poll::Ready(Err(Stop::Libucc(error))) => panic!("{error}"),
+                        Poll::Ready(Ok(Verdict::Run)) => Poll::Ready(true),
+                        Poll::Ready(Err(error)) => panic!("{error}"),
                         Poll::Pending if !*has_stopped.lock() => Poll::Pending,
                         _ => Poll::Ready(false),
                     });
@@ -167,7 +176,7 @@ impl World {
             }) as Pin<Box<dyn Future<Output = usize>>>
         });
         let completed = run_shuffled(ranks.collect(), self.seed);
-        (completed, ether.costs.lock().clone())
+        (completed, network.costs.lock().clone())
     }
 
     /// The most bytes that any host sent, and the most steps, for one right call.
@@ -206,13 +215,19 @@ fn world_and_calls(max_count: usize) -> impl Strategy<Value = (World, Vec<Case>)
         .prop_filter("one host", |labels: &Vec<usize>| labels.iter().any(|&host| host != labels[0]))
         .prop_flat_map(move |labels| {
             let calls = prop::collection::vec(Case::any(labels.len(), max_count), 1..4);
-            let stage = prop::option::of(max_count / 4..max_count * 4);
-            (stage, any::<[bool; 2]>(), any::<u64>(), calls).prop_map(
-                move |(stage, [is_deterministic, is_eager], seed, mut calls)| {
+            let chunk_bytes = prop::option::of(max_count / 4..max_count * 4);
+            (chunk_bytes, any::<[bool; 2]>(), any::<u64>(), calls).prop_map(
+                move |(chunk_bytes, [is_deterministic, is_eager], seed, mut calls)| {
                     // Only the deterministic mode promises the bits of the sum in rank order.
                     calls.iter_mut().for_each(|case| case.is_exact = !is_deterministic);
                     (
-                        World { labels: labels.clone(), stage, is_deterministic, is_eager, seed },
+                        World {
+                            labels: labels.clone(),
+                            chunk_bytes,
+                            is_deterministic,
+                            is_eager,
+                            seed,
+                        },
                         calls,
                     )
                 },
@@ -249,8 +264,32 @@ proptest! {
     #![proptest_config(seeded(30))]
 
     #[test]
-    fn parts_of_many_pieces_and_slabs_are_right((world, calls) in world_and_calls(700_000)) {
+    fn parts_of_many_fragments_and_chunks_are_right((world, calls) in world_and_calls(700_000)) {
         prop_assert_eq!(world.run(|_| calls[..1].to_vec()).0, vec![1; world.labels.len()]);
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(100))]
+
+    #[test]
+    fn every_rank_hears_of_one_ranks_device_and_of_the_longest_input(
+        (world, calls) in world_and_calls(20),
+        odd_rank: prop::sample::Index,
+    ) {
+        let ranks = world.ranks().0.into_iter().map(|(cluster, mut slots)| {
+            let signature = calls[0].pose(cluster.rank).signature(0);
+            let mine = match cluster.rank == odd_rank.index(world.labels.len()) {
+                true => Summary::new(signature.on_device(), 9),
+                false => Summary::new(signature, 5),
+            };
+            Box::pin(async move {
+                let (all, _) = cluster.agree(&mut slots, mine, None).await.unwrap();
+                (all.verdict(), all.longest)
+            }) as Pin<Box<dyn Future<Output = _>>>
+        });
+        let heard = run_shuffled(ranks.collect(), world.seed);
+        prop_assert!(heard.iter().all(|heard| *heard == (Verdict::Device, 9u64)));
     }
 }
 
@@ -299,7 +338,7 @@ mod at_1024_ranks {
     }
 
     #[test]
-    fn personal_parts_cross_the_network_once() {
+    fn parts_for_single_ranks_cross_the_network_once() {
         assert_within(cost("gather", 64), (1, 8 * 256));
         assert_within(cost("scatter", 64), (1, (HOSTS - 1) * 8 * 256));
         let (steps, bytes) = cost("all_to_all", 1);

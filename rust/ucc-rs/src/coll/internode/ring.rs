@@ -3,67 +3,68 @@
 //! Reduce-scatter and all-gather take `size - 1` steps, in which a rank sends every part but one:
 //! the least that any algorithm can. The broadcast sends the buffer once from each rank but the last.
 
+use super::CHUNK;
 use super::subgroup::{Subgroup, copy};
-use super::{Fold, SLAB};
+use crate::call::lower::Lowered;
 use crate::memory::bounce::BounceBuffer;
 use crate::memory::buffer::Buffer;
 use crate::transport::ucx::tagged::Tagged;
 
-/// Reduces every rank's `part(r)` into rank `r`'s `output`. The order of the terms depends on `r`.
+/// Reduces every rank's `send_to(r)` into rank `r`'s `output`. The terms' order depends on `r`.
 pub(super) async fn reduce_scatter<'a>(
-    subgroup: Subgroup<'_, impl Tagged>,
-    part: impl Fn(usize) -> Buffer<'a>,
-    output: Buffer<'a>,
-    fold: Fold,
+    group: Subgroup<'_, impl Tagged>,
+    step: &Lowered<'_>,
+    send_to: impl Fn(usize) -> Buffer<'a>,
+    output: Buffer<'_>,
 ) {
-    let size = subgroup.size();
-    let longest = (0..size).map(|rank| part(rank).len()).max().unwrap_or(0);
-    let partial = BounceBuffer::new(longest.min(SLAB));
-    for start in (0..longest).step_by(SLAB) {
-        let mut outgoing = part(subgroup.before(1)).window(start, SLAB);
-        for step in 1..size {
-            let is_last = step == size - 1;
-            let mine = part(subgroup.before(step + 1)).window(start, SLAB);
-            let sum = if is_last { output.window(start, SLAB) } else { partial.buffer() };
-            let add = |offset, theirs: Buffer| {
-                let terms = [theirs, mine.part(offset, theirs.len())].into_iter();
-                sum.part(offset, theirs.len()).reduce(fold.kernel(is_last), None, terms);
+    let (size, next, previous) = (step.size, group.after(1), group.before(1));
+    let longest = (0..size).map(|to| send_to(to).len()).max().unwrap_or(0);
+    let partial = BounceBuffer::new(longest.min(CHUNK));
+    for offset in (0..longest).step_by(CHUNK) {
+        let mut outgoing = send_to(previous).window(offset, CHUNK);
+        for hop in 1..size {
+            let mine = send_to(group.before(hop + 1)).window(offset, CHUNK);
+            let (sum, kernel) = match hop == size - 1 {
+                true => (output.window(offset, CHUNK), step.kernel()),
+                false => (partial.buffer(), step.partial().kernel()),
             };
-            subgroup
-                .sendrecv_with((subgroup.after(1), outgoing), (subgroup.before(1), mine.len()), add)
-                .await;
+            let add = |at, theirs: Buffer<'_>| {
+                let terms = [theirs, mine.part(at, theirs.len())].into_iter();
+                sum.part(at, theirs.len()).reduce(kernel, None, terms);
+            };
+            group.sendrecv_with((next, outgoing), (previous, mine.len()), add).await;
             outgoing = sum.part(0, mine.len());
         }
     }
 }
 
-/// Copies rank `r`'s `input` into every rank's `part(r)`.
+/// Copies rank `r`'s `input` into every rank's `recv_from(r)`.
 pub(super) async fn all_gather<'a>(
-    subgroup: Subgroup<'_, impl Tagged>,
-    input: Buffer<'a>,
-    part: impl Fn(usize) -> Buffer<'a>,
+    group: Subgroup<'_, impl Tagged>,
+    input: Buffer<'_>,
+    recv_from: impl Fn(usize) -> Buffer<'a>,
 ) {
     let mut outgoing = input;
-    for step in 1..subgroup.size() {
-        let incoming = part(subgroup.before(step));
-        subgroup.sendrecv((subgroup.after(1), outgoing), (subgroup.before(1), incoming)).await;
+    for hop in 1..group.size() {
+        let incoming = recv_from(group.before(hop));
+        group.sendrecv((group.after(1), outgoing), (group.before(1), incoming)).await;
         outgoing = incoming;
     }
-    copy(part(subgroup.rank), input).await;
+    copy(recv_from(group.rank), input).await;
 }
 
-/// Passes `data` down a chain from the root. Each rank sends one slab while it receives the next.
-pub(super) async fn broadcast(subgroup: Subgroup<'_, impl Tagged>, data: Buffer<'_>, root: usize) {
-    let (next, previous) = (subgroup.after(1), subgroup.before(1));
-    if subgroup.rank == root {
-        return subgroup.send(next, data).await;
+/// Passes `data` down a chain from the root. Each rank sends one chunk while it receives the next.
+pub(super) async fn broadcast(group: Subgroup<'_, impl Tagged>, data: Buffer<'_>, root: usize) {
+    let (next, previous) = (group.after(1), group.before(1));
+    if group.rank == root {
+        return group.send(next, data).await;
     } else if next == root {
-        return subgroup.receive(previous, data).await;
+        return group.recv(previous, data).await;
     }
     let mut outgoing = Buffer::EMPTY;
-    for start in (0..data.len() + SLAB).step_by(SLAB) {
-        let incoming = data.window(start, SLAB);
-        subgroup.sendrecv((next, outgoing), (previous, incoming)).await;
+    for offset in (0..data.len() + CHUNK).step_by(CHUNK) {
+        let incoming = data.window(offset, CHUNK);
+        group.sendrecv((next, outgoing), (previous, incoming)).await;
         outgoing = incoming;
     }
 }

@@ -1,31 +1,33 @@
-//! Gather and all-gather: each rank publishes one buffer, and reads those it wants.
+//! All-gather and gather: each rank publishes one buffer, and reads those that it wants.
 //!
-//! One round per send slot of the longest buffer. A byte is copied in once, and out once per reader.
+//! One round per slot of the longest buffer. A byte is copied in once, and out once per reader.
+
+use std::ops::ControlFlow::{self, Continue};
 
 use super::peers;
+use crate::coll::agree::{Verdict, collect};
 use crate::memory::buffer::Buffer;
-use crate::transport::shm::rounds::{Agreed, Rounds};
+use crate::transport::shm::rounds::Rounds;
 
-/// Copies each rank's `source` into `sink(that rank)`. An empty sink means "not wanted here".
+/// Copies each rank's `input` into `recv_from(that rank)`, which is empty if it is not wanted.
 pub(crate) async fn all_gather<'a>(
     rounds: &mut impl Rounds,
-    source: Buffer<'a>,
-    sink: impl Fn(usize) -> Buffer<'a>,
-) -> Agreed {
-    let (rank, size, chunk) = (rounds.rank(), rounds.size(), rounds.capacity());
-    let mut offset = 0;
-    loop {
-        let piece = source.window(offset, chunk);
-        rounds.send_slot(piece.len()).copy_from(piece);
-        rounds.publish(source.len() > offset + chunk);
-        sink(rank).window(offset, chunk).copy_from(piece);
-        let more = rounds.collect().await?;
+    input: Buffer<'_>,
+    recv_from: impl Fn(usize) -> Buffer<'a>,
+) -> ControlFlow<Verdict> {
+    let (rank, size, len) = (rounds.rank(), rounds.size(), rounds.capacity());
+    for offset in (0..).step_by(len) {
+        let chunk = input.window(offset, len);
+        rounds.send_slot(chunk.len()).copy_from(chunk);
+        rounds.publish(input.len() > offset + len);
+        recv_from(rank).window(offset, len).copy_from(chunk);
+        let has_more = collect(rounds).await?;
         for peer in peers(rank, size) {
-            sink(peer).window(offset, chunk).copy_from(rounds.peer_slot(peer));
+            recv_from(peer).window(offset, len).copy_from(rounds.peer_slot(peer));
         }
-        if !more {
-            return Ok(());
+        if !has_more {
+            break;
         }
-        offset += chunk;
     }
+    Continue(())
 }

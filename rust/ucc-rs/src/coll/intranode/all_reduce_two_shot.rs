@@ -1,51 +1,48 @@
-//! All-reduce in which each rank sums its own slice of every chunk.
+//! Two-shot all-reduce and reduce: each rank sums its own slice of every chunk.
 //!
 //! One round per chunk, plus one. Each rank writes the buffer once and reads it under twice,
-//! whatever the number of ranks. A send slot has a place for each rank: in the peers' places go
-//! their slices of this chunk, and in the writer's own goes its sum of the chunk before.
+//! whatever the number of ranks. A slot has a part for each rank: the peers' parts hold their
+//! slices of this chunk, and the writer's own holds its sum of the chunk before.
 
-use super::{LINE, part_capacity, peers};
-use crate::memory::buffer::Buffer;
-use crate::reduce::Kernel;
-use crate::transport::shm::rounds::{Agreed, Rounds};
+use std::ops::ControlFlow::{self, Continue};
 
-pub(super) async fn all_reduce(
-    rounds: &mut impl Rounds,
-    input: Buffer<'_>,
-    output: Buffer<'_>,
-    kernel: Kernel,
-) -> Agreed {
-    let (rank, size) = (rounds.rank(), rounds.size());
+use super::{part_capacity, peers};
+use crate::call::lower::Lowered;
+use crate::coll::agree::{Verdict, collect};
+use crate::coll::select::LINE;
+use crate::transport::shm::rounds::Rounds;
+
+pub(super) async fn run(rounds: &mut impl Rounds, step: &Lowered<'_>) -> ControlFlow<Verdict> {
+    let (rank, size, input, kernel) = (step.rank, step.size, step.input(), step.kernel());
     let even_share = input.len().div_ceil(size).next_multiple_of(LINE).max(LINE);
-    let width = part_capacity(rounds, size).min(even_share);
-    let chunks = input.len().div_ceil(width * size);
-    let slice = |buffer, chunk: usize, owner: usize| {
-        Buffer::window(buffer, (chunk * size + owner) * width, width)
-    };
+    let len = part_capacity(rounds, size).min(even_share);
+    let chunks = input.len().div_ceil(len * size);
+    let start = move |chunk: usize, owner: usize| (chunk * size + owner) * len;
+
     for chunk in 0..=chunks {
-        let send_slot = rounds.send_slot(width * size);
+        let slot = rounds.send_slot(len * size);
         for peer in peers(rank, size) {
-            let piece = slice(input, chunk, peer);
-            send_slot.part(peer * width, width).part(0, piece.len()).copy_from(piece);
+            let slice = input.window(start(chunk, peer), len);
+            slot.part(peer * len, slice.len()).copy_from(slice);
         }
         rounds.publish(false);
-        rounds.collect().await?;
+        collect(rounds).await?;
 
         if chunk < chunks {
-            let send_slot = rounds.send_slot(width * size);
-            let mine = slice(input, chunk, rank);
-            let terms = (0..size).map(|peer| {
-                if peer == rank { mine } else { rounds.peer_slot(peer).part(rank * width, width) }
-            });
-            let result = Some(slice(output, chunk, rank)).filter(|result| !result.is_empty());
-            send_slot.part(rank * width, width).part(0, mine.len()).reduce(kernel, result, terms);
+            let mine = input.window(start(chunk, rank), len);
+            let theirs = |peer| rounds.peer_slot(peer).part(rank * len, len);
+            let terms = (0..size).map(|peer| if peer == rank { mine } else { theirs(peer) });
+            let result = step.output().window(start(chunk, rank), len);
+            let result = Some(result).filter(|result| !result.is_empty());
+            let sum = rounds.send_slot(len * size).part(rank * len, mine.len());
+            sum.reduce(kernel, result, terms);
         }
         if let Some(previous) = chunk.checked_sub(1) {
             for peer in peers(rank, size) {
-                slice(output, previous, peer)
-                    .copy_from(rounds.peer_slot(peer).part(peer * width, width));
+                let sum = rounds.peer_slot(peer).part(peer * len, len);
+                step.output().window(start(previous, peer), len).copy_from(sum);
             }
         }
     }
-    Ok(())
+    Continue(())
 }

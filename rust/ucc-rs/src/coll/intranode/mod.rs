@@ -1,139 +1,59 @@
-//! The collectives among the ranks of one host, and the choice between them.
+//! The algorithms among the ranks of one host.
 //!
-//! Each algorithm is a sequence of [`Rounds`]. Every rank takes every round, and every algorithm
-//! takes at least one, because the first carries the signature.
+//! Each is a sequence of [`Rounds`]. Every rank takes every round, and every algorithm takes at
+//! least one, because the first carries the signature.
 
-pub(crate) mod all_gather;
+pub(super) mod all_gather;
 mod all_reduce_one_shot;
 mod all_reduce_two_shot;
-pub(crate) mod all_to_all;
+pub(super) mod all_to_all;
 mod broadcast;
-pub(crate) mod reduce_scatter;
 #[cfg(all(test, not(loom)))]
 mod tests;
-pub(crate) mod zero_copy;
+pub(super) mod zero_copy;
+
+use std::ops::ControlFlow;
 
 use self::all_gather::all_gather;
-use self::all_to_all::all_to_all;
-use self::reduce_scatter::reduce_scatter;
-use crate::call::{Collective, Step};
-use crate::memory::buffer::Buffer;
-use crate::reduce::Kernel;
-use crate::transport::shm::rounds::{Agreed, Rounds};
+use self::all_to_all::{all_to_all, reduce_scatter};
+use super::agree::{Verdict, collect};
+use super::select::{Intranode, LINE};
+use crate::call::lower::Lowered;
+use crate::transport::shm::rounds::Rounds;
 
-/// Parts of a send slot start on cache lines, which also keeps every element whole.
-const LINE: usize = 64;
-
-/// Runs a checked step.
-pub(crate) async fn run(rounds: &mut impl Rounds, step: &Step<'_>) -> Agreed {
-    let rank = rounds.rank();
-    let only = |root: usize, buffer| if rank == root { buffer } else { Buffer::EMPTY };
-    let size = rounds.size();
-    let kernel = |op| Kernel::new(step.dtype, op, size).expect("the step was checked");
-    match step.collective {
-        Collective::Barrier => barrier(rounds).await,
-        Collective::Broadcast { data, root } => broadcast::broadcast(rounds, data, root).await,
-        Collective::AllReduce { input, output, op } => {
-            reduce(rounds, input, output, kernel(op)).await
+/// Runs a checked step, unless the agreement in its first round breaks it off.
+pub(super) async fn run(
+    rounds: &mut impl Rounds,
+    algorithm: Intranode,
+    step: &Lowered<'_>,
+) -> ControlFlow<Verdict> {
+    match algorithm {
+        Intranode::Barrier => barrier(rounds).await,
+        Intranode::Broadcast { chunk_bytes } => broadcast::run(rounds, step, chunk_bytes).await,
+        Intranode::OneShot => all_reduce_one_shot::run(rounds, step).await,
+        Intranode::TwoShot => all_reduce_two_shot::run(rounds, step).await,
+        Intranode::AllGather => all_gather(rounds, step.input(), |from| step.recv_from(from)).await,
+        Intranode::ReduceScatter => {
+            reduce_scatter(rounds, |to| step.send_to(to), step.output(), step.kernel()).await
         }
-        Collective::Reduce { input, output, op, root } => {
-            reduce_to(rounds, root, input, only(root, output), kernel(op)).await
-        }
-        Collective::AllGather { input, ref outputs } => {
-            all_gather(rounds, input, |peer| outputs[peer]).await
-        }
-        Collective::ReduceScatter { ref inputs, output, op } => {
-            reduce_scatter(rounds, |peer| inputs[peer], output, kernel(op)).await
-        }
-        Collective::Gather { input, ref outputs, root } => {
-            let sink = |peer: usize| if rank == root { outputs[peer] } else { Buffer::EMPTY };
-            all_gather(rounds, input, sink).await
-        }
-        Collective::Scatter { ref inputs, output, root } => {
-            let source = |peer: usize| if rank == root { inputs[peer] } else { Buffer::EMPTY };
-            let sink = |peer| if peer == root { output } else { Buffer::EMPTY };
-            all_to_all(rounds, source, sink).await
-        }
-        Collective::AllToAll { ref inputs, ref outputs } => {
-            all_to_all(rounds, |peer| inputs[peer], |peer| outputs[peer]).await
+        Intranode::AllToAll => {
+            all_to_all(rounds, |to| step.send_to(to), |from| step.recv_from(from)).await
         }
     }
 }
 
-pub(crate) async fn barrier(rounds: &mut impl Rounds) -> Agreed {
+/// One round, with whatever the caller has put in its send slot.
+pub(super) async fn barrier(rounds: &mut impl Rounds) -> ControlFlow<Verdict> {
     rounds.publish(false);
-    rounds.collect().await.map(drop)
+    collect(rounds).await.map_continue(drop)
 }
 
-/// Reduces the inputs into the root's output. The others' outputs are empty.
-pub(crate) async fn reduce_to(
-    rounds: &mut impl Rounds,
-    root: usize,
-    input: Buffer<'_>,
-    output: Buffer<'_>,
-    kernel: Kernel,
-) -> Agreed {
-    if rounds.size() > 2 {
-        return reduce(rounds, input, output, kernel).await;
-    }
-    // With one peer there is no work to share, and the root need not publish its input.
-    reduce_scatter(rounds, |to| if to == root { input } else { Buffer::EMPTY }, output, kernel)
-        .await
-}
-
-/// Reduces the inputs into the output of each rank whose output is not empty.
-async fn reduce(
-    rounds: &mut impl Rounds,
-    input: Buffer<'_>,
-    output: Buffer<'_>,
-    kernel: Kernel,
-) -> Agreed {
-    if slices_win(input.len(), rounds.size(), rounds.is_oversubscribed()) {
-        all_reduce_two_shot::all_reduce(rounds, input, output, kernel).await
-    } else {
-        all_reduce_one_shot::all_reduce(rounds, input, output, kernel).await
-    }
-}
-
-/// Slices cost one round more, and save each rank `size - 2` reads of the buffer. Two ranks
-/// save half of the arithmetic only. The limits are where `make bench` breaks even.
-fn slices_win(bytes: usize, size: usize, oversubscribed: bool) -> bool {
-    match size {
-        ..=2 => size == 2 && bytes >= 256 << 10,
-        _ => bytes.saturating_mul(size - 2) >= if oversubscribed { 128 << 10 } else { 8 << 10 },
-    }
-}
-
-/// The bytes that each of `parts` parts may take of a send slot.
+/// The bytes that each of `parts` parts may take of a slot.
 fn part_capacity(rounds: &impl Rounds, parts: usize) -> usize {
     rounds.capacity() / parts.max(1) / LINE * LINE
 }
 
-/// The part meant for `reader` in a send slot of `writer`, which has equal parts for all but itself.
-fn part_for(send_slot: Buffer<'_>, size: usize, writer: usize, reader: usize) -> Buffer<'_> {
-    let stride = send_slot.len() / (size - 1);
-    send_slot.part(stride * (reader - usize::from(reader > writer)), stride)
-}
-
-/// The other ranks, starting with the next, so that readers spread over the writers.
-fn peers(rank: usize, size: usize) -> impl Iterator<Item = usize> {
+/// The other ranks, starting with the next, so that they do not all turn to the same peer at once.
+pub(super) fn peers(rank: usize, size: usize) -> impl DoubleEndedIterator<Item = usize> {
     (rank + 1..size).chain(0..rank)
-}
-
-/// Publishes, for each peer, what `source` has for it from `offset` on, up to `limit` bytes.
-fn deal<'a>(
-    rounds: &mut impl Rounds,
-    source: impl Fn(usize) -> Buffer<'a>,
-    offset: usize,
-    limit: usize,
-) {
-    let (rank, size) = (rounds.rank(), rounds.size());
-    let longest = peers(rank, size).map(|peer| source(peer).len()).max().unwrap_or(0);
-    let stride = longest.saturating_sub(offset).min(limit);
-    let send_slot = rounds.send_slot(stride * (size - 1));
-    for peer in peers(rank, size) {
-        let piece = source(peer).window(offset, limit);
-        part_for(send_slot, size, rank, peer).part(0, piece.len()).copy_from(piece);
-    }
-    rounds.publish(longest.max(source(rank).len()) > offset + limit);
 }

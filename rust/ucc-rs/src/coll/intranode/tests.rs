@@ -1,18 +1,19 @@
 //! Every algorithm on simulated peers, with send slots so small that a few kilobytes take many rounds.
 
+use std::ops::ControlFlow::{self, Break, Continue};
 use std::pin::Pin;
 
 use proptest::prelude::*;
 
 use super::run;
-use crate::call::signature::{Disagreement, Signature};
+use crate::coll::agree::Verdict;
+use crate::coll::select;
 use crate::testing::{Case, host_views, run_shuffled, seeded};
-use crate::transport::shm::rounds::Agreed;
 use crate::transport::shm::slots::Slots;
 use crate::transport::shm::team::Layout;
 
 /// Runs `programs[rank]` on each rank, and checks each result that a rank accepts.
-fn simulate(programs: &[Vec<Case>], lines: usize, seed: u64) -> Vec<Agreed> {
+fn simulate(programs: &[Vec<Case>], lines: usize, seed: u64) -> Vec<ControlFlow<Verdict>> {
     let size = programs.len();
     let layout = Layout::new(size, false).with_capacity(64 * size * lines);
     let ranks = host_views(layout, size).into_iter().zip(programs).map(|(shm, program)| {
@@ -21,12 +22,13 @@ fn simulate(programs: &[Vec<Case>], lines: usize, seed: u64) -> Vec<Agreed> {
             for (sequence, case) in program.iter().enumerate() {
                 let posed = case.pose(rank);
                 posed.step().check(rank, size).unwrap();
-                slots.sign(Signature::of(posed.step(), sequence as u64, rank));
-                run(&mut slots, posed.step()).await?;
+                slots.sign(posed.signature(sequence as u64));
+                let step = posed.lowered();
+                run(&mut slots, select::intranode(step.shape(), false), &step).await?;
                 case.verify(rank, &posed);
             }
-            Ok(())
-        }) as Pin<Box<dyn Future<Output = Agreed>>>
+            Continue(())
+        }) as Pin<Box<dyn Future<Output = ControlFlow<Verdict>>>>
     });
     run_shuffled(ranks.collect(), seed)
 }
@@ -41,7 +43,7 @@ proptest! {
         seed: u64,
     ) {
         let results = simulate(&vec![program.clone(); program[0].size], lines, seed);
-        prop_assert!(results.iter().all(Result::is_ok));
+        prop_assert!(results.iter().all(ControlFlow::is_continue));
     }
 
     #[test]
@@ -51,13 +53,14 @@ proptest! {
         seed: u64,
     ) {
         // With a count below 2, uneven parts may all be empty, and so even.
-prop_assume!(case.operation != "barrier" && case.count > 1);
+        prop_assume!(case.operation != "barrier" && case.count > 1);
         let mut programs = vec![vec![case.clone()]; case.size];
         odd_rank.get_mut(&mut programs)[0].count += 8;
         for result in simulate(&programs, 2, seed) {
             let is_by_pair = case.operation == "all_to_all"
                 || case.is_uneven && ["all_gather", "reduce_scatter"].contains(&case.operation);
-            prop_assert_eq!(result.unwrap_err() == Disagreement::Counts, is_by_pair);
+            prop_assert_eq!(result == Break(Verdict::CountsDiffer), is_by_pair);
+            prop_assert_eq!(matches!(result, Break(Verdict::Mismatch(_))), !is_by_pair);
         }
     }
 }
@@ -73,5 +76,5 @@ fn sixty_four_ranks_run_every_operation() {
         is_in_place: true,
         is_exact: false,
     });
-    assert!(simulate(&vec![program.to_vec(); 64], 1, 7).iter().all(Result::is_ok));
+    assert!(simulate(&vec![program.to_vec(); 64], 1, 7).iter().all(ControlFlow::is_continue));
 }

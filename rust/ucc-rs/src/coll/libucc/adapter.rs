@@ -1,95 +1,48 @@
-//! One step between hosts: by libucc where it is in use and gets the step right, else by ours.
+//! Runs a team's steps between hosts by libucc, in place of our algorithms.
 
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::sync::Arc;
 
 use super::OutOfBand;
 use super::communicator::Communicator;
 use super::library::Library;
-use super::reduction::supports;
 use crate::base::counter::TrafficCounter;
 use crate::base::error::Error;
-use crate::call::{Collective, Step};
-use crate::coll::internode::subgroup::Subgroup;
-use crate::coll::internode::{Fold, bruck};
-use crate::memory::buffer::Buffer;
+use crate::call::lower::Lowered;
 use crate::reduce::op::ReduceOp;
-use crate::transport::ucx::tagged::{Channel, Tagged};
 
-/// libucc for one subgroup of ranks. Its team is made when first needed.
 pub(crate) struct Libucc {
     library: Arc<Library>,
     traffic: Arc<TrafficCounter>,
-    communicator: Option<Communicator>,
+    /// By their size: one for the leaders, and one for all ranks. Each is made when first needed.
+    communicators: BTreeMap<usize, Communicator>,
 }
 
 impl Libucc {
     pub(crate) fn new(library: Arc<Library>, traffic: Arc<TrafficCounter>) -> Self {
-        Self { library, traffic, communicator: None }
-    }
-
-    /// Whether libucc gets `step` right, once its average is split into a sum and a division.
-    pub(crate) fn supports(step: &Step<'_>) -> bool {
-        supports(&without_average(step))
+        Self { library, traffic, communicators: BTreeMap::new() }
     }
 
     /// Runs a step whose signatures have matched. `longest` is an all-to-all's longest part.
     pub(crate) async fn run(
         &mut self,
-        subgroup: Subgroup<'_, impl Tagged>,
-        step: &Step<'_>,
-        fold: Option<Fold>,
+        group: &impl OutOfBand,
+        step: &Lowered<'_>,
         longest: usize,
     ) -> Result<(), Error> {
-        self.traffic.count(step.collective.bytes());
-        self.enter(subgroup, &without_average(step), longest).await?;
-        let has_result = step.collective.root().is_none_or(|root| root == subgroup.rank);
-        if let (Some(ReduceOp::Avg), Some(fold), true) =
-            (step.collective.reduce_op(), fold, has_result)
-        {
-            let sum = step.collective.buffers().1[0];
-            sum.reduce(fold.kernel(true), None, [sum].into_iter());
+        self.traffic.count(step.bytes());
+        let communicator = match self.communicators.entry(group.size()) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => {
+                entry.insert(Communicator::create(self.library.clone(), group).await?)
+            }
+        };
+        communicator.run(step, longest).await?;
+        // libucc has only added the terms.
+        if step.op == Some(ReduceOp::Avg) {
+            step.output().reduce(step.kernel(), None, [step.output()].into_iter());
         }
         Ok(())
-    }
-
-    async fn enter(
-        &mut self,
-        subgroup: Subgroup<'_, impl Tagged>,
-        step: &Step<'_>,
-        longest: usize,
-    ) -> Result<(), Error> {
-        let communicator = match &mut self.communicator {
-            Some(communicator) => communicator,
-            none => none.insert(Communicator::create(self.library.clone(), &subgroup).await?),
-        };
-        communicator.run(step, longest).await
-    }
-}
-
-fn without_average<'a>(step: &Step<'a>) -> Step<'a> {
-    let mut step = step.clone();
-    if let Collective::AllReduce { op, .. }
-    | Collective::Reduce { op, .. }
-    | Collective::ReduceScatter { op, .. } = &mut step.collective
-        && *op == ReduceOp::Avg
-    {
-        *op = ReduceOp::Sum;
-    }
-    step
-}
-
-impl<W: Tagged> OutOfBand for Subgroup<'_, W> {
-    fn rank(&self) -> usize {
-        self.rank
-    }
-
-    fn size(&self) -> usize {
-        self.members.len()
-    }
-
-    async fn all_gather(&self, mine: Buffer<'_>, all: Buffer<'_>) {
-        let subgroup = Subgroup { channel: Channel::Signatures, ..*self };
-        bruck::all_gather(subgroup, mine, move |rank| all.part(rank * mine.len(), mine.len()))
-            .await;
     }
 }

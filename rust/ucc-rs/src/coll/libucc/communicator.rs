@@ -9,20 +9,26 @@ use rustix::io::Errno;
 use ucc_sys::ucc::*;
 
 use super::OutOfBand;
-use super::chunks::Chunks;
 use super::library::{Library, check, failure};
 use super::reduction::Reduction;
 use super::staging::Staging;
 use super::team::{Handle, Team};
 use crate::base::error::{Error, ErrorKind};
-use crate::call::Step;
+use crate::call::lower::{Kind, Lowered, Shape};
 use crate::memory::buffer::Buffer;
 use crate::progress::task::{backoff, pause};
 use crate::reduce::in_default_float_mode;
 
-/// The most bytes that UCX sends in one piece on any transport, so that they arrive whole or not
+/// The most bytes that UCX sends as one fragment on any transport, so that they arrive whole or not
 /// at all.
-const ONE_PIECE: usize = 4096;
+const ONE_FRAGMENT: usize = 4096;
+
+/// The bytes on either side of one libucc collective. More would hide more latency, and cost memory
+/// and cache.
+const CHUNK: usize = 4 << 20;
+
+/// A chunk takes a multiple of this, and so of every element's size, from each buffer.
+const GRAIN: usize = 4096;
 
 /// A group of ranks that run collectives through libucc, one at a time and in the same order.
 pub(crate) struct Communicator {
@@ -43,8 +49,8 @@ impl Communicator {
     /// bytes of the largest part of any pair of ranks.
     ///
     /// The step's buffers are touched only while this is being polled.
-    pub(crate) async fn run(&mut self, step: &Step<'_>, longest: usize) -> Result<(), Error> {
-        let reduction = match step.collective.reduce_op() {
+    pub(crate) async fn run(&mut self, step: &Lowered<'_>, longest: usize) -> Result<(), Error> {
+        let reduction = match step.op {
             None => Reduction::NONE,
             Some(op) => Reduction::of(op, step.dtype).ok_or_else(|| {
                 let message = format!("libucc has no exact {op} on {}.", step.dtype);
@@ -54,21 +60,19 @@ impl Communicator {
         if std::mem::replace(&mut self.is_busy, true) {
             return Err(failure("start a collective", "an earlier one did not finish"));
         }
-        let chunks = Chunks::of(&step.collective, self.team.rank, self.team.size, longest);
-        if let Some(chunks) = &chunks {
-            let root = step.collective.root().unwrap_or(0);
-            for (offset, len) in chunks.windows() {
-                if offset > 0 {
-                    pause().await;
-                }
-                let window = move |buffer: &_| Buffer::window(*buffer, offset, len);
-                self.run_chunk(chunks, window, reduction, root).await?;
+        let shape = step.shape();
+        let longest = if step.kind == Kind::AllToAll { longest } else { shape.longest };
+        let len = (CHUNK / shape.parts / GRAIN).max(1) * GRAIN;
+        for offset in (0..longest).step_by(len) {
+            if offset > 0 {
+                pause().await;
             }
+            self.run_chunk(step, coll_type(shape), reduction, offset, len).await?;
         }
         // libucc can report success after a receive that its sender's death cut short, and it can
         // finish with bytes still queued that nobody would then send. A barrier settles both: the
         // dead rank never joins it, and the others poll until all have their data.
-        if chunks.is_none_or(|chunks| chunks.longest.saturating_mul(chunks.parts) > ONE_PIECE) {
+        if step.kind == Kind::Barrier || longest.saturating_mul(shape.parts) > ONE_FRAGMENT {
             let barrier =
                 ucc_coll_args_t { coll_type: UCC_COLL_TYPE_BARRIER, ..Default::default() };
             self.execute(Arguments(barrier)).await?;
@@ -77,17 +81,19 @@ impl Communicator {
         Ok(())
     }
 
+    /// Takes the same window of every buffer, so an output may be its own input.
     async fn run_chunk<'a>(
         &mut self,
-        chunks: &Chunks<'a>,
-        window: impl Fn(&Buffer<'a>) -> Buffer<'a> + Copy,
+        &Lowered { inputs, outputs, root, size, .. }: &Lowered<'a>,
+        coll_type: ucc_coll_type_t,
         reduction: Reduction,
-        root: usize,
+        offset: usize,
+        len: usize,
     ) -> Result<(), Error> {
-        let (inputs, outputs) = (chunks.inputs, chunks.outputs);
+        let window = |buffer: &Buffer<'a>| buffer.window(offset, len);
         // A broadcast has one buffer, which libucc calls its source. An uneven reduce-scatter
         // describes every rank's part as its destination, and writes its own at the start.
-        let (sent, received) = match chunks.kind {
+        let (sent, received) = match coll_type {
             UCC_COLL_TYPE_BCAST if inputs.is_empty() => (outputs, inputs),
             UCC_COLL_TYPE_REDUCE_SCATTERV => (inputs, inputs),
             _ => (inputs, outputs),
@@ -98,24 +104,24 @@ impl Communicator {
             arranged.map_err(|_| Error::os("allocate a buffer for libucc", Errno::NOMEM))?;
         }
         self.input.fill(inputs.iter().map(window));
-        if chunks.kind == UCC_COLL_TYPE_ALLTOALLV && inputs.len() == 1 {
-            self.input.repeat(chunks.parts);
+        let is_all_to_all = coll_type == UCC_COLL_TYPE_ALLTOALLV;
+        if is_all_to_all && inputs.len() == 1 {
+            self.input.repeat(size);
         }
-        let (is_input_by_part, is_output_by_part) = chunks.is_by_part();
         let arguments = Arguments(ucc_coll_args_t {
             mask: UCC_COLL_ARGS_FIELD_FLAGS,
             flags: UCC_COLL_ARGS_FLAG_COUNT_64BIT
                 | UCC_COLL_ARGS_FLAG_DISPLACEMENTS_64BIT
                 | UCC_COLL_ARGS_FLAG_CONTIG_DST_BUFFER,
-            coll_type: chunks.kind,
-            src: self.input.describe(is_input_by_part),
-            dst: self.output.describe(is_output_by_part),
+            coll_type,
+            src: self.input.describe(is_all_to_all || coll_type == UCC_COLL_TYPE_SCATTERV),
+            dst: self.output.describe(is_all_to_all || coll_type == UCC_COLL_TYPE_REDUCE_SCATTERV),
             op: reduction.op,
-            root: root as u64,
+            root: root.unwrap_or(0) as u64,
             ..Default::default()
         });
         self.execute(arguments).await?;
-        let is_broadcast = chunks.kind == UCC_COLL_TYPE_BCAST;
+        let is_broadcast = coll_type == UCC_COLL_TYPE_BCAST;
         let result = if is_broadcast { &mut self.input } else { &mut self.output };
         result.drain(outputs.iter().map(window));
         Ok(())
@@ -155,6 +161,25 @@ impl Communicator {
             }
             backoff(since).await;
         }
+    }
+}
+
+fn coll_type(shape: Shape) -> ucc_coll_type_t {
+    match shape.kind {
+        Kind::Refusal | Kind::Barrier => UCC_COLL_TYPE_BARRIER,
+        Kind::Broadcast => UCC_COLL_TYPE_BCAST,
+        Kind::AllReduce => UCC_COLL_TYPE_ALLREDUCE,
+        Kind::Reduce => UCC_COLL_TYPE_REDUCE,
+        // libucc 1.8's all-gather-v crashes in a context that has no topology.
+        Kind::AllGather if shape.is_uneven => UCC_COLL_TYPE_ALLTOALLV,
+        Kind::AllGather => UCC_COLL_TYPE_ALLGATHER,
+        Kind::ReduceScatter if shape.is_uneven => UCC_COLL_TYPE_REDUCE_SCATTERV,
+        Kind::ReduceScatter => UCC_COLL_TYPE_REDUCE_SCATTER,
+        Kind::Gather => UCC_COLL_TYPE_GATHER,
+        // libucc's UCX transport has no plain scatter.
+        Kind::Scatter => UCC_COLL_TYPE_SCATTERV,
+        // No rank can tell whether the other pairs' parts are even.
+        Kind::AllToAll => UCC_COLL_TYPE_ALLTOALLV,
     }
 }
 

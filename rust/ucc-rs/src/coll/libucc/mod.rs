@@ -4,10 +4,9 @@
 //! dropped or fails leaves that memory, the request and the team to libucc for good.
 
 pub(crate) mod adapter;
-mod chunks;
 mod communicator;
 pub(crate) mod library;
-mod reduction;
+pub(super) mod reduction;
 mod staging;
 mod team;
 #[cfg(all(test, not(loom)))]

@@ -3,17 +3,11 @@
 use ucc_sys::ucc::*;
 
 use crate::base::dtype::DType;
-use crate::call::Step;
 use crate::reduce::op::ReduceOp;
-
-/// Whether libucc may run this step. All ranks of a call get the same answer.
-pub(crate) fn supports(step: &Step<'_>) -> bool {
-    step.collective.reduce_op().is_none_or(|op| Reduction::of(op, step.dtype).is_some())
-}
 
 /// An operator and an element type, in libucc's terms.
 #[derive(Clone, Copy)]
-pub(super) struct Reduction {
+pub(crate) struct Reduction {
     pub(super) op: ucc_reduction_op_t,
     pub(super) datatype: ucc_datatype_t,
     pub(super) element_size: usize,
@@ -24,8 +18,8 @@ impl Reduction {
     pub(super) const NONE: Self = Self { op: UCC_OP_SUM, datatype: UCC_DT_UINT8, element_size: 1 };
 
     /// libucc has no float16 on the CPU, truncates bfloat16, loses NaNs in a minimum or maximum,
-    /// and averages by multiplying with a rounded reciprocal.
-    pub(super) fn of(op: ReduceOp, dtype: DType) -> Option<Self> {
+    /// and averages by multiplying with a rounded reciprocal. So an average is only its sum here.
+    pub(crate) fn of(op: ReduceOp, dtype: DType) -> Option<Self> {
         let (datatype, is_integer) = match dtype {
             DType::U8 => (UCC_DT_UINT8, true),
             DType::I8 => (UCC_DT_INT8, true),
@@ -40,7 +34,7 @@ impl Reduction {
             _ => return None,
         };
         let op = match op {
-            ReduceOp::Sum | ReduceOp::PremulSum => UCC_OP_SUM,
+            ReduceOp::Sum | ReduceOp::PremulSum | ReduceOp::Avg => UCC_OP_SUM,
             ReduceOp::Product => UCC_OP_PROD,
             ReduceOp::Min if is_integer => UCC_OP_MIN,
             ReduceOp::Max if is_integer => UCC_OP_MAX,

@@ -21,8 +21,10 @@ use crate::base::error::{Error, ErrorKind};
 use crate::base::host_map::HostMap;
 use crate::base::id::TeamId;
 use crate::base::settings::{Engine, Settings};
-use crate::coll::hier::{Cluster, Hierarchy};
+use crate::coll::cpu::CpuCollectives;
+use crate::coll::hier::Cluster;
 use crate::coll::libucc::adapter::Libucc;
+use crate::coll::select::ClusterConfig;
 use crate::context::mailbox::Mailbox;
 use crate::context::message::Notice;
 use crate::context::{Context, ContextGuard};
@@ -320,20 +322,18 @@ fn route(
     chosen: &EngineChoice,
 ) -> Result<Route, Error> {
     let slots = Slots::new(host.clone());
-    let Some(ucx) = contacts.ucx.clone() else { return Ok(Route::OneHost(slots)) };
+    let Some(transport) = contacts.ucx.clone() else {
+        return Ok(Route::new(CpuCollectives { slots, cluster: None, libucc: None }));
+    };
     // On one host, libucc gets the whole collective by treating each rank as a host.
     let hosts = match contacts.hosts.count() {
         1 => Arc::new(HostMap::new(0..contacts.team_ids.len())),
         _ => contacts.hosts.clone(),
     };
     let library = chosen.reason_for_native.is_none().then(|| context.libucc()).transpose()?;
-    Ok(Route::Cluster(Box::new(Cluster {
-        slots: (!hosts.is_one_rank_each()).then_some(slots),
-        is_deterministic: chosen.is_deterministic,
-        libucc: library.map(|library| {
-            [(); 2].map(|()| Libucc::new(library.clone(), chosen.libucc_traffic.clone()))
-        }),
-        stage: None,
-        hierarchy: Hierarchy { transport: ucx, hosts, rank: contacts.rank },
-    })))
+    let libucc = library.map(|library| Libucc::new(library, chosen.libucc_traffic.clone()).into());
+    let (is_deterministic, has_libucc) = (chosen.is_deterministic, libucc.is_some());
+    let config = ClusterConfig { hosts, is_deterministic, has_libucc, chunk_bytes: None };
+    let cluster = Some(Box::new(Cluster { transport, rank: contacts.rank, config }));
+    Ok(Route::new(CpuCollectives { slots, cluster, libucc }))
 }

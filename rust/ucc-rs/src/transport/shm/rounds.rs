@@ -1,9 +1,18 @@
 //! The interface that the algorithms within a host are written against.
 
-use crate::call::signature::Disagreement;
+use crate::call::signature::Signature;
 use crate::memory::buffer::Buffer;
 
-pub(crate) type Agreed<T = ()> = Result<T, Disagreement>;
+/// What the ranks' flags say about one round.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Round {
+    /// Whether it is a step's first round, which carries signatures.
+    pub(crate) is_signed: bool,
+    /// Whether any rank has more rounds to go, has published an export, or has published data.
+    pub(crate) has_more: bool,
+    pub(crate) has_export: bool,
+    pub(crate) has_data: bool,
+}
 
 /// A transport on which, in each round, every rank publishes one send slot for all to read.
 pub(crate) trait Rounds {
@@ -13,9 +22,6 @@ pub(crate) trait Rounds {
 
     /// The most bytes that a send slot holds: at least a cache line for each rank.
     fn capacity(&self) -> usize;
-
-    /// Whether ranks take turns on the cores, which makes a round expensive.
-    fn is_oversubscribed(&self) -> bool;
 
     /// The next round's send slot. It may be filled while the last round's peers' slots are being read,
     /// except that between two ranks, each byte of it may overwrite that byte of the peer's slot.
@@ -27,9 +33,12 @@ pub(crate) trait Rounds {
     /// Ends this rank's use of the peers' slots, and publishes its send slot (empty, if none was taken).
     fn publish(&mut self, has_more: bool);
 
-    /// Waits for every rank to publish, and tells whether any of them has more.
-    async fn collect(&mut self) -> Agreed<bool>;
+    /// Waits for every rank to publish. Algorithms call `agree::collect`, which also judges the round.
+    async fn wait(&mut self) -> Round;
 
-    /// What another rank published in the round last collected.
+    /// A rank's signature, if the last round was signed.
+    fn signature(&self, rank: usize) -> Signature;
+
+    /// What another rank published in the last round.
     fn peer_slot(&self, rank: usize) -> Buffer<'_>;
 }

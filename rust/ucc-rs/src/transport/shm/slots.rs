@@ -8,9 +8,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::Poll;
 
-use super::rounds::{Agreed, Rounds};
+use super::rounds::{Round, Rounds};
 use super::team::{SLOT_HEADER, ShmTeam};
-use crate::call::signature::{Disagreement, Signature};
+use crate::call::signature::Signature;
 use crate::memory::adaptive_copy::AdaptiveCopy;
 use crate::memory::buffer::Buffer;
 use crate::progress::task::pause;
@@ -18,7 +18,7 @@ use crate::transport::LaneKind;
 
 /// A slot's first line: the flag, the signature, and then a send slot of a few bytes.
 const SIGNATURE_AT: usize = 8;
-const INLINE_AT: usize = SIGNATURE_AT + Signature::BYTES;
+const INLINE_AT: usize = SIGNATURE_AT + size_of::<Signature>();
 
 /// What a slot's flag says.
 #[derive(Clone, Copy)]
@@ -51,7 +51,7 @@ pub(crate) struct Slots {
     /// The last round published. It may wrap, since ranks are never two rounds apart.
     round: u32,
     send_len: AtomicUsize,
-    /// The signature that the next round carries and checks.
+    /// The signature that the next round carries.
     signature: Option<Signature>,
     /// How often the next round looks for its peers before it lets its task pend.
     spins: u32,
@@ -84,23 +84,20 @@ impl Slots {
         &self.shm
     }
 
-    /// As [`Rounds::publish`], for a send slot that says where the data lies. Every rank's
-    /// [`Rounds::collect`] then gives [`Disagreement::ZeroCopy`], unless the calls differ.
-    pub(crate) fn publish_export(&mut self) {
-        self.publish_header(false, true);
+    /// Whether ranks take turns on the cores, which makes a round expensive.
+    pub(crate) fn is_oversubscribed(&self) -> bool {
+        self.shm.layout.oversubscribed
     }
 
-    /// Whether, in the round last collected, each rank lent its data or had none to send.
-    pub(crate) fn is_everything_exported(&self) -> bool {
-        (0..self.size())
-            .map(|rank| self.header(rank))
-            .all(|header| header.is_export || header.len == 0)
+    /// As [`Rounds::publish`], for a send slot that says where the data lies.
+    pub(crate) fn publish_export(&mut self) {
+        self.publish_header(false, true);
     }
 
     fn publish_header(&mut self, has_more: bool, is_export: bool) {
         self.round = self.round.wrapping_add(1);
         if let Some(signature) = self.signature {
-            self.signature_bytes(self.rank()).write(&signature.to_bytes());
+            self.signature_bytes(self.rank()).write(&signature);
         }
         let len = std::mem::take(self.send_len.get_mut());
         let header = SlotHeader { round: self.round, has_more, is_export, len };
@@ -131,27 +128,7 @@ impl Slots {
     }
 
     fn signature_bytes(&self, rank: usize) -> Buffer<'_> {
-        self.shm.segment(rank).buffer(self.slot(self.round) + SIGNATURE_AT, Signature::BYTES)
-    }
-
-    fn compare(&self, mine: Signature) -> Agreed {
-        let signatures = (0..self.size()).map(|rank| match rank == self.rank() {
-            true => mine,
-            false => Signature::from_bytes(self.signature_bytes(rank).read()),
-        });
-        let (mut balance, mut has_device) = (0u64, false);
-        for signature in signatures.clone() {
-            if !mine.matches(signature) {
-                return Err(Disagreement::Signatures(signatures.enumerate().collect()));
-            }
-            balance = balance.wrapping_add(signature.balance());
-            has_device |= signature.is_on_device();
-        }
-        match (balance, has_device) {
-            (0, false) => Ok(()),
-            (0, true) => Err(Disagreement::Devices),
-            _ => Err(Disagreement::Counts),
-        }
+        self.shm.segment(rank).buffer(self.slot(self.round) + SIGNATURE_AT, size_of::<Signature>())
     }
 }
 
@@ -166,10 +143,6 @@ impl Rounds for Slots {
 
     fn capacity(&self) -> usize {
         self.shm.layout.capacity
-    }
-
-    fn is_oversubscribed(&self) -> bool {
-        self.shm.layout.oversubscribed
     }
 
     fn send_slot(&self, bytes: usize) -> Buffer<'_> {
@@ -187,14 +160,14 @@ impl Rounds for Slots {
         self.publish_header(has_more, false);
     }
 
-    async fn collect(&mut self) -> Agreed<bool> {
-        let signature = self.signature.take();
-        if signature.is_none() {
+    async fn wait(&mut self) -> Round {
+        let mut round = Round { is_signed: self.signature.take().is_some(), ..Round::default() };
+        if !round.is_signed {
             // Keeps one poll to one chunk's work, however long the collective.
             pause().await;
         }
-        let (mut next, mut has_more, mut has_export) = (0, false, false);
-        let (mut spins, slot) = (std::mem::take(&mut self.spins), self.slot(self.round));
+        let (mut next, slot) = (0, self.slot(self.round));
+        let mut spins = std::mem::take(&mut self.spins);
         poll_fn(|_| {
             while next < self.size() {
                 let flag = self.shm.segment(next).flag(slot);
@@ -206,8 +179,9 @@ impl Rounds for Slots {
                     spins -= 1;
                     header = SlotHeader::unpack(flag.read());
                 }
-                has_more |= header.has_more;
-                has_export |= header.is_export;
+                round.has_more |= header.has_more;
+                round.has_export |= header.is_export;
+                round.has_data |= !header.is_export && header.len > 0;
                 next += 1;
             }
             Poll::Ready(())
@@ -216,8 +190,12 @@ impl Rounds for Slots {
         // Every rank has finished with the other slot, and the next round starts by writing there.
         let next_slot = self.slot(self.round.wrapping_add(1));
         self.shm.segment(self.rank()).buffer(next_slot, 8).expect_write();
-        signature.map_or(Ok(()), |mine| self.compare(mine))?;
-        if has_export { Err(Disagreement::ZeroCopy) } else { Ok(has_more) }
+        round
+    }
+
+    #[inline]
+    fn signature(&self, rank: usize) -> Signature {
+        self.signature_bytes(rank).read()
     }
 
     fn peer_slot(&self, rank: usize) -> Buffer<'_> {

@@ -1,74 +1,95 @@
-//! Collectives on shared tensors, which peers read and write where they lie.
+//! Zero-copy collectives on shared tensors, which peers read and write where they lie.
 //!
-//! A rank whose input is [`SharedMemory`] *lends* it: its first round carries the input's place
-//! instead of its bytes. If every rank that has something to send lends it, they work on each
-//! other's memory and a second round ends the call. Otherwise all start again, and copy.
+//! Two rounds: in the first a rank exports its inputs, and the second ends the step. Nothing is
+//! staged, and a byte is read once. In an all-reduce each rank sums its slice, and writes the sum
+//! into everyone's buffer.
 
 pub(crate) mod export;
-mod in_place;
 
 use std::future::pending;
-use std::sync::Arc;
+use std::iter::{once, repeat_n};
 
 use smallvec::SmallVec;
 
-use self::export::{ExportedBuffer, Locator};
-use self::in_place::run_in_place;
-use crate::base::counter::TrafficCounter;
+use self::export::Descriptor;
+use super::{barrier, peers};
 use crate::base::error::Error;
-use crate::call::Step;
-use crate::call::signature::Disagreement;
-use crate::coll::intranode;
+use crate::call::lower::{Kind, Lowered};
+use crate::coll::select::LINE;
 use crate::memory::buffer::{Buffer, Buffers};
-use crate::memory::segment::Segment;
-use crate::transport::shm::rounds::{Agreed, Rounds};
+use crate::progress::task::pause;
 use crate::transport::shm::slots::Slots;
 
-/// Runs a signed step in which some rank lends. With no `export`, this rank has just learnt so in
-/// its first round. `traffic` counts the step if nothing is staged.
-pub(crate) async fn run(
-    slots: &mut Slots,
-    step: &Step<'_>,
-    mut export: Option<ExportedBuffer>,
-    traffic: &TrafficCounter,
-) -> Result<Agreed, Error> {
-    if let Some(export) = &mut export {
-        export.offer(slots).await?;
-        match slots.collect().await {
-            Ok(_) | Err(Disagreement::ZeroCopy) => {}
-            Err(disagreement) => {
-                // Every rank sees this, so none goes near the memory.
-                export.settle()?;
-                return Ok(Err(disagreement));
+/// One poll works through this much of a buffer, so that an abort never waits long.
+const CHUNK: usize = 512 << 10;
+
+/// A sum of this size is still in L1 when it is copied to the third rank and beyond.
+const BLOCK: usize = 4096;
+
+/// Runs the rest of a step whose first round gave the verdict `ZeroCopy`.
+pub(crate) async fn run(slots: &mut Slots, step: &Lowered<'_>) -> Result<(), Error> {
+    let mut mappings = SmallVec::<[_; 8]>::new();
+    for (rank, member) in slots.shm().members.iter().enumerate() {
+        let Some(peer) = &member.peer else { continue };
+        if let Some(Descriptor { block, block_len, at }) = Descriptor::read(slots, rank) {
+            mappings.push((rank, at, peer.heap.map(block, block_len).await?));
+        }
+    }
+    // Each starts with what that rank sends to this one.
+    let mut sources = Buffers::from_iter(repeat_n(Buffer::EMPTY, step.size));
+    sources[step.rank] = step.send_to(step.rank);
+    for (rank, at, mapping) in &mappings {
+        sources[*rank] = mapping.buffer(*at, mapping.len() - at);
+    }
+    match step.kind {
+        Kind::AllReduce => all_reduce(step, &sources).await,
+        Kind::ReduceScatter => {
+            let (output, kernel) = (step.output(), step.kernel());
+            let terms = |at, len| sources.iter().map(move |term| term.part(at, len));
+            let sum = |at, len| output.part(at, len).reduce(kernel, None, terms(at, len));
+            in_chunks(output.len(), sum).await;
+        }
+        _ => {
+            for peer in once(step.rank).chain(peers(step.rank, step.size)) {
+                let (target, source) = (step.recv_from(peer), sources[peer]);
+                let copy = |at, len| target.part(at, len).copy_from(source.part(at, len));
+                in_chunks(target.len(), copy).await;
             }
         }
     }
-    if !slots.is_everything_exported() {
-        export.as_mut().map_or(Ok(()), ExportedBuffer::settle)?;
-        return Ok(intranode::run(slots, step).await);
-    }
-
-    let mut mappings = SmallVec::<[Option<(Arc<Segment>, usize)>; 8]>::new();
-    for rank in 0..slots.size() {
-        let locator = (rank != slots.rank()).then(|| Locator::read(slots, rank)).flatten();
-        mappings.push(match (locator, &slots.shm().members[rank].peer) {
-            (Some(found), Some(peer)) => {
-                Some((peer.heap.map(found.block, found.block_len).await?, found.at))
-            }
-            _ => None,
-        });
-    }
-    let exported = Buffers::from_iter(mappings.iter().map(|mapped| match mapped {
-        Some((mapping, at)) => mapping.buffer(*at, mapping.len() - at),
-        None => Buffer::EMPTY,
-    }));
-    run_in_place(step, slots.rank(), &exported).await;
     if slots.shm().is_any_export_revoked() {
-        // What was read may be anything. The lender's notice, with its cause, ends this call.
+        // What was read may be anything. The exporter's failure reaches this rank and ends the call.
         pending::<()>().await;
     }
-    let agreed = intranode::barrier(slots).await;
-    export.as_mut().map_or(Ok(()), ExportedBuffer::settle)?;
-    traffic.count(step.collective.bytes());
-    Ok(agreed)
+    // This round is not signed, so it has no verdict.
+    _ = barrier(slots).await;
+    Ok(())
+}
+
+/// Each rank's input is also its output.
+async fn all_reduce(step: &Lowered<'_>, buffers: &[Buffer<'_>]) {
+    let (rank, size, total, kernel) = (step.rank, step.size, step.input().len(), step.kernel());
+    let len = total.div_ceil(size).next_multiple_of(LINE);
+    // Each line is written just after it was read, so it is in the cache already.
+    let slices = buffers.iter().map(|all| all.part(0, total).window(rank * len, len));
+    let slices = Buffers::from_iter(slices.map(Buffer::through_cache));
+    let block = if size > 2 { BLOCK } else { CHUNK };
+    in_chunks(slices[rank].len(), |start, len| {
+        for at in (start..start + len).step_by(block) {
+            let of = |peer: usize| slices[peer].window(at, block);
+            let mut others = peers(rank, size).map(of);
+            of(rank).reduce(kernel, others.next(), (0..size).map(of));
+            others.for_each(|other| other.copy_from(of(rank)));
+        }
+    })
+    .await;
+}
+
+async fn in_chunks(len: usize, mut work: impl FnMut(usize, usize)) {
+    for at in (0..len).step_by(CHUNK) {
+        if at > 0 {
+            pause().await;
+        }
+        work(at, CHUNK.min(len - at));
+    }
 }

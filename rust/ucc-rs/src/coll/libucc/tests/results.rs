@@ -3,7 +3,7 @@
 use super::*;
 use crate::base::dtype::DType;
 use crate::call::Collective;
-use crate::coll::libucc::reduction::supports;
+use crate::coll::libucc::reduction::Reduction;
 use crate::memory::buffer::Scratch;
 use crate::reduce::Kernel;
 use crate::reduce::op::ReduceOp;
@@ -98,7 +98,7 @@ fn every_supported_reduction_equals_our_own() {
         let pairs =
             ops.flat_map(|op| (0..=u8::MAX).filter_map(DType::from_code).map(move |d| (op, d)));
         let pairs = Vec::from_iter(pairs.filter(|&(op, dtype)| {
-            op.supports(dtype) && supports(&all_reduce_step(Buffer::EMPTY, op, dtype))
+            op != ReduceOp::Avg && op.supports(dtype) && Reduction::of(op, dtype).is_some()
         }));
         assert_eq!(pairs.len(), 8 * 7 + 2 * 3);
         let mut rng = fastrand::Rng::with_seed(1);
@@ -157,7 +157,7 @@ fn teams_of_one_context_form_and_run_at_the_same_time() {
                 for operation in OPERATIONS {
                     let case = case(operation, 3, 3000 + team);
                     let posed = case.pose(slots.rank);
-                    communicator.run(posed.step(), 4 * case.count).await.unwrap();
+                    communicator.run(&posed.lowered(), 4 * case.count).await.unwrap();
                     case.verify(slots.rank, &posed);
                 }
             })

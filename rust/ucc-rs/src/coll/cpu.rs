@@ -1,0 +1,144 @@
+//! Runs a step on host memory: signs it, selects its algorithm, and acts on the agreement's verdict.
+
+use std::sync::Arc;
+
+use super::agree::{Summary, Verdict, collect};
+use super::hier::Cluster;
+use super::internode::bruck;
+use super::internode::subgroup::Subgroup;
+use super::intranode;
+use super::intranode::all_gather::all_gather;
+use super::intranode::zero_copy;
+use super::intranode::zero_copy::export::Export;
+use super::libucc::adapter::Libucc;
+use super::select::{Cpu, Intranode, Selection, select};
+use crate::base::counter::TrafficCounter;
+use crate::base::error::Error;
+use crate::call::lower::Lowered;
+use crate::call::signature::{CallId, Signature};
+use crate::memory::buffer::Scratch;
+use crate::team::blame;
+use crate::team::roster::Roster;
+use crate::transport::shm::slots::Slots;
+use crate::transport::ucx::tagged::Channel;
+use crate::transport::ucx::team::UcxTeam;
+
+/// What a team keeps for its collectives on host memory.
+pub(crate) struct CpuCollectives {
+    pub(crate) slots: Slots,
+    /// `None` if the team uses shared memory alone.
+    pub(crate) cluster: Option<Box<Cluster<Arc<UcxTeam>>>>,
+    pub(crate) libucc: Option<Box<Libucc>>,
+}
+
+/// A team's collectives on host memory, during one call.
+pub(crate) struct CpuCall<'a> {
+    pub(crate) team: &'a mut CpuCollectives,
+    pub(crate) roster: &'a Roster,
+    pub(crate) zero_copy_traffic: &'a TrafficCounter,
+    pub(crate) id: CallId,
+}
+
+impl CpuCall<'_> {
+    #[inline(always)]
+    pub(super) fn select(&self, step: &Lowered) -> Selection {
+        let cluster = self.team.cluster.as_ref().map(|cluster| &cluster.config);
+        select(step.shape(), self.team.slots.is_oversubscribed(), cluster)
+    }
+
+    /// Runs a checked step, unless the verdict is `Device`: then it is still to be run.
+    pub(crate) async fn run(&mut self, step: &Lowered<'_>) -> Result<Verdict, Error> {
+        let verdict = match self.select(step).cpu {
+            Cpu::OneHost { algorithm, export_from } => {
+                self.run_on_one_host(step, algorithm, export_from).await
+            }
+            Cpu::Cluster { algorithm, uses_libucc } => {
+                let CpuCollectives { slots, cluster, libucc } = self.team;
+                let cluster = cluster.as_ref().expect("it was selected for a cluster");
+                let libucc = libucc.as_deref_mut().filter(|_| uses_libucc);
+                let signature = Signature::of(step, self.id);
+                // Boxed, so that a call on one host does not allocate room for this far larger future.
+                Box::pin(cluster.run(slots, libucc, algorithm, step, signature)).await
+            }
+        };
+        let verdict = verdict.map_err(|error| error.at(self.roster.label(step.rank)))?;
+        self.reject_mismatch(step, verdict).await
+    }
+
+    async fn run_on_one_host(
+        &mut self,
+        step: &Lowered<'_>,
+        algorithm: Intranode,
+        export_from: usize,
+    ) -> Result<Verdict, Error> {
+        let slots = &mut self.team.slots;
+        slots.sign(Signature::of(step, self.id));
+        let mut export = Export::of(step, export_from);
+        let stopped = match &mut export {
+            None => intranode::run(slots, algorithm, step).await.break_value(),
+            Some(export) => {
+                export.publish(slots).await?;
+                collect(slots).await.break_value()
+            }
+        };
+        let Some(verdict) = stopped else { return Ok(Verdict::Run) };
+        if verdict == Verdict::ZeroCopy {
+            Box::pin(zero_copy::run(slots, step)).await?;
+        }
+        // Every rank has the same verdict, so with any other no peer has touched the memory.
+        export.as_mut().map_or(Ok(()), Export::release)?;
+        match verdict {
+            Verdict::ZeroCopy => self.zero_copy_traffic.count(step.bytes()),
+            Verdict::Restart => _ = intranode::run(slots, algorithm, step).await,
+            _ => {}
+        }
+        Ok(verdict)
+    }
+
+    /// Takes part in the agreement on a step without any data, and gives it the verdict `Device`.
+    pub(super) async fn announce_device(&mut self, step: &Lowered<'_>) -> Result<(), Error> {
+        let (slots, signature) = (&mut self.team.slots, Signature::of(step, self.id).on_device());
+        let verdict = if let Some(cluster) = &self.team.cluster {
+            let agreed = cluster.agree(slots, Summary::new(signature, 0), None).await;
+            agreed.map_or_else(Verdict::Mismatch, |(all, _)| all.verdict())
+        } else {
+            slots.sign(signature);
+            intranode::barrier(slots).await.break_value().unwrap_or(Verdict::Run)
+        };
+        self.reject_mismatch(step, verdict).await.map(drop)
+    }
+
+    async fn reject_mismatch(
+        &mut self,
+        step: &Lowered<'_>,
+        verdict: Verdict,
+    ) -> Result<Verdict, Error> {
+        match verdict {
+            Verdict::Mismatch(signatures) => Err(blame::mismatch(self.roster, &signatures)),
+            Verdict::CountsDiffer => {
+                Err(blame::uneven_counts(self.roster, &Box::pin(self.gather_counts(step)).await))
+            }
+            verdict => Ok(verdict),
+        }
+    }
+
+    /// The elements that each rank sends to each and expects from it, so that all name the same pair.
+    async fn gather_counts(&mut self, step: &Lowered<'_>) -> Vec<Vec<(usize, usize)>> {
+        let (ranks, pair_len) = (0..step.size, size_of::<[usize; 2]>());
+        let counts =
+            |peer| [step.send_to(peer), step.recv_from(peer)].map(|b| b.len() / step.dtype.size());
+        let all = Scratch::zeroed(pair_len * step.size * step.size);
+        let row =
+            |rank: usize| all.buffer().part(rank * pair_len * step.size, pair_len * step.size);
+        row(step.rank).write(&Vec::from_iter(ranks.clone().map(counts))[..]);
+        if let Some(cluster) = &self.team.cluster {
+            let world = Subgroup { channel: Channel::Signatures, ..cluster.world() };
+            bruck::all_gather(world, row(step.rank), row).await;
+        } else {
+            _ = all_gather(&mut self.team.slots, row(step.rank), row).await;
+        }
+        let pair =
+            |rank, peer| row(rank).part(peer * pair_len, pair_len).read::<[usize; 2]>().into();
+        ranks.map(|rank| (0..step.size).map(|peer| pair(rank, peer)).collect()).collect()
+    }
+}
