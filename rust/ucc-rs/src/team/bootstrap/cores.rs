@@ -37,10 +37,10 @@ impl Cores {
         let cpus: BTreeSet<u16> = cores.iter().flat_map(|c| c.affinity.iter().copied()).collect();
         // Pinned ranks share their cores with no rank outside the team.
         let is_pinned = cores.iter().map(|c| c.affinity.len()).sum::<usize>() == cpus.len();
-        let rivals = if is_pinned && cores.len() > 1 { cores.len() } else { processes };
+        let competing = if is_pinned && cores.len() > 1 { cores.len() } else { processes };
         if cores.iter().any(|c| c.quota.is_some_and(|quota| quota < processes)) {
             WaitPolicy::SLEEP
-        } else if !cpus.is_empty() && cpus.len() < rivals {
+        } else if !cpus.is_empty() && cpus.len() < competing {
             WaitPolicy::YIELD
         } else {
             WaitPolicy::SPIN

@@ -9,7 +9,7 @@ use ucc_rs_topology::{CpuSet, Launch, oversubscribed_groups, process};
 use super::cores::Cores;
 use crate::team::roster::Roster;
 
-/// Set on every rank of a crowded team, so that the teams after it keep quiet too.
+/// Set on every rank of an oversubscribed team, so that the teams after it keep quiet too.
 static HAS_WARNED: AtomicBool = AtomicBool::new(false);
 
 /// What the job has on one rank's host. Zero means unknown.
@@ -29,17 +29,18 @@ impl CpuBudget {
     }
 }
 
-/// The team's first rank speaks for all hosts, since a large job has the same fault on each.
+/// The team's first rank warns for all hosts, since a large job has the same fault on each.
 pub(crate) fn warn_once<'a>(roster: &Roster, ranks: impl Iterator<Item = (&'a Cores, CpuBudget)>) {
     if HAS_WARNED.load(Ordering::Relaxed) {
         return;
     }
     let mut machines = BTreeMap::<&str, Vec<_>>::new();
-    for (rank, (cores, room)) in ranks.enumerate() {
+    for (rank, (cores, budget)) in ranks.enumerate() {
         let cpus = CpuSet::from_iter(cores.affinity.iter().copied().map(u32::from));
-        machines.entry(&cores.machine).or_default().push((rank, cpus, room));
+        machines.entry(&cores.machine).or_default().push((rank, cpus, budget));
     }
-    let oversubscribed = Vec::from_iter(machines.values().filter_map(|ranks| first_crowd(ranks)));
+    let oversubscribed =
+        Vec::from_iter(machines.values().filter_map(|ranks| first_oversubscribed(ranks)));
     let Some((ranks, cpus, allowed)) = oversubscribed.iter().min() else { return };
     if !HAS_WARNED.swap(true, Ordering::Relaxed) && roster.rank == 0 {
         let others = match oversubscribed.len() {
@@ -54,41 +55,44 @@ pub(crate) fn warn_once<'a>(roster: &Roster, ranks: impl Iterator<Item = (&'a Co
     }
 }
 
-/// Some ranks of one machine that crowd needlessly, their CPUs, and how many the job has.
-fn first_crowd(ranks: &[(usize, CpuSet, CpuBudget)]) -> Option<(Vec<usize>, CpuSet, usize)> {
-    let (affinities, room) = (Vec::from_iter(ranks.iter().map(|(_, cpus, _)| cpus)), ranks[0].2);
-    if CpuSet::union_of(affinities.iter().copied()).len() >= room.cpus {
+/// Some ranks of one machine that share CPUs needlessly, their CPUs, and how many the job has.
+fn first_oversubscribed(
+    ranks: &[(usize, CpuSet, CpuBudget)],
+) -> Option<(Vec<usize>, CpuSet, usize)> {
+    let (affinities, budget) = (Vec::from_iter(ranks.iter().map(|(_, cpus, _)| cpus)), ranks[0].2);
+    if CpuSet::union_of(affinities.iter().copied()).len() >= budget.cpus {
         return None;
     }
     // A subgroup cannot tell whether ranks outside it use the other CPUs.
-    let crowd = oversubscribed_groups(&affinities, ranks.len() >= room.ranks).into_iter().next()?;
-    let cpus = CpuSet::union_of(crowd.iter().map(|&nth| affinities[nth]));
-    Some((crowd.iter().map(|&nth| ranks[nth].0).collect(), cpus, room.cpus))
+    let group =
+        oversubscribed_groups(&affinities, ranks.len() >= budget.ranks).into_iter().next()?;
+    let cpus = CpuSet::union_of(group.iter().map(|&nth| affinities[nth]));
+    Some((group.iter().map(|&nth| ranks[nth].0).collect(), cpus, budget.cpus))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn crowd(affinities: &[&str], cpus: usize, ranks: usize) -> Option<Vec<usize>> {
-        let registration =
+    fn oversubscribed(affinities: &[&str], cpus: usize, ranks: usize) -> Option<Vec<usize>> {
+        let member =
             |(rank, list): (usize, &&str)| (rank, list.parse().unwrap(), CpuBudget { cpus, ranks });
-        first_crowd(&Vec::from_iter(affinities.iter().enumerate().map(registration)))
-            .map(|crowd| crowd.0)
+        first_oversubscribed(&Vec::from_iter(affinities.iter().enumerate().map(member)))
+            .map(|found| found.0)
     }
 
     #[test]
-    fn only_ranks_that_could_spread_out_are_a_crowd() {
-        assert_eq!(crowd(&["1-7", "1-7"], 56, 2), Some(vec![0, 1]));
-        assert_eq!(crowd(&["0", "1", "1"], 56, 3), Some(vec![1, 2]));
-        assert_eq!(crowd(&["0", "1"], 56, 2), None);
-        assert_eq!(crowd(&["0-1", "0-1", "0-1"], 2, 3), None);
-        assert_eq!(crowd(&["0", "0"], 0, 2), None);
+    fn only_ranks_that_could_spread_out_are_reported() {
+        assert_eq!(oversubscribed(&["1-7", "1-7"], 56, 2), Some(vec![0, 1]));
+        assert_eq!(oversubscribed(&["0", "1", "1"], 56, 3), Some(vec![1, 2]));
+        assert_eq!(oversubscribed(&["0", "1"], 56, 2), None);
+        assert_eq!(oversubscribed(&["0-1", "0-1", "0-1"], 2, 3), None);
+        assert_eq!(oversubscribed(&["0", "0"], 0, 2), None);
     }
 
     #[test]
-    fn a_subgroup_is_a_crowd_only_if_it_outnumbers_its_cpus() {
-        assert_eq!(crowd(&["0-31", "0-31"], 64, 8), None);
-        assert_eq!(crowd(&["0", "0"], 64, 8), Some(vec![0, 1]));
+    fn a_subgroup_is_reported_only_if_it_outnumbers_its_cpus() {
+        assert_eq!(oversubscribed(&["0-31", "0-31"], 64, 8), None);
+        assert_eq!(oversubscribed(&["0", "0"], 64, 8), Some(vec![0, 1]));
     }
 }

@@ -64,8 +64,8 @@ pub unsafe fn is_capturing(stream: usize) -> bool {
 
 /// One GPU, through its primary context, which PyTorch uses too.
 ///
-/// Streams and device addresses are plain numbers here. The driver checks addresses, and streams
-/// come from [`super::Stream::native_handle`] and are never destroyed.
+/// Streams and device addresses are plain numbers here. The driver checks the addresses of counters,
+/// and streams come from `Stream::native_handle` and are never destroyed.
 #[derive(Clone, Copy)]
 pub(super) struct Gpu {
     driver: &'static Cuda,
@@ -155,12 +155,17 @@ impl Gpu {
     }
 
     /// Queues a copy between addresses of the GPU.
-    pub(super) fn copy(self, stream: usize, to: u64, from: u64, bytes: usize) -> DeviceResult {
-        // SAFETY: see the type's description.
-        self.enter(|driver| unsafe { call!(driver, cuMemcpyAsync(to, from, bytes, stream as _)) })
+    ///
+    /// # Safety
+    ///
+    /// The driver would take any host address too. Both ranges must be device or registered memory
+    /// that outlasts the copy.
+    pub(super) unsafe fn copy(self, stream: usize, to: u64, from: u64, len: usize) -> DeviceResult {
+        // SAFETY: the caller vouches for the addresses.
+        self.enter(|driver| unsafe { call!(driver, cuMemcpyAsync(to, from, len, stream as _)) })
     }
 
-    /// Holds the stream until the counter at `address` has reached `value`, counting in a circle.
+    /// Holds the stream until the counter at `address` has reached `value`, modulo 2³².
     pub(super) fn wait(self, stream: usize, address: u64, value: u32) -> DeviceResult {
         let flags = CU_STREAM_WAIT_VALUE_GEQ;
         // SAFETY: see the type's description.

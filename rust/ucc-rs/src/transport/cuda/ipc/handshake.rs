@@ -68,9 +68,12 @@ async fn test(
     let (source, target, sent) = (probe(me), probe(peer), pattern(me));
     pad.text(me, me, Text::Probe).write(&sent);
     let mut channel = IpcChannel { ring, peer, peer_ring, peer_page, sent: 0, received: 0 };
-    channel.send_from(stream, source, sent.len())?;
-    until(|| DeviceResult::Ok(has_given_up() || channel.receive_at(stream, target, sent.len())?))
-        .await?;
+    // SAFETY: both probes lie in this rank's page, which is registered until its streams drain.
+    unsafe {
+        channel.send_from(stream, source, sent.len())?;
+        let mut receive = || channel.receive_at(stream, target, sent.len());
+        until(|| DeviceResult::Ok(has_given_up() || receive()?)).await?;
+    }
     // The acknowledgement follows the copy, and so shows that it is done.
     until(|| DeviceResult::Ok(has_given_up() || pad.told(peer, Word::Freed) != 0)).await?;
     if has_given_up() {

@@ -32,7 +32,7 @@ use crate::transport::shm::team::ShmTeam;
 const RING_BYTES: usize = 64 << 20;
 const SLOTS: u32 = 2;
 
-/// One lane's ring. Dropping it has its watchdog wind it up.
+/// One lane's ring. Once it is dropped, its watchdog frees it after its last use.
 pub(super) struct Ring {
     resources: Arc<IpcResources>,
     handle: IpcHandle,
@@ -110,10 +110,6 @@ fn at(rank: usize, word: Word) -> u64 {
     SignalPad::offset(rank, word as usize) as u64
 }
 
-fn address(buffer: Buffer<'_>) -> u64 {
-    buffer.as_ptr().addr() as u64
-}
-
 struct IpcChannel {
     ring: Arc<Ring>,
     peer: usize,
@@ -125,7 +121,15 @@ struct IpcChannel {
 }
 
 impl IpcChannel {
-    fn send_from(
+    fn checked_address(&self, chunk: Buffer<'_>) -> u64 {
+        assert!(chunk.kind() != MemoryKind::Host && chunk.len() <= self.ring.slot_bytes);
+        chunk.as_ptr().addr() as u64
+    }
+
+    /// # Safety
+    ///
+    /// The `len` bytes at `source` must be fit for [`Gpu::copy`], and no more than a slot.
+    unsafe fn send_from(
         &mut self,
         stream: &Arc<dyn Stream>,
         source: u64,
@@ -143,14 +147,19 @@ impl IpcChannel {
         if !has_reached(pad.heard(peer, Word::Freed), previous) {
             gpu.wait(stream, self.ring.page + at(peer, Word::Freed), previous)?;
         }
-        gpu.copy(stream, self.peer_ring + self.ring.slot(pad.me(), peer, chunk), source, len)?;
+        let slot = self.peer_ring + self.ring.slot(pad.me(), peer, chunk);
+        // SAFETY: the caller vouches for `source`, and the peer's ring is open until streams drain.
+        unsafe { gpu.copy(stream, slot, source, len) }?;
         gpu.write(stream, self.peer_page + at(pad.me(), Word::Filled), chunk)?;
         pad.tell(peer, Word::FilledQueued, chunk);
         self.sent = chunk;
         Ok(true)
     }
 
-    fn receive_at(
+    /// # Safety
+    ///
+    /// As for [`Self::send_from`].
+    unsafe fn receive_at(
         &mut self,
         stream: &Arc<dyn Stream>,
         target: u64,
@@ -159,8 +168,9 @@ impl IpcChannel {
         if !self.has_arrived(stream, len)? {
             return Ok(false);
         }
-        let chunk = address(self.take(stream, len)?.buffer());
-        self.ring.resources.gpu.copy(self.ring.native(stream)?, target, chunk, len)?;
+        let chunk = self.take(stream, len)?.buffer().as_ptr().addr() as u64;
+        // SAFETY: the caller vouches for `target`, and the ring is freed only after streams drain.
+        unsafe { self.ring.resources.gpu.copy(self.ring.native(stream)?, target, chunk, len) }?;
         self.release(stream).map(|()| true)
     }
 }
@@ -175,7 +185,8 @@ impl DeviceChannel for IpcChannel {
     }
 
     fn try_send(&mut self, stream: &Arc<dyn Stream>, chunk: Buffer<'_>) -> DeviceResult<bool> {
-        self.send_from(stream, address(chunk), chunk.len())
+        // SAFETY: a buffer of the checked kinds outlasts the work that is queued on it.
+        unsafe { self.send_from(stream, self.checked_address(chunk), chunk.len()) }
     }
 
     fn flush(&mut self) -> DeviceResult<bool> {
@@ -208,6 +219,7 @@ impl DeviceChannel for IpcChannel {
     }
 
     fn try_receive(&mut self, stream: &Arc<dyn Stream>, target: Buffer<'_>) -> DeviceResult<bool> {
-        self.receive_at(stream, address(target), target.len())
+        // SAFETY: as in `try_send`.
+        unsafe { self.receive_at(stream, self.checked_address(target), target.len()) }
     }
 }
