@@ -20,6 +20,7 @@ mod base;
 mod call;
 mod coll;
 mod context;
+mod fault;
 #[cfg(all(test, not(loom)))]
 mod fuzz;
 mod group;

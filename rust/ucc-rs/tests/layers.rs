@@ -23,17 +23,8 @@ const LAYERS: [(&str, &[&str]); 3] = [
             "group",
         ],
     ),
-    ("transport", &["local", "shm ucx", "cuda"]),
+    ("transport", &["local", "shm ucx", "control", "monitor", "cuda", "team"]),
     ("coll", &["libucc", "select", "agree", "intranode internode", "hier", "cpu", "device"]),
-];
-
-/// Imports that still point upwards, as the start of the importer and of the imported path.
-const EXCEPTIONS: [(&str, &str); 5] = [
-    ("p2p", "team"),
-    ("p2p", "context"),
-    ("transport::cuda", "team"),
-    ("transport::cuda", "context"),
-    ("coll", "team"),
 ];
 
 /// Each module's path and code, without comments and tests.
@@ -89,11 +80,6 @@ fn violations(module: &[String], code: &str) -> Vec<String> {
                 "super" => drop(target.pop()),
                 _ => target.push(part.to_owned()),
             }
-        }
-        let path = target.join("::");
-        let mut exceptions = EXCEPTIONS.iter();
-        if exceptions.any(|(from, to)| name.starts_with(from) && path.starts_with(to)) {
-            continue;
         }
         let reason = objection(module, &target).or(word.ends_with('*').then_some("it is a glob"));
         found.extend(reason.map(|reason| format!("{name} imports {word}, but {reason}")));

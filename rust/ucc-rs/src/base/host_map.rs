@@ -1,5 +1,6 @@
 //! Which ranks of a team share a host.
 
+#[derive(Default)]
 pub(crate) struct HostMap {
     /// Each host's ranks, ascending. Hosts are in the order of their first ranks.
     members: Vec<Vec<usize>>,

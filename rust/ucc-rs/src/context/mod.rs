@@ -2,8 +2,6 @@
 //!
 //! The context lives from the first team's bootstrap to the last team's closing.
 
-pub(crate) mod mailbox;
-pub(crate) mod message;
 mod progress_thread;
 pub(crate) mod team_table;
 
@@ -18,6 +16,7 @@ use crate::base::error::{Error, ErrorKind};
 use crate::base::fork::ForkGuard;
 use crate::base::id::TeamId;
 use crate::coll::libucc::library::Library;
+use crate::fault::detector::Event;
 use crate::order::Order;
 use crate::progress::reactor::Reactor;
 use crate::transport::local::listener::Listener;
@@ -70,6 +69,14 @@ impl Context {
         let missing = |reason: &String| Error::new(ErrorKind::System, reason.as_str());
         let library = Library::open(config::libraries()?.ucc.as_ref().map_err(missing)?)?;
         Ok(libucc.insert(library).clone())
+    }
+
+    /// Tells the members of the other teams, and has the failed team's other lane end its calls.
+    pub(crate) fn report_failure(&self, cause: &Error) {
+        for team in self.teams.all().iter().filter(|_| cause.kind() != ErrorKind::Closed) {
+            team.monitor().handle(Event::OtherTeamFailed(cause.clone()));
+        }
+        self.reactor.wake();
     }
 
     pub(crate) fn remove_team(&self, team_id: TeamId) {

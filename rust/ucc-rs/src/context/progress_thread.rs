@@ -1,4 +1,4 @@
-//! The thread that drives the calls that nobody is waiting for, and hears from the peers.
+//! The thread that drives the calls that nobody is waiting for, and receives control messages.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -7,14 +7,13 @@ use std::time::{Duration, Instant};
 use super::Context;
 use super::team_table::TeamTable;
 use crate::base::signals::block_signals;
+use crate::fault::timing::PROGRESS_TICK;
 use crate::memory::shared_heap::Sweeper;
 use crate::progress::lane::{Lane, Progress};
+use crate::transport::control::Delivery;
 use crate::transport::local::listener::Incoming;
 use crate::transport::local::socket::MAX_PACKET;
 use crate::transport::ucx::Network;
-
-/// The longest sleep, which bounds how late a timeout is noticed.
-const TICK: Duration = Duration::from_millis(100);
 
 /// The sleep while some call waits for something that cannot wake this thread.
 const SHORT_TICK: Duration = Duration::from_millis(1);
@@ -31,14 +30,15 @@ pub(super) fn run(context: &Context) {
     let (mut events, mut packet) = (Vec::with_capacity(64), vec![0; MAX_PACKET]);
     let (mut cleaned, sweeper) = (Instant::now(), Sweeper::new());
     let report = |incoming| match incoming {
-        Incoming::Connected => teams.mailboxes().iter().for_each(|mailbox| mailbox.update(|_| ())),
-        Incoming::Disconnected => teams.mailboxes().iter().for_each(|m| m.raise_alarm()),
+        Incoming::Connected => teams.deliver_to_all(|| Delivery::Connected),
+        Incoming::Disconnected(id) => teams.deliver_to_all(|| Delivery::Disconnected(id)),
         Incoming::Message { team_id, from, message, fd } => {
             teams.deliver(team_id, from, &message, fd)
         }
     };
     while !is_stopped.load(Relaxed) {
         let has_moved = network.get().is_some_and(|network| serve_network(network, teams));
+        teams.serve();
         let lanes = teams.lanes();
         let progress = match drive(&lanes) {
             Progress::Advanced => Progress::Advanced,
@@ -52,10 +52,10 @@ pub(super) fn run(context: &Context) {
             _ if network.get().is_some_and(|network| !network.prepare_to_sleep()) => {
                 BUSY_NETWORK_TICK
             }
-            Progress::Blocked | Progress::Idle => TICK,
+            Progress::Blocked | Progress::Idle => PROGRESS_TICK,
         };
         reactor.wait(sleep, &mut events).for_each(|key| listener.serve(key, &mut packet, &report));
-        if cleaned.elapsed() >= TICK {
+        if cleaned.elapsed() >= PROGRESS_TICK {
             listener.clean_up(&mut packet, &report);
             network.get().inspect(|network| network.clean_up());
             sweeper.sweep();
@@ -71,13 +71,12 @@ fn serve_network(network: &Network, teams: &TeamTable) -> bool {
         teams.deliver(team_id, from, &message, None);
     }
     if events.has_loss {
-        teams.mailboxes().iter().for_each(|mailbox| mailbox.raise_alarm());
+        teams.deliver_to_all(|| Delivery::EndpointLost);
     }
-    teams.all().iter().for_each(|team| team.relay());
     moved
 }
 
-/// Drives the lanes for one shift, or until they have all been stuck for a moment.
+/// Drives the lanes for one time slice, or until they have all been stuck for a moment.
 fn drive(lanes: &[Arc<Lane>]) -> Progress {
     let mut busy: Vec<&Lane> = lanes.iter().map(|lane| &**lane).collect();
     let start = Instant::now();

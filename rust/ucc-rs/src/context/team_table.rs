@@ -4,37 +4,33 @@ use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::Duration;
 
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex};
+use rustix::io::Errno;
 
-use super::mailbox::Mailbox;
-use super::message::Notice;
 use crate::base::error::Error;
 use crate::base::id::TeamId;
-use crate::progress::lane::{Lane, PendingCall};
+use crate::memory::segment::Segment;
+use crate::progress::lane::Lane;
+use crate::transport::control::{Delivery, TeamMessage};
+use crate::transport::monitor::Monitor;
 
 /// A formed team, as its context sees it.
 pub(crate) trait TeamHandle: Send + Sync {
+    /// The collectives' lane, and then the messages'.
     fn lanes(&self) -> [Arc<Lane>; 2];
 
-    /// Lets the collectives go on after a change in their order.
-    fn poll_collectives(&self);
+    fn monitor(&self) -> &Monitor;
 
-    /// Tells rank `asker` where this rank stands.
-    fn answer_roll_call(&self, asker: usize, waiting_in: Option<PendingCall>);
-
-    /// Tells the members that another team of this process has failed.
-    fn warn(&self, cause: &Error);
-
-    /// Answers a notice that has just been filed, where it needs an answer.
-    fn hear(&self, from: usize, notice: &Notice);
-
-    /// Passes a fault on to other hosts, if one is due.
-    fn relay(&self);
+    /// Acts on what has come, and on the passing of time.
+    fn serve(&self, inbox: Vec<Delivery>, teams: &TeamTable);
 }
 
+#[derive(Default)]
 struct Entry {
-    mailbox: Arc<Mailbox>,
+    /// The bootstrap takes from it until there is a `team`, and then the progress thread does.
+    inbox: Vec<Delivery>,
     team: Option<Arc<dyn TeamHandle>>,
 }
 
@@ -42,14 +38,22 @@ struct Entry {
 pub(crate) struct TeamTable {
     next_id: AtomicU32,
     teams: Mutex<BTreeMap<TeamId, Entry>>,
+    delivered: Condvar,
 }
 
 impl TeamTable {
-    /// Starts to keep the mail of a team that is forming.
-    pub(crate) fn register(&self, mailbox: Arc<Mailbox>) -> TeamId {
+    /// Starts to keep what comes for a team that is forming.
+    pub(crate) fn register(&self) -> TeamId {
         let team_id = self.next_id.fetch_add(1, Relaxed);
-        self.teams.lock().insert(team_id, Entry { mailbox, team: None });
+        self.teams.lock().insert(team_id, Entry::default());
         team_id
+    }
+
+    /// Takes what has come for a team that is forming, after waiting up to `limit` for anything.
+    pub(crate) fn take_inbox(&self, team_id: TeamId, limit: Duration) -> Vec<Delivery> {
+        let mut teams = self.teams.lock();
+        self.delivered.wait_while_for(&mut teams, |teams| teams[&team_id].inbox.is_empty(), limit);
+        std::mem::take(&mut teams.entry(team_id).or_default().inbox)
     }
 
     pub(crate) fn attach(&self, team_id: TeamId, team: Arc<dyn TeamHandle>) {
@@ -64,40 +68,38 @@ impl TeamTable {
         self.teams.lock().get(&team_id)?.team.clone()
     }
 
-    pub(crate) fn all(&self) -> Vec<Arc<dyn TeamHandle>> {
+    pub(super) fn all(&self) -> Vec<Arc<dyn TeamHandle>> {
         self.teams.lock().values().filter_map(|entry| entry.team.clone()).collect()
     }
 
-    pub(super) fn lanes(&self) -> Vec<Arc<Lane>> {
+    pub(crate) fn lanes(&self) -> Vec<Arc<Lane>> {
         self.all().iter().flat_map(|team| team.lanes()).collect()
     }
 
-    pub(super) fn mailboxes(&self) -> Vec<Arc<Mailbox>> {
-        self.teams.lock().values().map(|entry| entry.mailbox.clone()).collect()
+    pub(super) fn deliver(&self, team_id: TeamId, from: usize, bytes: &[u8], fd: Option<OwnedFd>) {
+        let delivery = match postcard::from_bytes(bytes) {
+            Ok(TeamMessage::Segment) => {
+                // The kernel drops a passed descriptor when the receiver has no room for it.
+                let fd = fd.ok_or_else(|| Error::os("receive shared memory", Errno::MFILE));
+                Delivery::Segment(from, fd.and_then(Segment::map))
+            }
+            Ok(message) => Delivery::Message(from, message),
+            Err(_) => return,
+        };
+        self.teams.lock().entry(team_id).and_modify(|entry| entry.inbox.push(delivery));
+        self.delivered.notify_all();
     }
 
-    pub(super) fn deliver(
-        &self,
-        team_id: TeamId,
-        from: usize,
-        message: &[u8],
-        fd: Option<OwnedFd>,
-    ) {
-        let entry = self.teams.lock().get(&team_id).map(|e| (e.mailbox.clone(), e.team.clone()));
-        let decoded = postcard::from_bytes::<Notice>(message);
-        let (Some((mailbox, team)), Ok(notice)) = (entry, decoded) else { return };
-        if !mailbox.file(from, notice.clone(), fd) {
-            return;
-        }
-        match (team, &notice) {
-            (Some(team), Notice::RollCall) => {
-                team.answer_roll_call(
-                    from,
-                    self.lanes().iter().find_map(|lane| lane.lock().oldest()),
-                );
-            }
-            (Some(team), _) => team.hear(from, &notice),
-            (None, _) => {}
-        }
+    pub(super) fn deliver_to_all(&self, delivery: impl Fn() -> Delivery) {
+        self.teams.lock().values_mut().for_each(|entry| entry.inbox.push(delivery()));
+        self.delivered.notify_all();
+    }
+
+    /// Hands each formed team its inbox. The table is not locked while a team acts.
+    pub(super) fn serve(&self) {
+        let take =
+            |entry: &mut Entry| Some((entry.team.clone()?, std::mem::take(&mut entry.inbox)));
+        let inboxes = Vec::from_iter(self.teams.lock().values_mut().filter_map(take));
+        inboxes.into_iter().for_each(|(team, inbox)| team.serve(inbox, self));
     }
 }

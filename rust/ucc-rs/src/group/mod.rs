@@ -5,18 +5,15 @@ pub(crate) mod element;
 pub(crate) mod file_store;
 
 use std::fmt;
-use std::time::Duration;
 
 use self::builder::Builder;
 use self::element::{Element, equal_parts, read, written};
 use crate::base::error::{Error, ErrorKind};
 use crate::call::{Collective, Step};
+use crate::fault::timing::DROP_DRAIN_TIME;
 use crate::memory::buffer::{Buffer, Buffers};
 use crate::reduce::op::ReduceOp;
 use crate::team::Team;
-
-/// How long a group that is dropped waits for its last messages to leave.
-const FAREWELL_TIME: Duration = Duration::from_secs(2);
 
 /// This process's membership of a group of processes. Dropping it leaves the group.
 ///
@@ -185,7 +182,7 @@ impl Group {
 
 impl Drop for Group {
     fn drop(&mut self) {
-        self.team.drain(FAREWELL_TIME);
+        self.team.drain(DROP_DRAIN_TIME);
     }
 }
 

@@ -11,8 +11,8 @@ use crate::transport::shm::team::ShmTeam;
 use crate::transport::ucx::frames::Frames;
 use crate::transport::ucx::team::UcxTeam;
 
-/// A large message travels in fragments, so that both ranks copy at the same time. A fragment on the
-/// network is larger, since each costs system calls.
+/// A large message travels in fragments, so that both ranks copy at the same time. A fragment on
+/// the network is larger, since each costs system calls.
 const LOCAL_FRAGMENT: usize = 64 << 10;
 const REMOTE_FRAGMENT: usize = 128 << 10;
 
@@ -45,12 +45,8 @@ impl Channels {
         self.hosts.local_peer(self.rank, peer)
     }
 
-    pub(super) fn is_local(&self, peer: usize) -> bool {
-        self.local_rank(peer).is_some()
-    }
-
     pub(super) fn fragment(&self, peer: usize) -> usize {
-        if self.is_local(peer) { LOCAL_FRAGMENT } else { REMOTE_FRAGMENT }
+        if self.local_rank(peer).is_some() { LOCAL_FRAGMENT } else { REMOTE_FRAGMENT }
     }
 
     pub(super) fn set_doorbell(&mut self, wanted: bool) {
@@ -60,19 +56,11 @@ impl Channels {
 
     /// Wakes a rank of this host whether or not it has asked for that.
     pub(super) fn notify(&self, peer: usize) {
-        self.hosts.local_peer(self.rank, peer).inspect(|&place| self.rings.notify(place));
+        self.local_rank(peer).inspect(|&local| self.rings.notify(local));
     }
 
     pub(super) fn drive_network(&self) {
         self.remote.iter().for_each(|remote| remote.ucx.network.drive());
-    }
-
-    /// Makes sure that this rank hears of it if `peer` goes.
-    pub(super) fn watch(&self, peer: usize) {
-        self.remote
-            .iter()
-            .filter(|_| !self.is_local(peer))
-            .for_each(|remote| remote.ucx.watch(peer));
     }
 
     /// Writes a frame, unless the channel is full.
@@ -82,12 +70,9 @@ impl Channels {
         frame: Frame,
         payload: Buffer<'_>,
     ) -> Result<Option<FrameNumber>, Error> {
-        Ok(match self.hosts.local_peer(self.rank, peer) {
-            Some(place) => self.rings.write(place, frame.to_bytes(), payload)?.then_some(0),
-            None => self
-                .remote
-                .as_mut()
-                .and_then(|remote| remote.write(peer, frame.to_bytes(), payload)),
+        Ok(match self.local_rank(peer) {
+            Some(local) => self.rings.write(local, frame.to_bytes(), payload)?.then_some(0),
+            None => self.remote.as_mut().and_then(|ucx| ucx.write(peer, frame.to_bytes(), payload)),
         })
     }
 
@@ -109,11 +94,11 @@ impl Channels {
             frame.and_then(|frame| handle(peer, frame, payload)).ok_or(peer.min(size - 1))?;
             Ok::<_, usize>(payload.len().max(1 << 10))
         };
-        for (place, &peer) in self.hosts.local_ranks(self.rank).iter().enumerate() {
+        for (local, &peer) in self.hosts.local_ranks(self.rank).iter().enumerate() {
             let mut spent = 0;
             while spent < READ_BUDGET
                 && let Some(bytes) =
-                    self.rings.read(place, |header, payload| take(peer, header, payload))
+                    self.rings.read(local, |header, payload| take(peer, header, payload))
             {
                 spent += bytes?;
             }

@@ -1,8 +1,8 @@
 //! Moves matched messages of which one end, or both, is in device memory.
 //!
-//! If both are, the message goes through the pair's device channel. Otherwise, or if the pair has none, it
-//! travels in the usual frames and through pinned slots. A receiver cannot take frames faster than
-//! its device empties the slots, so it pulls the message one slot at a time.
+//! If both are, the message goes through the pair's device channel. Otherwise, or if the pair has
+//! none, it travels in the usual frames and through pinned slots. A receiver cannot take frames
+//! faster than its device empties the slots, so it pulls the message one slot at a time.
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, VecDeque};
@@ -13,14 +13,14 @@ use super::frame::Frame;
 use super::matching::PendingUpload;
 use super::pair::Pair;
 use super::transfer::Transfer;
-use crate::base::error::{Error, ErrorKind};
+use crate::base::error::Error;
 use crate::memory::buffer::{Buffer, MemoryKind};
 use crate::memory::stream::{Allocation, DeviceResult, Event, Stream};
-use crate::team::health::Health;
 use crate::transport::LaneKind;
 use crate::transport::cuda::channel::DeviceChannels;
 use crate::transport::cuda::report::DeviceRoute;
 use crate::transport::shm::team::ShmTeam;
+use crate::transport::team::TeamState;
 
 /// Each direction has this much pinned memory, of which one message holds two slots at a time.
 const SLOTS: usize = 8;
@@ -110,16 +110,16 @@ impl Pool {
 }
 
 pub(super) struct DeviceStaging {
-    health: Arc<Health>,
+    state: Arc<TeamState>,
     device_channels: DeviceChannels,
     /// By stream.
     pools: BTreeMap<usize, Pool>,
 }
 
 impl DeviceStaging {
-    pub(super) fn new(health: Arc<Health>, shm: Arc<ShmTeam>) -> Self {
-        let device_channels = DeviceChannels::new(health.clone(), shm, LaneKind::Messages);
-        Self { health, device_channels, pools: BTreeMap::new() }
+    pub(super) fn new(state: Arc<TeamState>, shm: Arc<ShmTeam>) -> Self {
+        let device_channels = DeviceChannels::new(state.cuda.clone(), shm, LaneKind::Messages);
+        Self { state, device_channels, pools: BTreeMap::new() }
     }
 
     /// Notes whether a transfer that was just posted could use a device channel.
@@ -128,29 +128,21 @@ impl DeviceStaging {
             device.stream.as_deref().is_some_and(|stream| self.device_channels.serves(stream));
     }
 
-    fn blame(&self, reason: String) -> Error {
-        let roster = &self.health.roster;
-        Error::new(ErrorKind::System, reason).at(roster.label(roster.rank))
-    }
-
     fn pool(&mut self, stream: &dyn Stream) -> DeviceResult<&mut Pool> {
         Ok(match self.pools.entry(stream.id()) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                let all =
-                    self.health.devices.allocate(stream, MemoryKind::Pinned, SLOTS * SLOT_BYTES)?;
-                let part = |index| all.part(index * SLOT_BYTES, SLOT_BYTES);
+                let devices = &self.state.cuda.devices;
+                let all = devices.allocate(stream, MemoryKind::Pinned, SLOTS * SLOT_BYTES)?;
+                let parts = (0..SLOTS).map(|index| all.part(index * SLOT_BYTES, SLOT_BYTES));
                 entry.insert(Pool(
-                    (0..SLOTS)
-                        .map(part)
-                        .map(|memory| Slot { memory, len: 0, event: None })
-                        .collect(),
+                    parts.map(|memory| Slot { memory, len: 0, event: None }).collect(),
                 ))
             }
         })
     }
 
-    /// Moves the first message in each direction on, if it is the ferry's. True if either moved.
+    /// Advances the next send and receive, where they use device memory. True if either moved.
     pub(super) fn serve(
         &mut self,
         peer: usize,
@@ -159,7 +151,7 @@ impl DeviceStaging {
     ) -> Result<bool, Error> {
         let sent = self.send(peer, pair, channels);
         let served = sent.and_then(|sent| Ok(self.receive(peer, pair)? || sent));
-        served.map_err(|reason| self.blame(reason))
+        served.map_err(|reason| self.state.roster.system_error(reason))
     }
 
     /// Chooses the route, and has the stream wait for the tensor. False while a self-test runs.
@@ -168,7 +160,7 @@ impl DeviceStaging {
         let Some(stream) = device.stream.as_ref().filter(|_| !device.has_started) else {
             return Ok(true);
         };
-        let devices = &self.health.devices;
+        let devices = &self.state.cuda.devices;
         if !device.can_use_channel {
             let reason = "one end of a message was on the CPU, or on a second device of its rank";
             devices.note_peer(peer, DeviceRoute::Staged, reason, false);
@@ -176,10 +168,8 @@ impl DeviceStaging {
             return Ok(false);
         }
         let channel = self.device_channels.to(peer).filter(|_| device.can_use_channel);
-        devices.count(
-            channel.as_ref().map_or(DeviceRoute::Staged, |channel| channel.route()),
-            data.buffer().len(),
-        );
+        let route = channel.as_ref().map_or(DeviceRoute::Staged, |channel| channel.route());
+        devices.count(route, data.buffer().len());
         (device.can_use_channel, device.has_started) = (channel.is_some(), true);
         transfer.start().map(|()| true)
     }
@@ -203,10 +193,7 @@ impl DeviceStaging {
             let has_sent = !chunk.is_empty() && channel.try_send(stream, chunk)?;
             let is_all_sent = if has_sent { send.advance(chunk.len()) } else { chunk.is_empty() };
             if channel.flush()? && is_all_sent {
-                pair.outgoing
-                    .pop_front()
-                    .into_iter()
-                    .for_each(|send| send.succeed(&self.health, None));
+                pair.outgoing.drain(..1).for_each(|send| send.succeed(&self.state, None));
                 return Ok(true);
             }
             return Ok(has_sent);
@@ -273,7 +260,7 @@ impl DeviceStaging {
         }
         let (data, moved) = (receive.data.buffer(), receive.moved);
         let device = receive.device.as_deref_mut().expect("it has started");
-        let stream = device.stream.clone().expect("a receive on the host has no leg");
+        let stream = device.stream.clone().expect("a receive on the host has no device part");
         let (mut stored, mut has_pulled) = (0, false);
         if let Some(channel) = self.device_channels.to(peer).filter(|_| device.can_use_channel) {
             let target = data.window(moved, channel.capacity());
@@ -300,7 +287,7 @@ impl DeviceStaging {
             }
         }
         if stored > 0 && receive.advance(stored) {
-            pair.incoming.pop_front().into_iter().for_each(|r| r.succeed(&self.health, Some(peer)));
+            pair.incoming.pop_front().into_iter().for_each(|r| r.succeed(&self.state, Some(peer)));
         }
         Ok(stored > 0 || has_pulled)
     }
@@ -311,12 +298,10 @@ impl DeviceStaging {
         uploads: &mut VecDeque<PendingUpload>,
     ) -> Result<bool, Error> {
         let Some(upload) = uploads.front_mut() else { return Ok(false) };
-        if !self.store(upload).map_err(|reason| self.blame(reason))? {
+        if !self.store(upload).map_err(|reason| self.state.roster.system_error(reason))? {
             return Ok(false);
         }
-        let succeed =
-            |upload: PendingUpload| upload.receive.succeed(&self.health, Some(upload.sender));
-        uploads.pop_front().into_iter().for_each(succeed);
+        uploads.drain(..1).for_each(|done| done.receive.succeed(&self.state, Some(done.sender)));
         Ok(true)
     }
 
@@ -326,7 +311,7 @@ impl DeviceStaging {
     ) -> DeviceResult<bool> {
         self.start(*sender, receive)?;
         let stream = receive.device.as_ref().and_then(|device| device.stream.as_ref());
-        let stream = stream.expect("only a receive on a device lands");
+        let stream = stream.expect("only a receive on a device is uploaded");
         let pool = self.pool(&**stream)?;
         let Some(slot) = pool.take(receive.data.buffer().len())? else { return Ok(false) };
         slot.buffer().copy_from(message.buffer());

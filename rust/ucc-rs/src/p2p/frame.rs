@@ -12,7 +12,7 @@ pub(super) enum Frame {
     Offer { tag: u32, id: u64, len: u64 },
     /// The same, from a device that the sender's device channels serve.
     DeviceOffer { tag: u32, id: u64, len: u64 },
-    /// A receive on a device has matched the offer. The data goes by device channel, or as it is pulled.
+    /// A receive on a device has matched the offer. The data goes by device channel, or is pulled.
     Claim { id: u64, can_use_channel: bool },
     /// There is room for `len` more bytes of a claimed message.
     Pull { id: u64, len: u64 },

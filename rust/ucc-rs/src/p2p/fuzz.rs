@@ -7,10 +7,10 @@ use super::frame::Frame;
 use super::matching::Matching;
 use super::transfer::Transfer;
 use crate::call::owner::NoOwner;
+use crate::fault::roster::CallName;
 use crate::fuzz::{damage_array, run};
 use crate::memory::buffer::Scratch;
-use crate::team::fuzz::unconnected_health;
-use crate::team::roster::Call;
+use crate::team::fuzz::unconnected_team;
 
 const PEER: usize = 1;
 const MESSAGE: usize = 8;
@@ -18,7 +18,7 @@ const MESSAGE: usize = 8;
 #[test]
 fn frames_write_only_into_posted_receives() {
     run(|rng| {
-        let (health, mut matching) = (Arc::new(unconnected_health()), Matching::default());
+        let (state, mut matching) = (Arc::new(unconnected_team()), Matching::default());
         let (memory, payload) = (Scratch::zeroed(3 * MESSAGE), Scratch::new(vec![1; 2 * MESSAGE]));
         let transfer = |call| {
             let data = memory.buffer().part(MESSAGE, MESSAGE);
@@ -29,10 +29,10 @@ fn frames_write_only_into_posted_receives() {
         for sequence in 0..rng.u64(..16) {
             let (tag, id) = (rng.u32(..2), rng.u64(..2));
             if rng.bool() {
-                let call = Call::Recv { sequence, peer: rng.bool().then_some(PEER), tag };
-                matching.post_receive(transfer(call), &health);
+                let call = CallName::Recv { sequence, peer: rng.bool().then_some(PEER), tag };
+                matching.post_receive(transfer(call), &state);
             } else {
-                let call = Call::Send { sequence, peer: PEER, tag };
+                let call = CallName::Send { sequence, peer: PEER, tag };
                 matching.pair(PEER).offered.insert(id, transfer(call));
             }
             let frames = [
@@ -51,9 +51,9 @@ fn frames_write_only_into_posted_receives() {
             let frame = Frame::from_bytes(damage_array(rng, header));
             let payload = payload.buffer().part(0, rng.usize(..=4) * MESSAGE / 2);
             all_made_sense &=
-                frame.and_then(|f| matching.handle(PEER, f, payload, &health)).is_some();
+                frame.and_then(|f| matching.handle(PEER, f, payload, &state)).is_some();
         }
-        matching.stop_receiving(&health);
+        matching.stop_receiving(&state);
         let bytes = memory.buffer().to_vec();
         assert!(bytes[..MESSAGE].iter().chain(&bytes[2 * MESSAGE..]).all(|&byte| byte == 0));
         all_made_sense

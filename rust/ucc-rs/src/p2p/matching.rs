@@ -8,12 +8,24 @@ use super::pair::Pair;
 use super::transfer::Transfer;
 use super::unmatched::{Arrivals, Receives};
 use crate::base::error::{Error, ErrorKind};
+use crate::fault::verdict::Awaited;
 use crate::memory::buffer::{Buffer, Scratch};
-use crate::team::health::Health;
+use crate::transport::team::TeamState;
 
 enum Content<B> {
     Whole(B),
     Offered { id: u64, len: usize, can_use_channel: bool },
+}
+
+impl<B> Content<B> {
+    fn map<'a, T>(&'a self, convert: impl FnOnce(&'a B) -> T) -> Content<T> {
+        match *self {
+            Self::Whole(ref payload) => Content::Whole(convert(payload)),
+            Self::Offered { id, len, can_use_channel } => {
+                Content::Offered { id, len, can_use_channel }
+            }
+        }
+    }
 }
 
 /// A receive on a device whose message has come whole, and waits for a pinned slot.
@@ -42,17 +54,12 @@ impl Matching {
         !self.arrivals.is_empty()
     }
 
-    pub(super) fn post_receive(&mut self, receive: Transfer, health: &Arc<Health>) {
-        let Some((sender, content)) = self.arrivals.take(receive.peer(), receive.tag()) else {
+    pub(super) fn post_receive(&mut self, receive: Transfer, state: &Arc<TeamState>) {
+        let Some((sender, content)) = self.arrivals.take(receive.call.peer(), receive.call.tag())
+        else {
             return self.receives.push(receive);
         };
-        let content = match content {
-            Content::Whole(ref copy) => Content::Whole(copy.buffer()),
-            Content::Offered { id, len, can_use_channel } => {
-                Content::Offered { id, len, can_use_channel }
-            }
-        };
-        self.deliver(receive, sender, content, health);
+        self.deliver(receive, sender, content.map(Scratch::buffer), state);
     }
 
     /// Acts on a frame from `sender`. `None` means that the frame makes no sense.
@@ -61,15 +68,15 @@ impl Matching {
         sender: usize,
         frame: Frame,
         payload: Buffer<'_>,
-        health: &Arc<Health>,
+        state: &Arc<TeamState>,
     ) -> Option<()> {
         let pair = self.pair(sender);
         match frame {
-            Frame::Eager { tag } => self.arrive(sender, tag, Content::Whole(payload), health),
+            Frame::Eager { tag } => self.arrive(sender, tag, Content::Whole(payload), state),
             Frame::Offer { tag, id, len } | Frame::DeviceOffer { tag, id, len } => {
                 let (len, can_use_channel) =
                     (len as usize, matches!(frame, Frame::DeviceOffer { .. }));
-                self.arrive(sender, tag, Content::Offered { id, len, can_use_channel }, health);
+                self.arrive(sender, tag, Content::Offered { id, len, can_use_channel }, state);
             }
             Frame::Accept { id } => {
                 let mut send = pair.offered.remove(&id)?;
@@ -84,14 +91,14 @@ impl Matching {
                 pair.outgoing.push_back(send);
             }
             Frame::Pull { id, len } => {
-                let send = pair.outgoing.iter_mut().find(|send| send.sequence() == id)?;
+                let send = pair.outgoing.iter_mut().find(|send| send.call.sequence() == id)?;
                 let device = send.device.as_mut()?;
                 device.pulled = device.pulled.checked_add(len as usize)?;
             }
-            Frame::Discard { id } => pair.offered.remove(&id)?.succeed(health, None),
+            Frame::Discard { id } => pair.offered.remove(&id)?.succeed(state, None),
             Frame::Decline { id } => pair.decline(id)?,
             Frame::Data => {
-                // A sender is done with a piped message before its receiver is.
+                // An earlier message on a device channel may still be queued, and takes no frames.
                 let takes_frames =
                     |r: &Transfer| r.device.as_ref().is_none_or(|l| l.expects_data());
                 let at = pair.incoming.iter().position(takes_frames)?;
@@ -102,7 +109,7 @@ impl Matching {
                 let target = receive.data.buffer().window(receive.moved, payload.len());
                 (target.len() == payload.len()).then(|| target.copy_from(payload))?;
                 if receive.advance(payload.len()) {
-                    pair.incoming.remove(at)?.succeed(health, Some(sender));
+                    pair.incoming.remove(at)?.succeed(state, Some(sender));
                 }
             }
             Frame::Credit { bytes } => {
@@ -117,20 +124,14 @@ impl Matching {
         sender: usize,
         tag: u32,
         content: Content<Buffer<'_>>,
-        health: &Arc<Health>,
+        state: &Arc<TeamState>,
     ) {
         if let Some(receive) = self.receives.take(sender, tag) {
-            return self.deliver(receive, sender, content, health);
+            return self.deliver(receive, sender, content, state);
         }
-        let content = match content {
-            Content::Whole(payload) => Content::Whole(Scratch::new(payload.to_vec())),
-            Content::Offered { id, len, can_use_channel } => {
-                Content::Offered { id, len, can_use_channel }
-            }
-        };
-        self.arrivals.push(sender, tag, content);
+        self.arrivals.push(sender, tag, content.map(|payload| Scratch::new(payload.to_vec())));
         if self.is_closing {
-            self.stop_receiving(health);
+            self.stop_receiving(state);
         }
     }
 
@@ -139,7 +140,7 @@ impl Matching {
         mut receive: Transfer,
         sender: usize,
         content: Content<Buffer<'_>>,
-        health: &Arc<Health>,
+        state: &Arc<TeamState>,
     ) {
         let (pair, wanted) = (self.pair(sender), receive.data.buffer().len());
         let len = match content {
@@ -147,24 +148,24 @@ impl Matching {
                 pair.repay(payload.len());
                 if payload.len() == wanted {
                     if let Some(device) = &mut receive.device {
-                        device.can_use_channel = false;
+                        (device.can_use_channel, receive.awaited) = (false, Awaited::Device);
                         let message = Scratch::new(payload.to_vec());
                         return self.uploads.push_back(PendingUpload { receive, sender, message });
                     }
                     receive.data.buffer().copy_from(payload);
-                    return receive.succeed(health, Some(sender));
+                    return receive.succeed(state, Some(sender));
                 }
                 payload.len()
             }
             Content::Offered { id, len, can_use_channel } if len == wanted => {
-                pair.replies.push_back(receive.device.as_mut().map_or(
-                    Frame::Accept { id },
-                    |device| {
-                        (device.offer, device.can_use_channel) =
-                            (id, device.can_use_channel && can_use_channel);
-                        Frame::Claim { id, can_use_channel: device.can_use_channel }
-                    },
-                ));
+                let mut reply = Frame::Accept { id };
+                if let Some(device) = &mut receive.device {
+                    let can_use_channel = can_use_channel && device.can_use_channel;
+                    (device.offer, device.can_use_channel) = (id, can_use_channel);
+                    reply = Frame::Claim { id, can_use_channel };
+                }
+                pair.replies.push_back(reply);
+                receive.awaited = Awaited::Peer(Some(sender));
                 return pair.incoming.push_back(receive);
             }
             Content::Offered { id, len, .. } => {
@@ -175,17 +176,17 @@ impl Matching {
         let message = format!(
             "{} sent {len} bytes, but the receiving tensor has {wanted}. The message was dropped. \
              Receive into a tensor of the sender's size and dtype.",
-            health.roster.label(sender)
+            state.roster.label(sender)
         );
-        receive.fail(health, &Error::new(ErrorKind::Mismatch, message));
+        receive.fail(state, &Error::new(ErrorKind::Mismatch, message));
     }
 
-    /// Cancels unmatched receives and turns offers down, so that closing ranks never wait for
+    /// Cancels unmatched receives and declines offers, so that closing ranks never wait for
     /// each other.
-    pub(super) fn stop_receiving(&mut self, health: &Arc<Health>) {
+    pub(super) fn stop_receiving(&mut self, state: &Arc<TeamState>) {
         self.is_closing = true;
         let cause = Error::new(ErrorKind::Closed, "the group was destroyed before a message came.");
-        self.receives.drain().for_each(|receive| receive.fail(health, &cause));
+        self.receives.drain().for_each(|receive| receive.fail(state, &cause));
         for (sender, content) in self.arrivals.drain() {
             if let Content::Offered { id, .. } = content {
                 self.pair(sender).replies.push_back(Frame::Decline { id });
@@ -193,7 +194,7 @@ impl Matching {
         }
     }
 
-    pub(super) fn transfers(&self) -> impl Iterator<Item = &Transfer> {
+    pub(super) fn transfers(&self) -> impl Iterator<Item = &Transfer> + Clone {
         let uploads = self.uploads.iter().map(|upload| &upload.receive);
         self.receives.iter().chain(self.pairs.values().flat_map(Pair::transfers)).chain(uploads)
     }

@@ -17,28 +17,23 @@ mod unmatched;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 use self::channels::Channels;
 use self::device::DeviceStaging;
 use self::matching::Matching;
 use self::pair::Pair;
 use self::transfer::Transfer;
-use crate::base::counter::TrafficCounter;
 use crate::base::error::{Error, ErrorKind};
-use crate::context::message::Absentee;
+use crate::fault::roster::CallName;
+use crate::fault::timing::CHECK_INTERVAL;
 use crate::progress::lane::{Driver, PendingCall, Progress};
-use crate::team::absence::STRANDED_TIME;
-use crate::team::blame::Awaited;
-use crate::team::health::Health;
-use crate::team::roster::Call;
 use crate::transport::shm::team::ShmTeam;
-
-/// How often a blocked lane goes through its calls, while the time of one is up or a rank has failed.
-const TIMEOUT_CHECK: Duration = Duration::from_millis(10);
+use crate::transport::team::TeamState;
 
 pub(crate) struct Messages {
-    health: Arc<Health>,
+    state: Arc<TeamState>,
     /// `None` once the team has failed or closed.
     channels: Option<Channels>,
     /// Goes with the channels.
@@ -48,56 +43,48 @@ pub(crate) struct Messages {
     matching: Matching,
     /// No call times out before this. `None` if none ever does.
     first_deadline: Option<Instant>,
-    calls_checked: Instant,
+    /// When the detector last saw the calls, and how many were posted and ranks lost by then.
+    checked: (Instant, (u64, usize)),
     pub(crate) posted: u64,
-    pub(crate) last_call: Option<Call>,
-    shm_traffic: Arc<TrafficCounter>,
+    pub(crate) last_call: Option<CallName>,
 }
 
 impl Messages {
-    pub(crate) fn new(
-        health: Arc<Health>,
-        shm: Arc<ShmTeam>,
-        shm_traffic: Arc<TrafficCounter>,
-    ) -> Self {
-        let (hosts, ucx) = (health.contacts.hosts.clone(), health.contacts.ucx.clone());
+    pub(crate) fn new(state: Arc<TeamState>, shm: Arc<ShmTeam>) -> Self {
+        let (hosts, ucx) = (state.monitor.control.hosts.clone(), state.monitor.control.ucx.clone());
         Self {
-            device_staging: Some(DeviceStaging::new(health.clone(), shm.clone())),
-            channels: Some(Channels::new(health.roster.rank, hosts, shm, ucx)),
-            health,
+            device_staging: Some(DeviceStaging::new(state.clone(), shm.clone())),
+            channels: Some(Channels::new(state.roster.rank, hosts, shm, ucx)),
+            state,
             fresh: VecDeque::new(),
             matching: Matching::default(),
             first_deadline: None,
-            calls_checked: Instant::now(),
+            checked: (Instant::now(), (0, 0)),
             posted: 0,
             last_call: None,
-            shm_traffic,
         }
     }
 
     pub(crate) fn push(&mut self, mut transfer: Transfer) {
         self.posted += 1;
-        let size = self.health.roster.size();
-        if let Some(peer) = transfer.peer().filter(|&peer| peer >= size) {
+        let size = self.state.roster.size();
+        if let Some(peer) = transfer.call.peer().filter(|&peer| peer >= size) {
             let message = format!("the peer is {peer}, but the ranks are 0 to {}.", size - 1);
-            return transfer.fail(&self.health, &Error::new(ErrorKind::Invalid, message));
+            return transfer.fail(&self.state, &Error::new(ErrorKind::Invalid, message));
         }
         self.last_call = Some(transfer.call);
-        self.health.note_call(true);
-        if let Some(channels) = &self.channels {
-            transfer.peer().inspect(|&peer| channels.watch(peer));
-            if let (Some(device), Some(device_staging)) =
-                (&mut transfer.device, &mut self.device_staging)
-            {
+        self.state.stats.was_last_call_a_message.store(true, Relaxed);
+        if let Some(device_staging) = &mut self.device_staging {
+            let (control, peer) = (&self.state.monitor.control, transfer.call.peer());
+            // Connects, so that this rank hears of it if the peer is lost.
+            let ucx = peer.and_then(|peer| control.ucx_to(peer).inspect(|ucx| ucx.watch(peer)));
+            if let Some(device) = &mut transfer.device {
                 device_staging.admit(device);
-            } else if transfer
-                .peer()
-                .map_or(self.health.contacts.hosts.count() == 1, |peer| channels.is_local(peer))
-            {
-                self.shm_traffic.count(transfer.data.buffer().len());
+            } else if peer.map_or(control.hosts.count() == 1, |_| ucx.is_none()) {
+                self.state.stats.shm.count(transfer.data.buffer().len());
             }
         }
-        transfer.start_staging(&self.health);
+        transfer.start_staging(&self.state);
         self.first_deadline = self.first_deadline.into_iter().chain(transfer.deadline()).min();
         self.fresh.push_back(transfer);
     }
@@ -105,44 +92,42 @@ impl Messages {
     /// See [`Matching::stop_receiving`]. Messages that have already come are matched first.
     pub(crate) fn stop_receiving(&mut self) {
         let start = Instant::now();
-        while self.poll() == Progress::Advanced && start.elapsed() < TIMEOUT_CHECK {}
-        self.matching.stop_receiving(&self.health);
+        while self.poll() == Progress::Advanced && start.elapsed() < CHECK_INTERVAL {}
+        self.matching.stop_receiving(&self.state);
     }
 
     pub(crate) fn shared_bytes(&self) -> usize {
         self.channels.as_ref().map_or(0, |channels| channels.rings.allocated())
     }
 
-    fn transfers(&self) -> impl Iterator<Item = &Transfer> {
+    fn transfers(&self) -> impl Iterator<Item = &Transfer> + Clone {
         self.fresh.iter().chain(self.matching.transfers())
     }
 
     fn advance(&mut self) -> Result<Progress, Error> {
         // With no call to serve, the network is left to the progress thread.
         let was_idle = self.is_idle();
-        let Self { health, channels, device_staging, fresh, matching, .. } = self;
-        let (channels, device_staging) = match (health.failure(), channels, device_staging) {
+        let Self { state, channels, device_staging, fresh, matching, .. } = self;
+        let (channels, device_staging) = match (state.monitor.failure(), channels, device_staging) {
             (None, Some(channels), Some(device_staging)) => (channels, device_staging),
             (cause, ..) => return Err(cause.cloned().expect("only a failure takes the channels")),
         };
         while let Some(transfer) = fresh.pop_front() {
             match transfer.call {
-                Call::Send { peer, .. } => matching.pair(peer).unannounced.push_back(transfer),
-                _ => matching.post_receive(transfer, health),
+                CallName::Send { peer, .. } => matching.pair(peer).unannounced.push_back(transfer),
+                _ => matching.post_receive(transfer, state),
             }
         }
 
-        let absentees = health.absentees();
+        let lost = state.monitor.lost_ranks();
         if !was_idle {
             channels.drive_network();
         }
         let read =
-            channels.read(|peer, frame, payload| matching.handle(peer, frame, payload, health));
+            channels.read(|peer, frame, payload| matching.handle(peer, frame, payload, state));
         let mut advanced = read.map_err(|peer| {
-            Error::new(
-                ErrorKind::System,
-                format!("{} sent a corrupt frame.", health.roster.label(peer)),
-            )
+            let message = format!("{} sent a corrupt frame.", state.roster.label(peer));
+            Error::new(ErrorKind::System, message)
         })?;
         // A device rings no doorbell.
         let mut awaits_device = !matching.uploads.is_empty();
@@ -154,63 +139,33 @@ impl Messages {
                 awaits_device = true;
                 advanced |= device_staging.serve(peer, pair, channels)?;
             }
-            if absentees.iter().any(|absentee| absentee.rank == peer) {
+            if lost.binary_search(&peer).is_ok() {
                 pair.replies.clear();
             } else {
-                advanced |= pair.write(peer, channels, health)?;
+                advanced |= pair.write(peer, channels, state)?;
             }
-            pair.fail_declined(peer, health);
-            advanced |= pair.settle(channels.delivered(peer), health);
+            pair.fail_declined(peer, state)?;
+            advanced |= pair.settle(channels.delivered(peer), state);
         }
-        if advanced {
-            return Ok(Progress::Advanced);
+        if advanced || self.is_idle() {
+            return Ok(if advanced { Progress::Advanced } else { Progress::Idle });
         }
-
-        // Everything that the absent ranks wrote has been read, so what needs them now never ends.
-        let all_gone = absentees.len() + 1 == health.roster.size();
-        for absentee in &absentees {
-            if matching.pairs.get(&absentee.rank).is_some_and(|pair| pair.has_transfers())
-                || matching.receives.has_from(Some(absentee.rank))
-                || (all_gone || !absentee.is_blameless()) && matching.receives.has_from(None)
-            {
-                return Err(health.explain(absentee));
-            }
-        }
-        if self.is_idle() {
-            return Ok(Progress::Idle);
-        }
-        self.check_calls(absentees.first().filter(|absentee| !absentee.is_blameless()))?;
-        Ok(if awaits_device { Progress::Polling } else { Progress::Blocked })
+        // All that the lost ranks wrote has been read, so a call that still needs them never ends.
+        let is_check_pending = self.check_calls(&lost)?;
+        Ok(if awaits_device || is_check_pending { Progress::Polling } else { Progress::Blocked })
     }
 
-    fn is_stranded(&self, transfer: &Transfer) -> bool {
-        transfer.since.elapsed() >= STRANDED_TIME
-            && transfer.peer().is_some_and(|peer| !self.health.is_in_touch(peer))
-    }
-
-    /// Looks for a call that has timed out, or that `fault` has stranded.
-    fn check_calls(&mut self, fault: Option<&Absentee>) -> Result<(), Error> {
-        let now = Instant::now();
-        let is_due = fault.is_some() || self.first_deadline.is_some_and(|deadline| now >= deadline);
-        if !is_due || now - self.calls_checked < TIMEOUT_CHECK {
-            return Ok(());
+    /// Asks the detector about the blocked calls, at most once in [`CHECK_INTERVAL`]. True if that
+    /// has put off a check with news in it.
+    fn check_calls(&mut self, lost: &[usize]) -> Result<bool, Error> {
+        let (now, counts) = (Instant::now(), (self.posted, lost.len()));
+        let is_due = !lost.is_empty() || self.first_deadline.is_some_and(|first| now >= first);
+        if !is_due || now - self.checked.0 < CHECK_INTERVAL {
+            return Ok(!lost.is_empty() && counts != self.checked.1);
         }
-        self.calls_checked = now;
-        if let Some(fault) = fault
-            && self.transfers().any(|transfer| self.is_stranded(transfer))
-        {
-            return Err(self.health.explain(fault));
-        }
+        self.checked = (now, counts);
         self.first_deadline = self.transfers().filter_map(Transfer::deadline).min();
-        let overdue = self.transfers().filter(|t| !t.is_staging() && now - t.since >= t.timeout);
-        let cause = overdue.min_by_key(|transfer| transfer.since).and_then(|late| {
-            self.health.timed_out(
-                late.timeout,
-                now - late.since - late.timeout,
-                Awaited::Message(late.peer()),
-            )
-        });
-        cause.map_or(Ok(()), Err)
+        self.state.monitor.check(self.transfers().map(Transfer::wait), lost, now).map(|()| false)
     }
 }
 
@@ -243,20 +198,15 @@ impl Driver for Messages {
     }
 
     fn fail(&mut self, cause: Error) {
-        let cause = self.health.fail(cause);
+        let cause = self.state.monitor.fail(cause);
         (self.channels, self.device_staging) = (None, None);
         let matched = std::mem::take(&mut self.matching).into_transfers();
-        self.fresh.drain(..).chain(matched).for_each(|t| t.fail(&self.health, cause));
+        self.fresh.drain(..).chain(matched).for_each(|t| t.fail(&self.state, cause));
     }
 
-    fn pending(&self) -> Vec<PendingCall> {
+    fn pending(&self, count: usize) -> Vec<PendingCall> {
         let mut transfers = Vec::from_iter(self.transfers());
-        transfers.sort_by_key(|transfer| transfer.sequence());
-        transfers.into_iter().map(|transfer| transfer.pending(&self.health)).collect()
-    }
-
-    fn oldest(&self) -> Option<PendingCall> {
-        let oldest = self.transfers().min_by_key(|transfer| transfer.sequence());
-        oldest.map(|transfer| transfer.pending(&self.health))
+        transfers.sort_by_key(|transfer| transfer.call.sequence());
+        transfers.iter().take(count).map(|transfer| transfer.pending(&self.state.roster)).collect()
     }
 }

@@ -2,14 +2,15 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::channels::{Channels, FrameNumber};
 use super::frame::Frame;
 use super::transfer::Transfer;
-use crate::base::error::{Error, ErrorKind};
+use crate::base::error::Error;
+use crate::fault::verdict::Awaited;
 use crate::memory::buffer::Buffer;
-use crate::team::health::Health;
+use crate::transport::team::TeamState;
 
 /// The largest message that is sent before its receive is posted.
 pub(super) const EAGER_LIMIT: usize = 64 << 10;
@@ -19,10 +20,6 @@ const CREDIT: usize = 256 << 10;
 
 /// Credit is given back in batches of this much, so a sender is allowed that much more.
 const CREDIT_BATCH: usize = 64 << 10;
-
-/// A peer that turns a message down may be leaving because of another rank's fault. Word of that
-/// takes another way than frames do, and gets this long to arrive.
-const EXCUSE_TIME: Duration = Duration::from_millis(200);
 
 /// The credit that an eager message takes. Empty messages cost the receiver memory too.
 fn cost(len: usize) -> usize {
@@ -39,8 +36,8 @@ pub(super) struct Pair {
     pub(super) outgoing: VecDeque<Transfer>,
     /// Sends that are all written, each with its last frame, which may still need this process.
     pub(super) written: VecDeque<(FrameNumber, Transfer)>,
-    /// Sends that the peer has turned down, and when.
-    declined: VecDeque<(Instant, Transfer)>,
+    /// Sends that the peer has declined.
+    declined: VecDeque<Transfer>,
     /// Receives that have accepted a message, in the order in which their data comes.
     pub(super) incoming: VecDeque<Transfer>,
     /// Answers that are still to be written.
@@ -51,18 +48,16 @@ pub(super) struct Pair {
 }
 
 impl Pair {
-    pub(super) fn transfers(&self) -> impl Iterator<Item = &Transfer> {
+    pub(super) fn transfers(&self) -> impl Iterator<Item = &Transfer> + Clone {
         let sends = self.unannounced.iter().chain(self.offered.values()).chain(&self.outgoing);
         let written = self.written.iter().map(|(_, send)| send);
-        let declined = self.declined.iter().map(|(_, send)| send);
-        sends.chain(written).chain(&self.incoming).chain(declined)
+        sends.chain(written).chain(&self.incoming).chain(&self.declined)
     }
 
     pub(super) fn into_transfers(self) -> impl Iterator<Item = Transfer> {
         let sends = self.unannounced.into_iter().chain(self.offered.into_values());
         let written = self.written.into_iter().map(|(_, send)| send);
-        let declined = self.declined.into_iter().map(|(_, send)| send);
-        sends.chain(self.outgoing).chain(written).chain(declined).chain(self.incoming)
+        sends.chain(self.outgoing).chain(written).chain(self.declined).chain(self.incoming)
     }
 
     /// Whether a call depends on the peer.
@@ -86,22 +81,27 @@ impl Pair {
         self.credit_spent += cost(len);
     }
 
-    /// Whether the first message in either direction is the ferry's.
+    /// Whether the next send or receive has an end in device memory.
     pub(super) fn is_next_on_device(&self) -> bool {
         self.outgoing.front().into_iter().chain(self.incoming.front()).any(|t| t.device.is_some())
     }
 
     /// `None` if no such send was offered.
     pub(super) fn decline(&mut self, id: u64) -> Option<()> {
-        self.declined.push_back((Instant::now(), self.offered.remove(&id)?));
+        let mut send = self.offered.remove(&id)?;
+        (send.awaited, send.since) = (Awaited::Nothing(send.call.peer()?), Instant::now());
+        self.declined.push_back(send);
         Some(())
     }
 
-    pub(super) fn fail_declined(&mut self, peer: usize, health: &Health) {
-        while self.declined.front().is_some_and(|(since, _)| since.elapsed() >= EXCUSE_TIME) {
-            let cause = health.explain_declining(peer);
-            self.declined.pop_front().into_iter().for_each(|(_, send)| send.fail(health, &cause));
+    /// Ends the declined sends whose reason is certain. An error fails the team.
+    pub(super) fn fail_declined(&mut self, peer: usize, state: &TeamState) -> Result<(), Error> {
+        while let Some(send) = self.declined.front()
+            && let Some(cause) = state.monitor.with(|d, now| d.declined(peer, send.since, now))?
+        {
+            self.declined.pop_front().into_iter().for_each(|send| send.fail(state, &cause));
         }
+        Ok(())
     }
 
     /// Notes that an eager message of `len` bytes takes no more memory here.
@@ -113,19 +113,18 @@ impl Pair {
         }
     }
 
-    /// Writes what the channel to `peer` has room for, and at most one fragment. True if it wrote any.
+    /// Writes what the channel to `peer` has room for, up to one fragment. True if it wrote any.
     pub(super) fn write(
         &mut self,
         peer: usize,
         channels: &mut Channels,
-        health: &Health,
+        state: &TeamState,
     ) -> Result<bool, Error> {
         let (fragment, mut wrote, mut is_out_of_credit) = (channels.fragment(peer), false, false);
-        let mine = |error: Error| error.at(health.roster.label(health.roster.rank));
         let mut write = |frame: Frame, payload: Buffer| {
             let number = channels.write(peer, frame, payload);
             wrote |= matches!(number, Ok(Some(_)));
-            number.map_err(mine)
+            number.map_err(|error| state.roster.own_error(error))
         };
         while let Some(&reply) = self.replies.front()
             && write(reply, Buffer::EMPTY)?.is_some()
@@ -133,11 +132,11 @@ impl Pair {
             self.replies.pop_front();
         }
         while let Some(send) = self.unannounced.front_mut() {
-            send.poll_staging().map_err(|reason| mine(Error::new(ErrorKind::System, reason)))?;
+            send.poll_staging().map_err(|reason| state.roster.system_error(reason))?;
             let Some(send) = self.unannounced.front().filter(|send| !send.is_staging()) else {
                 break;
             };
-            let (tag, id, len) = (send.tag(), send.sequence(), send.data.buffer().len());
+            let (tag, id, len) = (send.call.tag(), send.call.sequence(), send.data.buffer().len());
             let is_eager = self.has_credit_for(len) && send.device.is_none();
             let number = match is_eager {
                 true => write(Frame::Eager { tag }, send.data.buffer())?,
@@ -175,9 +174,9 @@ impl Pair {
     }
 
     /// Ends the sends whose frames are all delivered. True if the channel has moved on.
-    pub(super) fn settle(&mut self, delivered: FrameNumber, health: &Arc<Health>) -> bool {
+    pub(super) fn settle(&mut self, delivered: FrameNumber, state: &Arc<TeamState>) -> bool {
         while self.written.front().is_some_and(|&(number, _)| number <= delivered) {
-            self.written.pop_front().into_iter().for_each(|(_, send)| send.succeed(health, None));
+            self.written.pop_front().into_iter().for_each(|(_, send)| send.succeed(state, None));
         }
         std::mem::replace(&mut self.delivered, delivered) != delivered
     }

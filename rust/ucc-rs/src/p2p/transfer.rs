@@ -7,11 +7,12 @@ use std::time::{Duration, Instant};
 use super::device::DeviceTransfer;
 use crate::base::error::{Error, ErrorKind};
 use crate::call::owner::{NoOwner, Owner};
+use crate::fault::roster::{CallName, Roster};
+use crate::fault::verdict::{Awaited, Wait};
 use crate::memory::buffer::Buffer;
 use crate::progress::lane::PendingCall;
 use crate::progress::request::Completion;
-use crate::team::health::Health;
-use crate::team::roster::Call;
+use crate::transport::team::TeamState;
 
 /// The owner of a send, back from the staging thread, and how its copy went.
 type Staged = (Box<dyn Owner>, Result<(), String>);
@@ -26,11 +27,12 @@ impl UserBuffer {
 }
 
 pub(crate) struct Transfer {
-    pub(super) call: Call,
+    pub(super) call: CallName,
     pub(super) data: UserBuffer,
     /// How many bytes have been written or read.
     pub(super) moved: usize,
-    pub(super) timeout: Duration,
+    pub(super) awaited: Awaited<'static>,
+    timeout: Duration,
     /// When it was posted, or last moved.
     pub(super) since: Instant,
     owner: Box<dyn Owner>,
@@ -45,7 +47,7 @@ impl Transfer {
     ///
     /// `data` must live until `owner` is told of the end.
     pub(crate) unsafe fn new(
-        call: Call,
+        call: CallName,
         data: Buffer<'_>,
         timeout: Duration,
         owner: Box<dyn Owner>,
@@ -54,16 +56,17 @@ impl Transfer {
         let device = owner.stream().filter(|_| !data.is_empty()).map(DeviceTransfer::on);
         // SAFETY: the caller vouches for the memory, and only consuming the transfer ends it.
         let (data, since) = (UserBuffer(unsafe { data.detach() }), Instant::now());
-        Self { call, data, moved: 0, timeout, since, owner, staging: None, completion, device }
+        let (awaited, moved, staging) = (Awaited::Peer(call.peer()), 0, None);
+        Self { call, data, moved, awaited, timeout, since, owner, staging, completion, device }
     }
 
     /// Has the staging thread fill a send's buffer, if its owner has left that to do.
-    pub(super) fn start_staging(&mut self, health: &Health) {
-        if matches!(self.call, Call::Send { .. }) && self.owner.has_long_work() {
+    pub(super) fn start_staging(&mut self, state: &TeamState) {
+        if matches!(self.call, CallName::Send { .. }) && self.owner.has_long_work() {
             let mut owner = std::mem::replace(&mut self.owner, Box::new(NoOwner));
             let (sender, staging) = channel();
             self.staging = Some(staging);
-            health.offload(move || {
+            state.offload.submit(move || {
                 let result = owner.start();
                 _ = sender.send((owner, result));
             });
@@ -88,45 +91,21 @@ impl Transfer {
         result
     }
 
-    /// The other rank, unless this receives from any.
-    pub(super) fn peer(&self) -> Option<usize> {
-        match self.call {
-            Call::Send { peer, .. } => Some(peer),
-            Call::Recv { peer, .. } => peer,
-            Call::Collective { .. } => None,
-        }
-    }
-
-    pub(super) fn tag(&self) -> u32 {
-        match self.call {
-            Call::Send { tag, .. } | Call::Recv { tag, .. } => tag,
-            Call::Collective { .. } => 0,
-        }
-    }
-
-    pub(super) fn sequence(&self) -> u64 {
-        match self.call {
-            Call::Send { sequence, .. }
-            | Call::Recv { sequence, .. }
-            | Call::Collective { sequence, .. } => sequence,
-        }
+    /// Its time does not run while the staging thread works on it.
+    pub(super) fn wait(&self) -> Wait<'static> {
+        let timeout = if self.is_staging() { Duration::MAX } else { self.timeout };
+        Wait { on: self.awaited, since: self.since, timeout }
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
         self.since.checked_add(self.timeout)
     }
 
-    pub(super) fn pending(&self, health: &Health) -> PendingCall {
-        let roster = &health.roster;
-        if self.is_staging() {
-            return PendingCall {
-                call: roster.place(self.call) + PendingCall::STAGING,
-                peer: None,
-            };
-        }
-        PendingCall {
-            call: roster.place(self.call),
-            peer: self.peer().map(|peer| roster.global(peer)),
+    pub(super) fn pending(&self, roster: &Roster) -> PendingCall {
+        let call = roster.call_on_group(self.call);
+        match self.is_staging() {
+            true => PendingCall { call: call + PendingCall::STAGING, peer: None },
+            false => PendingCall { call, peer: self.call.peer().map(|peer| roster.global(peer)) },
         }
     }
 
@@ -137,28 +116,28 @@ impl Transfer {
         self.moved == self.data.buffer().len()
     }
 
-    pub(super) fn succeed(self, health: &Arc<Health>, sender: Option<usize>) {
+    pub(super) fn succeed(self, state: &Arc<TeamState>, sender: Option<usize>) {
         if self.owner.has_long_work() {
-            let shared = health.clone();
-            health.offload(move || self.finish(&shared, sender));
+            let shared = state.clone();
+            state.offload.submit(move || self.finish(&shared, sender));
         } else {
-            self.finish(health, sender);
+            self.finish(state, sender);
         }
     }
 
-    fn finish(mut self, health: &Health, sender: Option<usize>) {
+    fn finish(mut self, state: &TeamState, sender: Option<usize>) {
         match self.owner.finish() {
             Ok(()) => self.completion.end(self.owner, Ok(sender)),
-            Err(reason) => self.fail(health, &Error::new(ErrorKind::System, reason)),
+            Err(reason) => self.fail(state, &Error::new(ErrorKind::System, reason)),
         }
     }
 
-    pub(super) fn fail(self, health: &Health, cause: &Error) {
-        let outcome = Err(cause.at(health.roster.place(self.call)));
+    pub(super) fn fail(self, state: &TeamState, cause: &Error) {
+        let outcome = Err(cause.at(state.roster.call_on_group(self.call)));
         let Self { owner, staging, completion, .. } = self;
         let Some(staging) = staging else { return completion.end(owner, outcome) };
         // The call cannot end while another thread reads its tensor.
-        health.offload(move || {
+        state.offload.submit(move || {
             completion.end(staging.recv().map_or(owner, |(owner, _)| owner), outcome);
         });
     }

@@ -13,7 +13,7 @@ pub(super) struct Receives(BTreeMap<(Option<usize>, u32, u64), Transfer>);
 
 impl Receives {
     pub(super) fn push(&mut self, receive: Transfer) {
-        self.0.insert((receive.peer(), receive.tag(), receive.sequence()), receive);
+        self.0.insert((receive.call.peer(), receive.call.tag(), receive.call.sequence()), receive);
     }
 
     pub(super) fn take(&mut self, sender: usize, tag: u32) -> Option<Transfer> {
@@ -21,10 +21,6 @@ impl Receives {
         let fitting = [Some(sender), None].into_iter().filter_map(oldest);
         let key = fitting.map(|(&key, _)| key).min_by_key(|&(.., sequence)| sequence)?;
         self.0.remove(&key)
-    }
-
-    pub(super) fn has_from(&self, peer: Option<usize>) -> bool {
-        self.0.range((peer, 0, 0)..=(peer, u32::MAX, u64::MAX)).next().is_some()
     }
 
     pub(super) fn len(&self) -> usize {
@@ -35,7 +31,7 @@ impl Receives {
         self.0.is_empty()
     }
 
-    pub(super) fn iter(&self) -> impl Iterator<Item = &Transfer> {
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Transfer> + Clone {
         self.0.values()
     }
 
@@ -101,8 +97,8 @@ mod tests {
 
     use super::*;
     use crate::call::owner::NoOwner;
+    use crate::fault::roster::CallName;
     use crate::memory::buffer::Buffer;
-    use crate::team::roster::Call;
     use crate::testing::seeded;
 
     proptest! {
@@ -121,7 +117,7 @@ mod tests {
                     let expected = at.map(|at| arrived.remove(at)).map(|a| (a.0, a.2));
                     prop_assert_eq!(arrivals.take(peer, tag), expected);
                     if expected.is_none() {
-                        let (call, owner) = (Call::Recv { sequence, peer, tag }, Box::new(NoOwner));
+                        let (call, owner) = (CallName::Recv { sequence, peer, tag }, Box::new(NoOwner));
                         // SAFETY: an empty buffer has no memory.
                         receives.push(unsafe { Transfer::new(call, Buffer::EMPTY, Duration::MAX, owner, Arc::default()) });
                         posted.push((peer, tag, sequence));
@@ -130,13 +126,13 @@ mod tests {
                     let sender = peer.unwrap_or(0);
                     let at = posted.iter().position(|r| r.1 == tag && r.0.is_none_or(|p| p == sender));
                     let expected = at.map(|at| posted.remove(at).2);
-                    prop_assert_eq!(receives.take(sender, tag).map(|r| r.sequence()), expected);
+                    prop_assert_eq!(receives.take(sender, tag).map(|r| r.call.sequence()), expected);
                     if expected.is_none() {
                         arrivals.push(sender, tag, sequence);
                         arrived.push((sender, tag, sequence));
                     }
                 }
-                prop_assert_eq!(receives.has_from(peer), posted.iter().any(|r| r.0 == peer));
+                prop_assert_eq!(receives.len(), posted.len());
             }
         }
     }

@@ -66,11 +66,8 @@ pub(crate) trait Driver: Send {
     /// Fails the team and every pending call.
     fn fail(&mut self, cause: Error);
 
-    /// The calls that have not ended, the oldest first.
-    fn pending(&self) -> Vec<PendingCall>;
-
-    /// The first of those, without the cost of naming all.
-    fn oldest(&self) -> Option<PendingCall>;
+    /// The first `count` calls that have not ended, the oldest first.
+    fn pending(&self, count: usize) -> Vec<PendingCall>;
 }
 
 pub(crate) struct Lane<D: ?Sized = dyn Driver> {
@@ -96,10 +93,6 @@ impl<D: Driver + ?Sized> Lane<D> {
 
     pub(crate) fn lock(&self) -> MutexGuard<'_, D> {
         self.driver.lock()
-    }
-
-    pub(crate) fn pending(&self) -> Vec<PendingCall> {
-        self.lock().pending()
     }
 
     /// Adds a call to the driver, and starts it.

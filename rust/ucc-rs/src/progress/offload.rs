@@ -2,11 +2,12 @@
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 
 use parking_lot::{Condvar, Mutex};
 
+use super::reactor::Reactor;
 use crate::base::signals::block_signals;
 
 type Job = Box<dyn FnOnce() + Send>;
@@ -17,6 +18,8 @@ type Job = Box<dyn FnOnce() + Send>;
 pub(crate) struct Offload {
     state: Mutex<State>,
     went_idle: Condvar,
+    /// Woken after each job, so that the job's lane is polled.
+    reactor: Weak<Reactor>,
 }
 
 #[derive(Default)]
@@ -27,6 +30,10 @@ struct State {
 }
 
 impl Offload {
+    pub(crate) fn new(reactor: Weak<Reactor>) -> Self {
+        Self { reactor, ..Self::default() }
+    }
+
     pub(crate) fn submit(self: &Arc<Self>, job: impl FnOnce() + Send + 'static) {
         let mut state = self.state.lock();
         state.jobs.push_back(Box::new(job));
@@ -67,6 +74,7 @@ impl Offload {
             drop(state);
             // A job that panics drops its call, and dropping a call ends it with an error.
             _ = catch_unwind(AssertUnwindSafe(job));
+            self.reactor.upgrade().inspect(|reactor| reactor.wake());
             state = self.state.lock();
         }
         state.is_busy = false;

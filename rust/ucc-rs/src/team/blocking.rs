@@ -24,7 +24,7 @@ use crate::progress::request::{Completion, Request};
 use crate::progress::task::Task;
 
 /// The plan of a call whose caller keeps the memory, and has given its step, if any.
-struct Waited(Option<Step<'static>>);
+pub(super) struct Waited(pub(super) Option<Step<'static>>);
 
 impl Owner for Waited {
     fn end(self: Box<Self>, _: &Outcome) {}
@@ -49,7 +49,7 @@ impl Team {
     /// Runs a collective of one step, which errors will call `name`, after those posted before it.
     pub fn run(&self, name: &'static str, step: &Step<'_>) -> Result<(), Error> {
         self.admit(name)?;
-        let (lane, health) = (&self.core.collectives, &*self.core.health);
+        let (lane, state) = (&self.core.collectives, &*self.core.state);
         let mut driver = lane.lock();
         let Some((mut route, call)) = driver.skip_queue(name, step) else {
             drop(driver);
@@ -61,7 +61,7 @@ impl Team {
             slots.spin_for(lane.wait_policy().spins());
         }
         let mut task = pin!(async move {
-            let result = route.run(health, Some(step), call).await;
+            let result = route.run(state, Some(step), call).await;
             (route, result)
         });
         let polled = catch_unwind(AssertUnwindSafe(|| {

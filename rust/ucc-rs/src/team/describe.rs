@@ -7,6 +7,7 @@ use serde::Serialize;
 use super::Team;
 use crate::base::counter::Traffic;
 use crate::base::settings::Engine;
+use crate::context::team_table::TeamHandle;
 use crate::reduce::vector_instructions;
 use crate::transport::cuda::report::DeviceReport;
 
@@ -52,11 +53,11 @@ struct SharedMemory {
 impl Team {
     /// The team's routes, their traffic and its pending calls. Any thread may ask at any time.
     pub fn describe(&self) -> Description {
-        let (health, chosen) = (&self.core.health, &self.chosen);
-        let roster = &health.roster;
+        let (state, chosen) = (&self.core.state, &self.chosen);
+        let roster = &state.roster;
         let uses_libucc = chosen.reason_for_native.is_none();
-        let mut routes = BTreeMap::from([("shm", self.shm_traffic.read())]);
-        routes.extend(health.contacts.ucx.as_ref().map(|ucx| ("ucx", ucx.traffic.read())));
+        let mut routes = BTreeMap::from([("shm", state.stats.shm.read())]);
+        routes.extend(state.monitor.control.ucx.as_ref().map(|ucx| ("ucx", ucx.traffic.read())));
         routes.extend(uses_libucc.then(|| ("ucc", chosen.libucc_traffic.read())));
         let peers = (0..roster.size()).filter(|&rank| rank != roster.rank);
         let mut description = Description {
@@ -68,7 +69,7 @@ impl Team {
             deterministic: chosen.is_deterministic,
             peers: peers.map(|rank| self.route_to(rank)).collect(),
             routes,
-            shared_tensors: health.zero_copy_traffic.read(),
+            shared_tensors: state.stats.zero_copy.read(),
             shared_memory: SharedMemory::default(),
             devices: None,
             pending: Vec::new(),
@@ -76,29 +77,29 @@ impl Team {
         };
         // In a forked child the lanes may be locked for good.
         if self.fork_guard.is_current() {
-            let (collectives, messages) = (&self.core.collectives, &self.core.messages);
-            let pending = collectives.pending().into_iter().chain(messages.pending());
+            let lanes = self.core.lanes();
+            let pending = lanes.iter().flat_map(|lane| lane.lock().pending(usize::MAX));
             description.pending = pending.map(|pending| pending.call).collect();
-            description.devices = health.devices.report();
-            description.shared_memory.collectives = collectives.lock().shared_bytes();
-            description.shared_memory.messages = messages.lock().shared_bytes();
+            description.devices = state.cuda.devices.report();
+            description.shared_memory.collectives = self.core.collectives.lock().shared_bytes();
+            description.shared_memory.messages = self.core.messages.lock().shared_bytes();
         }
         description
     }
 
     fn route_to(&self, rank: usize) -> PeerRoute {
-        let (member, contacts) =
-            (&self.core.health.roster.members[rank], &self.core.health.contacts);
+        let (member, control) =
+            (&self.core.state.roster.members[rank], &self.core.state.monitor.control);
         let apart = "it cannot share memory with this rank";
-        let (route, reason) = match (contacts.ucx_to(rank), &self.chosen.reason_for_native) {
+        let (route, reason) = match (control.ucx_to(rank), &self.chosen.reason_for_native) {
             (Some(_), Some(reason)) => ("ucx", format!("{apart}, and {reason}")),
             (Some(_), None) => ("ucc", format!("{apart}, and every rank has libucc")),
-            (None, None) if contacts.hosts.count() == 1 => {
+            (None, None) if control.hosts.count() == 1 => {
                 ("ucc", "libucc was asked for".to_owned())
             }
             (None, _) => ("shm", "it shares this host".to_owned()),
         };
-        let ucx = contacts.ucx.as_ref().filter(|_| self.fork_guard.is_current());
+        let ucx = control.ucx.as_ref().filter(|_| self.fork_guard.is_current());
         let transports = ucx.map(|ucx| ucx.transports(rank)).unwrap_or_default();
         PeerRoute { rank, host: member.host.clone(), pid: member.pid, route, reason, transports }
     }

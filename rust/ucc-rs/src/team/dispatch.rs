@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use super::health::Health;
 use crate::base::error::Error;
 use crate::call::Step;
 use crate::call::lower::Lowered;
@@ -13,6 +12,7 @@ use crate::coll::device::{self, DeviceCollectives};
 use crate::coll::hier::Cluster;
 use crate::memory::stream::Stream;
 use crate::transport::shm::slots::Slots;
+use crate::transport::team::TeamState;
 
 /// All that a team's collectives keep between steps. A running step owns it.
 pub(super) struct Route {
@@ -41,13 +41,13 @@ impl Route {
     /// arguments.
     pub(super) async fn run(
         &mut self,
-        health: &Health,
+        state: &TeamState,
         step: Option<&Step<'_>>,
         id: CallId,
     ) -> Result<(), Error> {
-        let (rank, size) = (health.roster.rank, health.roster.size());
+        let (rank, size) = (state.roster.rank, state.roster.size());
         let step = step.map_or(Lowered::refusal(rank, size), |step| step.lower(rank, size));
-        let mut cpu = cpu_call(&mut self.cpu, health, id);
+        let mut cpu = cpu_call(&mut self.cpu, state, id);
         if cpu.run(&step).await? == Verdict::Device {
             Box::pin(device::run_on_cpu(&mut cpu, &step)).await?;
         }
@@ -57,18 +57,19 @@ impl Route {
     /// Runs a checked step whose buffers are on the device of `stream`.
     pub(super) async fn run_on_device(
         &mut self,
-        health: &Arc<Health>,
+        state: &TeamState,
         stream: &Arc<dyn Stream>,
         step: &Step<'_>,
         id: CallId,
     ) -> Result<(), Error> {
-        let create = || DeviceCollectives::new(health.clone(), self.cpu.slots.shm().clone()).into();
+        let create =
+            || DeviceCollectives::new(state.cuda.clone(), self.cpu.slots.shm().clone()).into();
         let device = self.device.get_or_insert_with(create);
-        let step = step.lower(health.roster.rank, health.roster.size());
-        device.run(&mut cpu_call(&mut self.cpu, health, id), stream, &step).await
+        let step = step.lower(state.roster.rank, state.roster.size());
+        device.run(&mut cpu_call(&mut self.cpu, state, id), stream, &step).await
     }
 }
 
-fn cpu_call<'a>(team: &'a mut CpuCollectives, health: &'a Health, id: CallId) -> CpuCall<'a> {
-    CpuCall { team, roster: &health.roster, zero_copy_traffic: &health.zero_copy_traffic, id }
+fn cpu_call<'a>(team: &'a mut CpuCollectives, state: &'a TeamState, id: CallId) -> CpuCall<'a> {
+    CpuCall { team, roster: &state.roster, zero_copy_traffic: &state.stats.zero_copy, id }
 }

@@ -1,29 +1,29 @@
-//! Damaged packets, notices, store entries and cards. See [`crate::fuzz`].
+//! Damaged packets, control messages and store entries. See [`crate::fuzz`].
 
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
-use super::blame::Awaited;
 use super::bootstrap::cores::Cores;
 use super::bootstrap::engine_choice::EngineConfig;
 use super::bootstrap::rendezvous::{Rendezvous, Store};
-use super::contacts::Contacts;
-use super::health::Health;
-use super::roster::{Identity, Roster};
 use super::{Team, TeamSpec};
 use crate::base::error::{Error, ErrorKind};
 use crate::base::host_map::HostMap;
 use crate::base::settings::Engine;
 use crate::context::ContextGuard;
-use crate::context::mailbox::Mailbox;
-use crate::context::message::{Absentee, Departure, Going, Notice, Status};
+use crate::fault::control::{Connections, ControlMessage, Departure, LossReason, Status};
+use crate::fault::detector::Event;
+use crate::fault::roster::{Identity, Roster};
+use crate::fault::verdict::{Awaited, Wait};
 use crate::fuzz::{damage, run};
 use crate::progress::lane::PendingCall;
+use crate::transport::control::{ControlChannel, Delivery, TeamMessage};
 use crate::transport::local::connection::Packet;
+use crate::transport::team::TeamState;
 
 const SIZE: usize = 4;
 
@@ -31,70 +31,68 @@ fn identity(rank: usize) -> Identity {
     Identity { global_rank: rank, host: "n07".to_owned(), pid: 5120 }
 }
 
-/// Rank 0 of a team on two hosts, whose notices go nowhere.
-pub(crate) fn unconnected_health() -> Health {
+/// Rank 0 of a team on two hosts, whose control messages go nowhere.
+pub(crate) fn unconnected_team() -> TeamState {
     let members = (0..SIZE).map(identity).collect();
     let roster = Roster { rank: 0, name: "dp".to_owned().into(), members };
     let hosts = Arc::new(HostMap::new([0, 0, 1, 1]));
-    let (team_ids, peers) = (vec![0; SIZE], vec![None; SIZE]);
-    let contacts = Contacts { rank: 0, hosts, team_ids, peers, ucx: None };
-    Health::new(roster, contacts, Arc::new(Mailbox::new(SIZE)), Weak::new())
+    let (members, sockets) = (vec![(0, 0); SIZE], vec![None; SIZE]);
+    let control = ControlChannel { rank: 0, hosts, members, sockets, ucx: None };
+    super::bootstrap::state(roster, control, Weak::new(), Duration::MAX).unwrap()
 }
 
 fn any_packet(rng: &mut Rng) -> Packet {
     let cause = Error::new(ErrorKind::PeerLost, "lost");
     let (is_formed, finished) = (rng.bool(), rng.u64(..4));
     let departure = Departure { is_formed, finished, cause: rng.bool().then(|| cause.clone()) };
-    let goings = [Going::Died, Going::Left(departure.clone()), Going::Unreachable("no".into())];
+    let left = LossReason::Left(departure.clone());
+    let reason =
+        rng.choice([LossReason::Died, left, LossReason::Unreachable("no".into())]).unwrap();
     let waiting_in = Some(PendingCall { call: "recv".into(), peer: Some(rng.usize(..SIZE)) });
-    let notices = [
-        Notice::Segment,
-        Notice::Mapped,
-        Notice::Watching,
-        Notice::Farewell,
-        Notice::RollCall,
-        Notice::Left(departure),
-        Notice::Troubled(cause),
-        Notice::Hearsay(Absentee { rank: rng.usize(..SIZE), going: rng.choice(goings).unwrap() }),
-        Notice::Status(Status { posted: rng.u64(..4), last_call: None, waiting_in }),
+    let status = Status { posted: rng.u64(..4), last_call: None, waiting_in };
+    let connections = Connections { present: vec![rng.usize(..SIZE)], has_seen_exit: rng.bool() };
+    let messages = [
+        ControlMessage::Subscribe,
+        ControlMessage::LeaveAck,
+        ControlMessage::StatusQuery,
+        ControlMessage::Leave(departure),
+        ControlMessage::OtherTeamFailed(cause),
+        ControlMessage::RelayedFault { rank: rng.usize(..SIZE), reason },
+        ControlMessage::Status(status, connections),
     ];
-    match rng.u8(..10) {
-        0 => Packet::Hello { caller: rng.u128(..), token: rng.u128(..) },
-        _ => Packet::Team {
-            team_id: 0,
-            from: rng.usize(..SIZE),
-            message: rng.choice(notices).unwrap().encode(),
-        },
-    }
+    let message = match rng.u8(..10) {
+        0 => return Packet::Hello { caller: rng.u128(..), token: rng.u128(..) },
+        1 => rng.choice([TeamMessage::Segment, TeamMessage::Mapped]).unwrap(),
+        _ => TeamMessage::Fault(rng.choice(messages).unwrap()),
+    };
+    Packet::Team { team_id: 0, from: rng.usize(..SIZE), message: message.encode() }
 }
 
 #[test]
-fn whatever_notices_come_a_failure_can_be_explained() {
+fn whatever_control_messages_come_a_blocked_call_ends() {
     run(|rng| {
-        let health = unconnected_health();
-        let awaited = [Awaited::Collective(2), Awaited::Message(Some(1)), Awaited::Message(None)];
-        let awaited = rng.choice(awaited).unwrap();
-        let time_out = || health.timed_out(Duration::ZERO, Duration::ZERO, awaited);
-        time_out();
+        let monitor = unconnected_team().monitor;
+        let awaited = [Awaited::Collective(2), Awaited::Peer(Some(1)), Awaited::Peer(None)];
+        let (on, since) = (rng.choice(awaited).unwrap(), Instant::now());
+        let wait = Wait { on, since, timeout: Duration::ZERO };
+        assert_eq!(monitor.check([wait], &[], since), Ok(()));
         for _ in 0..rng.usize(..30) {
             let packet = postcard::to_stdvec(&any_packet(rng)).unwrap();
             if let Ok(Packet::Team { from, message, .. }) =
                 postcard::from_bytes(&damage(rng, packet))
-                && let Ok(notice) = postcard::from_bytes::<Notice>(&message)
-                && health.mailbox.file(from, notice.clone(), None)
+                && let Ok(message) = postcard::from_bytes(&message)
             {
-                health.acknowledge(from, &notice);
+                monitor.receive(Delivery::Message(from, message));
             }
         }
-        health.relay();
-        time_out();
-        let absentees = health.absentees();
-        let cut_off = Absentee { rank: 2, going: Going::Unreachable("reset".into()) };
-        for absentee in absentees.iter().chain([&cut_off]) {
-            assert!(absentee.rank < SIZE);
-            health.explain(absentee);
-        }
-        !absentees.is_empty()
+        monitor.handle(Event::ConnectionLost(2, "reset".into()));
+        monitor.with(|detector, now| {
+            let mut later = (1..100).map(|step| now + step * Duration::from_millis(100));
+            let lost = detector.lost_ranks(now + Duration::from_secs(1));
+            assert!(lost.iter().all(|&rank| rank < SIZE));
+            assert!(later.any(|now| detector.verdict([wait].into_iter(), &lost, now).is_some()));
+            !lost.is_empty()
+        })
     });
 }
 
@@ -169,7 +167,7 @@ fn a_list_from_the_store_gives_a_value_for_each_rank_or_an_error() {
 
 /// One rank, because a damaged address must not make a test connect to anything.
 #[test]
-fn damaged_cards_form_a_team_or_give_an_error() {
+fn damaged_store_entries_form_a_team_or_give_an_error() {
     let context = ContextGuard::start();
     run(|rng| {
         let (store, spec) = FaultyStore::with_spec(rng, 1);

@@ -1,24 +1,19 @@
 //! A group of processes that communicate.
 
-pub(crate) mod absence;
-pub(crate) mod blame;
 mod blocking;
 pub(crate) mod bootstrap;
 mod collectives;
-mod contacts;
 pub(crate) mod describe;
 mod dispatch;
 #[cfg(all(test, not(loom)))]
 pub(crate) mod fuzz;
-pub(crate) mod health;
 mod queue;
 pub(crate) mod reservation;
-pub(crate) mod roster;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -26,25 +21,28 @@ use parking_lot::Mutex;
 use self::bootstrap::rendezvous::Store;
 use self::bootstrap::{EngineChoice, Formed, Registration};
 use self::collectives::Collectives;
-use self::health::Health;
 use self::queue::CallQueue;
-use self::roster::Call;
-use crate::base::counter::TrafficCounter;
 use crate::base::error::{Error, ErrorKind};
 use crate::base::fork::ForkGuard;
 use crate::base::settings::Engine;
 use crate::call::origin::Caller;
 use crate::call::owner::{Owner, Plan};
-use crate::context::ContextGuard;
-use crate::context::message::{Notice, Status};
-use crate::context::team_table::TeamHandle;
+use crate::context::team_table::{TeamHandle, TeamTable};
+use crate::context::{Context, ContextGuard};
+use crate::fault::blame;
+use crate::fault::control::{ControlMessage, Status};
+use crate::fault::detector::Event;
+use crate::fault::roster::CallName;
 use crate::memory::buffer::Buffer;
 use crate::order::membership::Membership;
 use crate::order::{Order, Posted, STALL_TIME};
 use crate::p2p::Messages;
 use crate::p2p::transfer::Transfer;
-use crate::progress::lane::{Lane, Mode, PendingCall};
+use crate::progress::lane::{Lane, Mode};
 use crate::progress::request::{Completion, Request, in_forked_child};
+use crate::transport::control::{Delivery, TeamMessage};
+use crate::transport::monitor::Monitor;
+use crate::transport::team::TeamState;
 
 const NETWORK_HINT: &str = "If that rank is running, UCX has no working path to it: name an interface that connects the hosts in UCX_NET_DEVICES, and check the firewall.";
 
@@ -53,7 +51,7 @@ const NETWORK_HINT: &str = "If that rank is running, UCX has no working path to 
 pub struct TeamSpec {
     /// What errors call the team.
     pub name: String,
-    /// This process's place in the team.
+    /// This process's rank in the team.
     pub rank: usize,
     /// The number of ranks.
     pub size: usize,
@@ -91,7 +89,7 @@ pub struct Team {
     /// `None` once closed.
     registration: Mutex<Option<Registration>>,
     chosen: EngineChoice,
-    shm_traffic: Arc<TrafficCounter>,
+    context: Weak<Context>,
     timeout: Mutex<Duration>,
     order: Arc<Mutex<Order>>,
     membership: Arc<Membership>,
@@ -102,7 +100,7 @@ pub struct Team {
 
 /// The part of a team that its context shares.
 struct Core {
-    health: Arc<Health>,
+    state: Arc<TeamState>,
     collectives: Arc<Lane<Collectives>>,
     messages: Arc<Lane<Messages>>,
 }
@@ -118,31 +116,28 @@ impl Team {
         spec: &TeamSpec,
         store: &dyn Store,
     ) -> Result<Self, Error> {
-        let place = || format!("forming group {:?}", spec.name);
-        let Formed { registration, health, host, route, chosen, wait_policy, membership } =
-            bootstrap::run(spec, store, context).map_err(|error| error.at(place()))?;
-        let (health, context, shm_traffic) =
-            (Arc::new(health), &registration.guard.context, Arc::<TrafficCounter>::default());
-        let (order, membership) = (context.order.clone(), Arc::new(membership));
-        let queue = CallQueue::new(health.clone(), order.clone(), membership.clone());
-        let collectives =
-            Collectives::new(health.clone(), queue, host.clone(), route, shm_traffic.clone());
-        let messages = Messages::new(health.clone(), host, shm_traffic.clone());
-        let core = Arc::new(Core {
-            health,
-            collectives: Arc::new(Lane::new(
-                collectives,
-                Arc::downgrade(&context.reactor),
-                wait_policy,
-            )),
-            messages: Arc::new(Lane::new(messages, Arc::downgrade(&context.reactor), wait_policy)),
-        });
+        let forming = |error: Error| error.at(format!("forming group {:?}", spec.name));
+        let Formed { registration, state, host, route, chosen, wait_policy } =
+            bootstrap::run(spec, store, context).map_err(forming)?;
+        let (state, context) = (Arc::new(state), &registration.guard.context);
+        let members = state.monitor.control.members.clone();
+        let (order, membership) =
+            (context.order.clone(), Arc::new(Membership::new(spec.rank, members)));
+        let queue = CallQueue::new(state.clone(), order.clone(), membership.clone());
+        let reactor = Arc::downgrade(&context.reactor);
+        let collectives = Collectives::new(state.clone(), queue, host.clone(), route);
+        let collectives = Arc::new(Lane::new(collectives, reactor.clone(), wait_policy));
+        let messages =
+            Arc::new(Lane::new(Messages::new(state.clone(), host), reactor, wait_policy));
+        let core = Arc::new(Core { state, collectives, messages });
         context.teams.attach(registration.team_id, core.clone());
+        // Messages may be waiting in the inbox.
+        context.reactor.wake();
         let team = Self {
             core,
+            context: Arc::downgrade(context),
             registration: Mutex::new(Some(registration)),
             chosen,
-            shm_traffic,
             timeout: Mutex::new(spec.timeout),
             order,
             membership,
@@ -150,19 +145,19 @@ impl Team {
             is_draining: AtomicBool::new(false),
             fork_guard: ForkGuard::current(),
         };
-        team.try_network(store).map_err(|error| error.at(place()))?;
+        team.try_network(store).map_err(forming)?;
         log::info!("rank {} of {} has joined group {:?}", spec.rank, spec.size, spec.name);
         Ok(team)
     }
 
-    /// Opens the watch ring and passes a barrier, so that a bad network shows when the team forms.
+    /// Connects the leaders' ring and passes a barrier, so that a bad network shows at once.
     ///
     /// A rank that passes it first may fail the team at once. The slower ranks then form too, and
     /// their first call raises, so that all go through the same program.
     fn try_network(&self, store: &dyn Store) -> Result<(), Error> {
-        let Core { health, collectives, .. } = &*self.core;
-        let Some(ucx) = &health.contacts.ucx else { return Ok(()) };
-        health.contacts.watch_ring().for_each(|rank| ucx.watch(rank));
+        let (monitor, collectives) = (self.core.monitor(), &self.core.collectives);
+        let Some(_) = monitor.control.ucx else { return Ok(()) };
+        monitor.handle(Event::Bootstrapped);
         let (completion, timeout) = (Arc::<Completion>::default(), *self.timeout.lock());
         collectives.post(Mode::Blocking, |driver| driver.push_first(timeout, &completion));
         let request = Request::new(collectives.clone(), completion);
@@ -172,11 +167,13 @@ impl Team {
                 return Err(Error::new(ErrorKind::Interrupted, "interrupted."));
             }
         }
-        match (request.outcome(), health.failure()) {
-            (Some(Err(_)), Some(cause)) if !health.left_a_formed_team() => match cause.kind() {
-                ErrorKind::Closed => Err(cause.clone()),
-                kind => Err(Error::new(kind, format!("{cause} {NETWORK_HINT}"))),
-            },
+        match (request.outcome(), monitor.failure()) {
+            (Some(Err(_)), Some(cause)) if !monitor.with(|d, _| d.is_formed()) => {
+                match cause.kind() {
+                    ErrorKind::Closed => Err(cause.clone()),
+                    kind => Err(Error::new(kind, format!("{cause} {NETWORK_HINT}"))),
+                }
+            }
             _ => Ok(()),
         }
     }
@@ -202,7 +199,7 @@ impl Team {
         Request::new(lane.clone(), completion)
     }
 
-    /// Takes the place of a collective whose arguments this rank has rejected.
+    /// Stands in for a collective whose arguments this rank has rejected.
     ///
     /// If every rank refuses, the team goes on. Otherwise it fails on all of them, so that the
     /// others' call never pairs up with this rank's next.
@@ -210,7 +207,7 @@ impl Team {
         self.refuse_from(name, Caller::Program);
     }
 
-    /// As [`Team::refuse`], in the place of `caller`.
+    /// As [`Team::refuse`], on behalf of `caller`.
     pub fn refuse_from(&self, name: &'static str, caller: Caller) {
         if self.admit(name).is_ok() {
             let call = Posted::new(name, None, *self.timeout.lock(), &Arc::default());
@@ -231,16 +228,9 @@ impl Team {
         owner: Box<dyn Owner>,
         mode: Mode,
     ) -> Request {
+        let call = |sequence| CallName::Send { sequence, peer, tag };
         // SAFETY: the caller's promise.
-        unsafe {
-            self.post_message(
-                "send",
-                |sequence| Call::Send { sequence, peer, tag },
-                data,
-                owner,
-                mode,
-            )
-        }
+        unsafe { self.post_message("send", call, data, owner, mode) }
     }
 
     /// Receives a message of exactly the size of `data`, from `peer` or from any rank.
@@ -256,22 +246,15 @@ impl Team {
         owner: Box<dyn Owner>,
         mode: Mode,
     ) -> Request {
+        let call = |sequence| CallName::Recv { sequence, peer, tag };
         // SAFETY: the caller's promise.
-        unsafe {
-            self.post_message(
-                "recv",
-                |sequence| Call::Recv { sequence, peer, tag },
-                data,
-                owner,
-                mode,
-            )
-        }
+        unsafe { self.post_message("recv", call, data, owner, mode) }
     }
 
     unsafe fn post_message(
         &self,
         name: &str,
-        call: impl FnOnce(u64) -> Call,
+        call: impl FnOnce(u64) -> CallName,
         data: Buffer<'_>,
         owner: Box<dyn Owner>,
         mode: Mode,
@@ -297,8 +280,8 @@ impl Team {
         if !self.fork_guard.is_current() {
             Err(in_forked_child().at(name))
         } else if self.is_draining.load(Relaxed) {
-            let place = format!("{name} on group {:?}", self.core.health.roster.name.lock());
-            Err(Error::new(ErrorKind::Closed, "the group was destroyed.").at(place))
+            let call = format!("{name} on group {:?}", self.core.state.roster.name.lock());
+            Err(Error::new(ErrorKind::Closed, "the group was destroyed.").at(call))
         } else {
             Ok(())
         }
@@ -307,23 +290,23 @@ impl Team {
     /// Changes the timeout of later calls.
     pub fn set_timeout(&self, timeout: Duration) {
         *self.timeout.lock() = timeout;
-        *self.core.health.devices.timeout.lock() = timeout;
+        *self.core.state.cuda.devices.timeout.lock() = timeout;
     }
 
     /// Changes what errors call the team.
     pub fn set_name(&self, name: &str) {
-        name.clone_into(&mut self.core.health.roster.name.lock());
+        name.clone_into(&mut self.core.state.roster.name.lock());
     }
 
     /// Why the team takes no more calls, if it does not.
     pub fn error(&self) -> Option<Error> {
-        self.core.health.failure().cloned()
+        self.core.monitor().failure().cloned()
     }
 
     /// Fails the team. Its pending calls have ended when this returns.
     pub fn abort(&self) {
         if self.fork_guard.is_current() {
-            self.core.end_calls(self.core.health.fail(blame::aborted(&self.core.health.roster)));
+            self.core.end_calls(self.core.monitor().fail(blame::aborted(&self.core.state.roster)));
         }
     }
 
@@ -343,7 +326,7 @@ impl Team {
         let start = Instant::now();
         let began = *self.drain_began.get_or_init(|| start);
         let awaits_callbacks = || {
-            self.core.collectives.lock().queue.has_held_calls()
+            self.core.collectives.lock().queue.has_held_calls
                 || caller.callback().is_none()
                     && began.elapsed() < STALL_TIME
                     && self.order.lock().has_entries(self.membership.id)
@@ -356,7 +339,7 @@ impl Team {
                 self.core.messages.post(Mode::Background, Messages::stop_receiving);
             }
             self.core.lanes().iter().all(|lane| lane.lock().is_idle())
-                && self.core.health.offload.is_idle()
+                && self.core.state.offload.is_idle()
                 && self.is_flushed()
         };
         while !is_drained() {
@@ -378,22 +361,23 @@ impl Team {
     }
 
     fn is_flushed(&self) -> bool {
-        self.core.health.failure().is_some() || self.core.health.devices.is_flushed()
+        self.core.monitor().failure().is_some() || self.core.state.cuda.devices.is_flushed()
     }
 
     /// Why calls on a device may have no result although they ended well, if that is so.
     pub fn async_error(&self) -> Option<&Error> {
-        self.core.health.devices.async_error.get()
+        self.core.state.cuda.devices.async_error.get()
     }
 
     /// Leaves the team and frees its resources. Calls that are still pending fail.
     pub fn close(&self) {
         if self.fork_guard.is_current() {
             let mut registration = self.registration.lock();
-            self.core.end_calls(self.core.health.close());
-            if registration.is_some() {
-                self.core.health.await_farewells();
+            if !self.is_flushed() {
+                self.core.monitor().fail(blame::left_early(&self.core.state.roster));
             }
+            self.core.end_calls(self.core.monitor().close());
+            registration.iter().for_each(|_| self.core.monitor().linger());
             *registration = None;
         }
     }
@@ -402,7 +386,7 @@ impl Team {
 impl Drop for Team {
     fn drop(&mut self) {
         self.close();
-        // Only a forked child still has its seat, and must not touch the parent's context.
+        // Only a forked child still has its registration, and must not touch the parent's context.
         std::mem::forget(self.registration.get_mut().take());
     }
 }
@@ -410,7 +394,19 @@ impl Drop for Team {
 impl Core {
     fn end_calls(&self, cause: &Error) {
         self.lanes().iter().for_each(|lane| lane.lock().fail(cause.clone()));
-        self.health.offload.join();
+        self.state.offload.join();
+    }
+
+    fn status(&self, teams: &TeamTable) -> Status {
+        let waiting_in = teams.lanes().iter().find_map(|lane| lane.lock().pending(1).pop());
+        let (posted, mut last) = {
+            let collectives = self.collectives.lock();
+            (collectives.entered(), collectives.queue.last_numbered)
+        };
+        if self.state.stats.was_last_call_a_message.load(Relaxed) {
+            last = self.messages.lock().last_call;
+        }
+        Status { posted, last_call: last.map(|call| self.state.roster.call_name(call)), waiting_in }
     }
 }
 
@@ -419,40 +415,25 @@ impl TeamHandle for Core {
         [self.collectives.clone(), self.messages.clone()]
     }
 
-    fn poll_collectives(&self) {
-        self.collectives.post(Mode::Background, |_| ());
+    fn monitor(&self) -> &Monitor {
+        &self.state.monitor
     }
 
-    fn answer_roll_call(&self, asker: usize, waiting_in: Option<PendingCall>) {
-        let (posted, collective) = {
-            let collectives = self.collectives.lock();
-            (collectives.entered(), collectives.queue.last_call())
-        };
-        let message = self.messages.lock().last_call;
-        let last = if self.health.was_last_call_a_message() { message } else { collective };
-        let last_call = last.map(|call| self.health.roster.short(call));
-        if asker < self.health.roster.size() {
-            self.health
-                .contacts
-                .tell(asker, &Notice::Status(Status { posted, last_call, waiting_in }));
-        }
-    }
-
-    fn warn(&self, cause: &Error) {
-        self.health.warn(cause);
-    }
-
-    fn hear(&self, from: usize, notice: &Notice) {
-        match *notice {
-            _ if from >= self.health.roster.size() => {}
-            Notice::Vote(message) => {
-                self.collectives.post(Mode::Blocking, |driver| driver.queue.receive(from, message));
+    fn serve(&self, inbox: Vec<Delivery>, teams: &TeamTable) {
+        for delivery in inbox {
+            match delivery {
+                Delivery::Message(from, _) if from >= self.state.roster.size() => {}
+                Delivery::Message(from, TeamMessage::Vote(vote)) => {
+                    self.collectives.post(Mode::Blocking, |lane| lane.queue.receive(from, vote));
+                }
+                Delivery::Message(from, TeamMessage::Fault(ControlMessage::StatusQuery)) => {
+                    self.monitor().handle(Event::Asked(from, self.status(teams)));
+                }
+                other => self.monitor().receive(other),
             }
-            _ => self.health.acknowledge(from, notice),
         }
-    }
-
-    fn relay(&self) {
-        self.health.relay();
+        if self.monitor().has_suspects() {
+            self.monitor().handle(Event::Tick);
+        }
     }
 }

@@ -3,56 +3,48 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 use parking_lot::Mutex;
 
-use super::blame::Awaited;
-use super::health::Health;
-use super::roster::Call;
 use crate::base::error::Error;
 use crate::call::origin::Caller;
-use crate::context::message::Notice;
+use crate::fault::roster::CallName;
+use crate::fault::timing::CHECK_INTERVAL;
+use crate::fault::verdict::{Awaited, Wait};
 use crate::order::membership::Membership;
 use crate::order::release::{Executor, Hold};
 use crate::order::vote::VoteMessage;
 use crate::order::{Order, Posted};
-
-/// How often a lane whose calls are all held back looks at the first one's timeout.
-const TIMEOUT_CHECK: Duration = Duration::from_millis(10);
+use crate::transport::control::TeamMessage;
+use crate::transport::team::TeamState;
 
 pub(super) struct CallQueue {
-    health: Arc<Health>,
+    state: Arc<TeamState>,
     order: Arc<Mutex<Order>>,
     group: Arc<Membership>,
     /// The numbered calls, which run in this order.
     pub(super) calls: VecDeque<Posted>,
-    last_numbered: Option<(&'static str, u64)>,
-    has_held_calls: bool,
+    pub(super) last_numbered: Option<CallName>,
+    pub(super) has_held_calls: bool,
     /// Since when there have been held calls only, and when their timeout was last checked.
     held_since: Option<(Instant, Instant)>,
 }
 
-pub(super) fn call_of(posted: &Posted) -> Call {
-    Call::Collective { name: posted.name, sequence: posted.completion.sequence() }
+pub(super) fn call_of(posted: &Posted) -> CallName {
+    CallName::Collective { name: posted.name, sequence: posted.completion.sequence() }
 }
 
 impl CallQueue {
     pub(super) fn new(
-        health: Arc<Health>,
+        state: Arc<TeamState>,
         order: Arc<Mutex<Order>>,
         group: Arc<Membership>,
     ) -> Self {
         order.lock().open(group.clone());
-        Self {
-            health,
-            order,
-            group,
-            calls: VecDeque::new(),
-            last_numbered: None,
-            has_held_calls: false,
-            held_since: None,
-        }
+        let (calls, last_numbered, has_held_calls, held_since) = Default::default();
+        Self { state, order, group, calls, last_numbered, has_held_calls, held_since }
     }
 
     pub(super) fn push(&mut self, call: Posted, caller: Caller) {
@@ -71,27 +63,19 @@ impl CallQueue {
 
     pub(super) fn number(&mut self, name: &'static str) -> u64 {
         let sequence = self.numbered() + 1;
-        self.last_numbered = Some((name, sequence));
-        self.health.note_call(false);
+        self.last_numbered = Some(CallName::Collective { name, sequence });
+        self.state.stats.was_last_call_a_message.store(false, Relaxed);
         sequence
     }
 
     pub(super) fn numbered(&self) -> u64 {
-        self.last_numbered.map_or(0, |(_, sequence)| sequence)
-    }
-
-    pub(super) fn last_call(&self) -> Option<Call> {
-        self.last_numbered.map(|(name, sequence)| Call::Collective { name, sequence })
+        self.last_numbered.map_or(0, CallName::sequence)
     }
 
     /// Queues the call that the last number was for.
     pub(super) fn push_numbered(&mut self, call: Posted) {
         call.completion.set_sequence(self.numbered());
         self.calls.push_back(call);
-    }
-
-    pub(super) fn has_held_calls(&self) -> bool {
-        self.has_held_calls
     }
 
     /// The numbered calls, and a held one that waits for nothing but the other ranks' votes.
@@ -117,24 +101,17 @@ impl CallQueue {
             return Ok(());
         }
         let (since, checked) = self.held_since.get_or_insert((now, now));
-        if now - *checked < TIMEOUT_CHECK {
+        if now - *checked < CHECK_INTERVAL {
             return Ok(());
         }
         *checked = now;
-        let held = now - *since;
-        if let Some(absentee) = self.health.absentees().first() {
-            return Err(self.health.explain(absentee));
-        }
-        let Some(Hold { timeout, callback, is_voted_on, .. }) = self.first_hold() else {
-            return Ok(());
-        };
-        let awaited = match callback.filter(|_| !is_voted_on) {
-            Some(origin) => Awaited::Callback(origin),
-            None => Awaited::Collective(self.numbered() + 1),
-        };
-        let overdue = held.checked_sub(timeout);
-        let cause = overdue.and_then(|overdue| self.health.timed_out(timeout, overdue, awaited));
-        cause.map_or(Ok(()), Err)
+        let (since, monitor) = (*since, &self.state.monitor);
+        let waits = self.first_hold().map(|Hold { timeout, callback, is_voted_on, .. }| {
+            let vote = Awaited::Vote(self.numbered() + 1);
+            let on = callback.filter(|_| !is_voted_on).map_or(vote, Awaited::Callback);
+            Wait { on, since, timeout }
+        });
+        monitor.check(waits, &monitor.lost_ranks(), now)
     }
 
     fn first_hold(&self) -> Option<Hold> {
@@ -143,12 +120,17 @@ impl CallQueue {
 
     /// What errors call the first `count` calls.
     pub(super) fn names(&self, count: usize) -> Vec<String> {
-        let (roster, order) = (&self.health.roster, self.order.lock());
+        let (roster, order) = (&self.state.roster, self.order.lock());
         let held = order.holds(self.group.id).map(|Hold { name, callback, .. }| {
             let reason = callback.map_or("a vote".to_owned(), |origin| origin.to_string());
             format!("{name} on group {:?}, held back behind {reason}", roster.name.lock())
         });
-        self.calls.iter().map(|call| roster.place(call_of(call))).chain(held).take(count).collect()
+        self.calls
+            .iter()
+            .map(|call| roster.call_on_group(call_of(call)))
+            .chain(held)
+            .take(count)
+            .collect()
     }
 
     /// Numbers the held calls too, and gives up all.
@@ -180,6 +162,6 @@ impl Executor for CallQueue {
     }
 
     fn send(&self, rank: usize, message: VoteMessage) {
-        self.health.contacts.tell(rank, &Notice::Vote(message));
+        self.state.monitor.control.send(rank, &TeamMessage::Vote(message));
     }
 }

@@ -14,6 +14,7 @@ use crate::context::Context;
 use crate::order::Order;
 use crate::order::callbacks::Wait;
 use crate::order::membership::CallRef;
+use crate::progress::lane::Mode;
 use crate::progress::request::Request;
 
 /// A collective that has a future. It keeps neither its tensors nor its team alive.
@@ -25,8 +26,8 @@ pub struct FutureRoot {
     fork_guard: ForkGuard,
 }
 
-/// A callback's place among the collectives. Dropping this says that the callback has returned, and
-/// must not happen under an engine lock.
+/// A callback's position among the collectives. Dropping this says that the callback has returned,
+/// and must not happen under an engine lock.
 pub struct Reservation {
     id: CallbackId,
     root: FutureRoot,
@@ -35,22 +36,20 @@ pub struct Reservation {
 impl Team {
     /// `request` must be a collective of this team.
     pub fn future_root(&self, request: &Request) -> FutureRoot {
-        let health = &self.core.health;
+        let (group, completion) = (self.membership.clone(), request.completion.clone());
+        let (order, context) = (self.order.clone(), self.context.clone());
         FutureRoot {
-            call: CallRef {
-                group: self.membership.clone(),
-                completion: request.completion.clone(),
-            },
-            order: self.order.clone(),
-            context: health.context.clone(),
+            call: CallRef { group, completion },
+            order,
+            context,
             fork_guard: self.fork_guard,
         }
     }
 }
 
 impl FutureRoot {
-    /// Reserves a place for a callback that `caller` attaches now. If it is not `is_seen`, the
-    /// place is for completing the future.
+    /// Reserves a position for a callback that `caller` attaches now. If it is not `is_seen`, the
+    /// position is for completing the future.
     pub fn reserve(&self, is_seen: bool, caller: Caller) -> Reservation {
         static LAST_ID: AtomicU64 = AtomicU64::new(0);
         let id = LAST_ID.fetch_add(1, Relaxed) + 1;
@@ -63,12 +62,11 @@ impl FutureRoot {
         self.fork_guard.is_current().then(|| change(&mut self.order.lock(), Instant::now()))
     }
 
+    /// Lets a group's collectives go on after a change in their order.
     fn poll(&self, group: TeamId) {
         let context = self.context.upgrade().filter(|_| self.fork_guard.is_current());
-        context
-            .as_ref()
-            .and_then(|context| context.teams.team(group))
-            .inspect(|team| team.poll_collectives());
+        let team = context.as_ref().and_then(|context| context.teams.team(group));
+        team.inspect(|team| team.lanes()[0].post(Mode::Background, |_| ()));
     }
 }
 

@@ -1,8 +1,11 @@
 //! What moves bytes between two ranks.
 
+pub(crate) mod control;
 pub(crate) mod cuda;
 pub(crate) mod local;
+pub(crate) mod monitor;
 pub(crate) mod shm;
+pub(crate) mod team;
 pub(crate) mod ucx;
 
 /// The bytes of a frame that its user fills, in front of the payload.

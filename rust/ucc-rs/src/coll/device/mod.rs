@@ -16,20 +16,20 @@ use self::over_channels::OverChannels;
 use super::agree::Verdict;
 use super::cpu::CpuCall;
 use crate::base::dtype::DType;
-use crate::base::error::{Error, ErrorKind};
+use crate::base::error::Error;
 use crate::base::settings::DeviceRouteSetting;
 use crate::call::lower::{Kind, Lowered};
 use crate::call::{Collective, Step};
+use crate::fault::roster::Roster;
 use crate::memory::buffer::{MemoryKind, Scratch};
 use crate::memory::stream::{Allocation, Event, Stream};
 use crate::progress::task::until;
 use crate::reduce::op::ReduceOp;
-use crate::team::health::Health;
-use crate::team::roster::Roster;
 use crate::transport::LaneKind;
 use crate::transport::cuda::channel::DeviceChannels;
 use crate::transport::cuda::direct;
 use crate::transport::cuda::report::DeviceRoute;
+use crate::transport::cuda::team::CudaTeam;
 use crate::transport::shm::team::ShmTeam;
 
 /// No chunk over a device channel is larger.
@@ -63,7 +63,7 @@ enum Choice {
 
 /// What a team keeps for its collectives on devices.
 pub(crate) struct DeviceCollectives {
-    health: Arc<Health>,
+    cuda: Arc<CudaTeam>,
     channels: DeviceChannels,
     /// What the self-tests of all pairs allow, once they have run.
     tested: Option<Choice>,
@@ -72,9 +72,9 @@ pub(crate) struct DeviceCollectives {
 }
 
 impl DeviceCollectives {
-    pub(crate) fn new(health: Arc<Health>, shm: Arc<ShmTeam>) -> Self {
-        let channels = DeviceChannels::new(health.clone(), shm, LaneKind::Collectives);
-        Self { health, channels, tested: None, pinned: BTreeMap::new() }
+    pub(crate) fn new(cuda: Arc<CudaTeam>, shm: Arc<ShmTeam>) -> Self {
+        let channels = DeviceChannels::new(cuda.clone(), shm, LaneKind::Collectives);
+        Self { cuda, channels, tested: None, pinned: BTreeMap::new() }
     }
 
     /// Runs a checked step whose buffers are on the device of `stream`.
@@ -90,11 +90,11 @@ impl DeviceCollectives {
             until(|| event.is_complete()).await.map_err(failed)?;
             return run_unannounced(cpu, step).await;
         }
-        let spans_hosts = self.health.contacts.hosts.count() > 1;
+        let spans_hosts = self.cuda.monitor.control.hosts.count() > 1;
         let (longest, choice) = if selected.is_announced {
             cpu.announce_device(step).await?;
             let is_served = self.channels.serves(&**stream);
-            let obstacle = match self.health.devices.setting {
+            let obstacle = match self.cuda.devices.setting {
                 DeviceRouteSetting::Staged => Some(Obstacle::Forced),
                 _ if !is_served => Some(Obstacle::OtherDevice),
                 _ if !selected.has_arithmetic => Some(Obstacle::Arithmetic),
@@ -108,7 +108,7 @@ impl DeviceCollectives {
         } else {
             (step.shape().longest, Choice::Staged("a short call is staged between hosts".into()))
         };
-        let devices = &self.health.devices;
+        let devices = &self.cuda.devices;
         match choice {
             Choice::Channels(chunk_bytes) => {
                 let route = if spans_hosts { DeviceRoute::Direct } else { DeviceRoute::CudaIpc };
@@ -202,5 +202,5 @@ async fn run_unannounced(cpu: &mut CpuCall<'_>, step: &Lowered<'_>) -> Result<()
 }
 
 fn device_error(roster: &Roster) -> impl Fn(String) -> Error + Copy {
-    |reason| Error::new(ErrorKind::System, reason).at(roster.label(roster.rank))
+    |reason| roster.system_error(reason)
 }

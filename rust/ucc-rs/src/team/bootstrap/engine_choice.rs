@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::error::{Error, ErrorKind};
 use crate::base::settings::Engine;
-use crate::team::roster::Roster;
+use crate::fault::roster::Roster;
 
 /// What a rank asks for.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

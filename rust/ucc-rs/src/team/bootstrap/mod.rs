@@ -8,7 +8,8 @@ pub(crate) mod rendezvous;
 mod segments;
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -25,20 +26,23 @@ use crate::coll::cpu::CpuCollectives;
 use crate::coll::hier::Cluster;
 use crate::coll::libucc::adapter::Libucc;
 use crate::coll::select::ClusterConfig;
-use crate::context::mailbox::Mailbox;
-use crate::context::message::Notice;
 use crate::context::{Context, ContextGuard};
-use crate::order::membership::Membership;
+use crate::fault::blame;
+use crate::fault::control::ControlMessage;
+use crate::fault::roster::{Identity, Roster};
+use crate::progress::offload::Offload;
 use crate::progress::wait_policy::WaitPolicy;
-use crate::team::contacts::Contacts;
+use crate::team::TeamSpec;
 use crate::team::dispatch::Route;
-use crate::team::health::Health;
-use crate::team::roster::{Identity, Roster};
-use crate::team::{TeamSpec, blame};
+use crate::transport::control::{ControlChannel, Delivery, TeamMessage};
+use crate::transport::cuda::report::Devices;
+use crate::transport::cuda::team::CudaTeam;
 use crate::transport::local::connection::Connection;
 use crate::transport::local::listener::Address;
+use crate::transport::monitor::Monitor;
 use crate::transport::shm::slots::Slots;
 use crate::transport::shm::team::{Layout, ShmTeam};
+use crate::transport::team::TeamState;
 use crate::transport::ucx::config::settings_to_share;
 use crate::transport::ucx::team::{Target, UcxTeam};
 
@@ -64,17 +68,21 @@ struct Connectivity {
     without_libucc: Option<String>,
 }
 
-/// A team's place in its context, given up when this is dropped.
+/// A team's entry in its context, given up when this is dropped.
 pub(super) struct Registration {
     pub(super) guard: Arc<ContextGuard>,
     pub(super) team_id: TeamId,
-    mailbox: Arc<Mailbox>,
+    /// What has come for the team, and the bootstrap has not acted on yet.
+    inbox: Vec<Delivery>,
 }
 
 impl Registration {
-    fn take(guard: Arc<ContextGuard>, size: usize) -> Self {
-        let mailbox = Arc::new(Mailbox::new(size));
-        Self { team_id: guard.context.teams.register(mailbox.clone()), guard, mailbox }
+    fn take(guard: Arc<ContextGuard>) -> Self {
+        Self { team_id: guard.context.teams.register(), guard, inbox: Vec::new() }
+    }
+
+    fn receive(&mut self, limit: Duration) {
+        self.inbox.extend(self.guard.context.teams.take_inbox(self.team_id, limit));
     }
 }
 
@@ -94,12 +102,11 @@ pub(super) struct EngineChoice {
 
 pub(super) struct Formed {
     pub(super) registration: Registration,
-    pub(super) health: Health,
+    pub(super) state: TeamState,
     pub(super) host: Arc<ShmTeam>,
     pub(super) route: Route,
     pub(super) chosen: EngineChoice,
     pub(super) wait_policy: WaitPolicy,
-    pub(super) membership: Membership,
 }
 
 pub(super) fn run(
@@ -108,7 +115,7 @@ pub(super) fn run(
     context: Result<Arc<ContextGuard>, Error>,
 ) -> Result<Formed, Error> {
     spec.check()?;
-    let registration = context.map(|context| Registration::take(context, spec.size));
+    let registration = context.map(Registration::take);
     let mut rendezvous = Rendezvous::open(store, spec)?;
     // A rank that cannot take part says why in place of its card, so that nobody waits for it.
     let info = registration
@@ -117,8 +124,9 @@ pub(super) fn run(
         .and_then(|registration| info(spec, registration));
     let (members, infos): (Vec<_>, Vec<_>) =
         rendezvous.all_gather(&(identity(spec), info))?.into_iter().unzip();
-    let roster = Roster { rank: spec.rank, name: spec.name.clone().into(), members };
-    let (infos, registration) = (all_or_first_error(&roster, infos)?, registration?);
+    let roster =
+        Roster { rank: spec.rank, name: spec.name.clone().into(), members: members.into() };
+    let (infos, mut registration) = (all_or_first_error(&roster, infos)?, registration?);
     require_a_process_each(&roster, &infos)?;
     let config =
         EngineConfig::common(&roster, &Vec::from_iter(infos.iter().map(|info| info.config)))?;
@@ -140,21 +148,19 @@ pub(super) fn run(
     };
     let needs_ucx = hosts.count() > 1 || chosen.reason_for_native.is_none();
     let give_up = |cause| rendezvous.give_up(cause);
-    let contacts = Contacts {
+    let control = ControlChannel {
         rank: spec.rank,
-        team_ids: infos.iter().map(|info| info.team_id).collect(),
-        peers: connect(&registration, &roster, &hosts, &infos, &rendezvous).map_err(give_up)?,
+        members: infos.iter().map(|info| (info.address.id, info.team_id)).collect(),
+        sockets: connect(&mut registration, &roster, &hosts, &infos, &rendezvous)
+            .map_err(give_up)?,
         ucx: needs_ucx
             .then(|| ucx(&registration, &roster, &hosts, &infos, connectivities))
             .transpose()
             .map_err(give_up)?,
         hosts: hosts.clone(),
     };
-    let context = &registration.guard.context;
-    let mut health =
-        Health::new(roster, contacts, registration.mailbox.clone(), Arc::downgrade(context));
-    health.devices.setting = Settings::from_env()?.device_route;
-    *health.devices.timeout.get_mut() = spec.timeout;
+    let context = &registration.guard.context.clone();
+    let state = state(roster, control, Arc::downgrade(context), spec.timeout)?;
 
     let machine = &infos[spec.rank].cores;
     let cores =
@@ -163,9 +169,9 @@ pub(super) fn run(
     let is_oversubscribed = Cores::wait_policy(&cores, cores.len()) != WaitPolicy::SPIN;
     let wait_policy = Cores::wait_policy(&cores, context.listener.processes().max(cores.len()));
     let layout = Layout::new(hosts.local_ranks(spec.rank).len(), is_oversubscribed);
-    let routed = segments::share(&health, layout, &rendezvous)
+    let routed = segments::share(&state, &mut registration, layout, &rendezvous)
         .map(Arc::new)
-        .and_then(|host| Ok((route(context, &health.contacts, &host, &chosen)?, host)))
+        .and_then(|host| Ok((route(context, &state.monitor.control, &host, &chosen)?, host)))
         .and_then(|routed| {
             // Other hosts have no connection yet through which to hear of a failure on this one.
             if hosts.count() > 1 {
@@ -173,14 +179,25 @@ pub(super) fn run(
             }
             Ok(routed)
         });
-    let members = infos.iter().map(|info| (info.address.id, info.team_id));
-    let membership = Membership::new(spec.rank, members.collect());
-    match routed {
-        Ok((route, host)) => {
-            Ok(Formed { registration, health, host, route, chosen, wait_policy, membership })
-        }
-        Err(cause) => Err(health.fail(rendezvous.give_up(cause)).clone()),
-    }
+    let (route, host) =
+        routed.map_err(|cause| state.monitor.fail(rendezvous.give_up(cause)).clone())?;
+    Ok(Formed { registration, state, host, route, chosen, wait_policy })
+}
+
+pub(super) fn state(
+    roster: Roster,
+    control: ControlChannel,
+    context: Weak<Context>,
+    timeout: Duration,
+) -> Result<TeamState, Error> {
+    let reactor = context.upgrade().map(|context| Arc::downgrade(&context.reactor));
+    let (roster, offload) = (Arc::new(roster), Offload::new(reactor.unwrap_or_default()).into());
+    let report = move |cause: &Error| _ = context.upgrade().map(|c| c.report_failure(cause));
+    let monitor = Arc::new(Monitor::new(roster.clone(), control, Box::new(report)));
+    let mut devices = Devices::default();
+    (devices.setting, devices.timeout) = (Settings::from_env()?.device_route, timeout.into());
+    let cuda = Arc::new(CudaTeam { roster: roster.clone(), monitor: monitor.clone(), devices });
+    Ok(TeamState { roster, monitor, cuda, offload, stats: Default::default() })
 }
 
 fn identity(spec: &TeamSpec) -> Identity {
@@ -262,26 +279,28 @@ fn pid_clash(roster: &Roster, infos: &[PeerInfo]) -> Option<String> {
 
 /// The sockets to this rank's neighbours, once each has called or been called.
 fn connect(
-    registration: &Registration,
+    registration: &mut Registration,
     roster: &Roster,
     hosts: &HostMap,
     infos: &[PeerInfo],
     rendezvous: &Rendezvous<'_>,
 ) -> Result<Vec<Option<Arc<Connection>>>, Error> {
-    let context = &registration.guard.context;
-    let mine = |error: Error| error.at(roster.label(roster.rank));
+    let (context, mine) = (registration.guard.context.clone(), |error| roster.own_error(error));
     let mut peers = vec![None; roster.size()];
     for &rank in hosts.local_ranks(roster.rank).iter().filter(|&&rank| rank != roster.rank) {
         loop {
-            let mut mail = registration.mailbox.open();
             peers[rank] = context.listener.peer(infos[rank].address.id).map_err(mine)?;
             if peers[rank].is_some() {
                 break;
             }
-            registration.mailbox.wait(&mut mail, rendezvous.nap());
-            let cause = mail.departures.values().find_map(|departure| departure.cause.clone());
-            drop(mail);
+            registration.receive(rendezvous.nap());
             if !context.listener.reach(infos[rank].address).map_err(mine)? {
+                let cause = registration.inbox.iter().find_map(|delivery| match delivery {
+                    Delivery::Message(_, TeamMessage::Fault(ControlMessage::Leave(left))) => {
+                        left.cause.clone()
+                    }
+                    _ => None,
+                });
                 return Err(cause.unwrap_or_else(|| blame::died(roster, rank)));
             }
             if rendezvous.is_overdue()? {
@@ -311,29 +330,30 @@ fn ucx(
     };
     let targets = infos.iter().zip(connectivities).map(target).collect::<Result<_, Error>>()?;
     let network = registration.guard.context.open_network(registration.team_id);
-    let network = network.map_err(|error| error.at(roster.label(roster.rank)))?;
-    Ok(Arc::new(UcxTeam::new(network, roster.rank, targets, Notice::Watching.encode())))
+    let network = network.map_err(|error| roster.own_error(error))?;
+    let greeting = TeamMessage::Fault(ControlMessage::Subscribe).encode();
+    Ok(Arc::new(UcxTeam::new(network, roster.rank, targets, greeting)))
 }
 
 fn route(
     context: &Context,
-    contacts: &Contacts,
+    control: &ControlChannel,
     host: &Arc<ShmTeam>,
     chosen: &EngineChoice,
 ) -> Result<Route, Error> {
     let slots = Slots::new(host.clone());
-    let Some(transport) = contacts.ucx.clone() else {
+    let Some(transport) = control.ucx.clone() else {
         return Ok(Route::new(CpuCollectives { slots, cluster: None, libucc: None }));
     };
     // On one host, libucc gets the whole collective by treating each rank as a host.
-    let hosts = match contacts.hosts.count() {
-        1 => Arc::new(HostMap::new(0..contacts.team_ids.len())),
-        _ => contacts.hosts.clone(),
+    let hosts = match control.hosts.count() {
+        1 => Arc::new(HostMap::new(0..control.members.len())),
+        _ => control.hosts.clone(),
     };
     let library = chosen.reason_for_native.is_none().then(|| context.libucc()).transpose()?;
     let libucc = library.map(|library| Libucc::new(library, chosen.libucc_traffic.clone()).into());
     let (is_deterministic, has_libucc) = (chosen.is_deterministic, libucc.is_some());
     let config = ClusterConfig { hosts, is_deterministic, has_libucc, chunk_bytes: None };
-    let cluster = Some(Box::new(Cluster { transport, rank: contacts.rank, config }));
+    let cluster = Some(Box::new(Cluster { transport, rank: control.rank, config }));
     Ok(Route::new(CpuCollectives { slots, cluster, libucc }))
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use ucc_rs_topology::{CpuSet, Launch, oversubscribed_groups, process};
 
 use super::cores::Cores;
-use crate::team::roster::Roster;
+use crate::fault::roster::Roster;
 
 /// Set on every rank of an oversubscribed team, so that the teams after it keep quiet too.
 static HAS_WARNED: AtomicBool = AtomicBool::new(false);

@@ -14,8 +14,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::error::{Error, ErrorKind};
 use crate::base::id::random;
+use crate::fault::roster::Ranks;
 use crate::team::TeamSpec;
-use crate::team::roster::Ranks;
 
 const EPOCH_KEY: &str = "ucc_rs/epoch";
 

@@ -12,8 +12,8 @@ use crate::base::settings::DeviceRouteSetting;
 use crate::memory::buffer::Buffer;
 use crate::memory::stream::{Allocation, DeviceResult, Stream};
 use crate::progress::task::Task;
-use crate::team::health::Health;
 use crate::transport::LaneKind;
+use crate::transport::cuda::team::CudaTeam;
 use crate::transport::shm::team::ShmTeam;
 
 /// Carries chunks of device memory to one peer and from it, in order, through two slots each way.
@@ -59,7 +59,7 @@ enum Link {
 }
 
 pub(crate) struct DeviceChannels {
-    health: Arc<Health>,
+    cuda: Arc<CudaTeam>,
     shm: Arc<ShmTeam>,
     lane: LaneKind,
     /// The first device that the lane was used with. Device channels serve no other.
@@ -69,8 +69,8 @@ pub(crate) struct DeviceChannels {
 }
 
 impl DeviceChannels {
-    pub(crate) fn new(health: Arc<Health>, shm: Arc<ShmTeam>, lane: LaneKind) -> Self {
-        Self { health, shm, lane, home: None, ucx: BTreeMap::new(), ring: None }
+    pub(crate) fn new(cuda: Arc<CudaTeam>, shm: Arc<ShmTeam>, lane: LaneKind) -> Self {
+        Self { cuda, shm, lane, home: None, ucx: BTreeMap::new(), ring: None }
     }
 
     pub(crate) fn serves(&mut self, stream: &dyn Stream) -> bool {
@@ -95,34 +95,34 @@ impl DeviceChannels {
             Ok(channel) => (channel.route(), "the route passed its self-test"),
             Err(reason) => (DeviceRoute::Staged, reason.as_str()),
         };
-        log::info!("device route to {}: {route:?}, as {reason}", self.health.roster.label(peer));
-        self.health.devices.note_peer(peer, route, reason, true);
+        log::info!("device route to {}: {route:?}, as {reason}", self.cuda.roster.label(peer));
+        self.cuda.devices.note_peer(peer, route, reason, true);
         self.ucx.insert(peer, Link::Tested(result));
         Ok(true)
     }
 
     fn start_test(&mut self, peer: usize, stream: Arc<dyn Stream>) -> Task<DeviceResult<SelfTest>> {
-        let Self { health, shm, lane, ring, .. } = self;
-        let is_forced = health.devices.setting == DeviceRouteSetting::Staged;
+        let Self { cuda, shm, lane, ring, .. } = self;
+        let is_forced = cuda.devices.setting == DeviceRouteSetting::Staged;
         let forced = || "UCC_RS_DEVICE_ROUTE is staged".to_owned();
-        match health.contacts.hosts.local_peer(health.roster.rank, peer) {
-            _ if peer == health.roster.rank => {
+        match cuda.monitor.control.hosts.local_peer(cuda.roster.rank, peer) {
+            _ if peer == cuda.roster.rank => {
                 Box::pin(async { Ok(Err("the peer is this rank".to_owned())) })
             }
             Some(local_rank) => {
-                let open = || ipc::Ring::open(health, shm, *lane, &*stream);
+                let open = || ipc::Ring::open(cuda, shm, *lane, &*stream);
                 let ring =
                     if is_forced { Err(forced()) } else { ring.get_or_insert_with(open).clone() };
                 let pad = SignalPad::new(shm.clone(), *lane);
-                Box::pin(handshake::connect(health.clone(), pad, ring, local_rank, stream))
+                Box::pin(handshake::connect(cuda.clone(), pad, ring, local_rank, stream))
             }
             None => {
-                let consent = match health.devices.setting {
+                let consent = match cuda.devices.setting {
                     DeviceRouteSetting::Direct => Ok(()),
                     DeviceRouteSetting::Auto => Err(direct::NOT_ASKED_FOR.to_owned()),
                     DeviceRouteSetting::Staged => Err(forced()),
                 };
-                Box::pin(direct::connect(health.clone(), *lane, peer, consent, stream))
+                Box::pin(direct::connect(cuda.clone(), *lane, peer, consent, stream))
             }
         }
     }

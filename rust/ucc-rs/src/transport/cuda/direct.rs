@@ -17,8 +17,8 @@ use super::report::DeviceRoute;
 use crate::memory::buffer::{Buffer, MemoryKind};
 use crate::memory::stream::{Allocation, DeviceResult, Event, Stream};
 use crate::progress::task::until;
-use crate::team::health::Health;
 use crate::transport::LaneKind;
+use crate::transport::cuda::team::CudaTeam;
 use crate::transport::ucx::device_link::DeviceLink;
 use crate::transport::ucx::operation::Payload;
 use crate::transport::ucx::team::UcxRequest;
@@ -35,26 +35,26 @@ fn slot_bytes(ranks: usize) -> usize {
 
 /// Runs the self-test with `peer`. Without `consent`, it only tells the peer why.
 pub(super) async fn connect(
-    health: Arc<Health>,
+    cuda: Arc<CudaTeam>,
     lane: LaneKind,
     peer: usize,
     consent: DeviceResult,
     stream: Arc<dyn Stream>,
 ) -> DeviceResult<SelfTest> {
-    let ucx = health.contacts.ucx.clone().expect("a team of several hosts has links");
+    let ucx = cuda.monitor.control.ucx.clone().expect("a team of several hosts has links");
     let link = DeviceLink::new(ucx, lane, peer);
-    let sent = pattern(health.roster.rank);
-    let allocate = |kind| health.devices.allocate(&*stream, kind, sent.len());
+    let sent = pattern(cuda.roster.rank);
+    let allocate = |kind| cuda.devices.allocate(&*stream, kind, sent.len());
     let prepared = consent.and_then(|()| {
         let (pinned, device) = (allocate(MemoryKind::Pinned)?, allocate(MemoryKind::Device)?);
         Ok((memory_type(&link, device.buffer())?, pinned, device))
     });
-    let (memory_type, pinned, device) = match agree(&health, &link, peer, prepared).await {
+    let (memory_type, pinned, device) = match agree(&cuda, &link, peer, prepared).await {
         Ok(prepared) => prepared,
         Err(reason) => return Ok(Err(reason)),
     };
     let channel = |slot_bytes| DirectChannel {
-        health: health.clone(),
+        cuda: cuda.clone(),
         link: link.clone(),
         memory_type,
         slot_bytes,
@@ -72,21 +72,21 @@ pub(super) async fn connect(
     until(|| DeviceResult::Ok(probe.flush()? && back.is_complete()?)).await?;
     let wrong = || "the self-test of the direct route received wrong bytes".to_owned();
     let tested = (pinned.read::<[u8; 256]>() == pattern(peer)).then_some(()).ok_or_else(wrong);
-    let agreed = agree(&health, &link, peer, tested).await;
-    Ok(agreed.map(|()| Box::new(channel(slot_bytes(health.roster.size()))) as _))
+    let agreed = agree(&cuda, &link, peer, tested).await;
+    Ok(agreed.map(|()| Box::new(channel(slot_bytes(cuda.roster.size()))) as _))
 }
 
 /// Gives `mine` if the peer has succeeded too, and else the reason of one of the two.
 async fn agree<T>(
-    health: &Health,
+    cuda: &CudaTeam,
     link: &DeviceLink,
     peer: usize,
     mine: DeviceResult<T>,
 ) -> DeviceResult<T> {
     let theirs = link.exchange(mine.as_ref().err().map_or("", String::as_str)).await;
-    let on = |rank, reason| format!("on {}, {reason}", health.roster.label(rank));
+    let on = |rank, reason| format!("on {}, {reason}", cuda.roster.label(rank));
     match mine {
-        Err(reason) => Err(on(health.roster.rank, reason)),
+        Err(reason) => Err(on(cuda.roster.rank, reason)),
         Ok(_) if !theirs.is_empty() => Err(on(peer, theirs)),
         Ok(mine) => Ok(mine),
     }
@@ -130,7 +130,7 @@ struct Half {
 }
 
 struct DirectChannel {
-    health: Arc<Health>,
+    cuda: Arc<CudaTeam>,
     link: DeviceLink,
     memory_type: ucs_memory_type_t,
     slot_bytes: usize,
@@ -143,11 +143,11 @@ impl Half {
         &mut self,
         stream: &dyn Stream,
         bytes: usize,
-        health: &Health,
+        cuda: &CudaTeam,
     ) -> DeviceResult<Allocation> {
         let memory = match &self.memory {
             Some(memory) => memory,
-            None => self.memory.insert(health.devices.allocate(
+            None => self.memory.insert(cuda.devices.allocate(
                 stream,
                 MemoryKind::Device,
                 SLOTS * bytes,
@@ -176,7 +176,7 @@ impl DeviceChannel for DirectChannel {
         if self.outgoing.slots.len() == SLOTS {
             return Ok(false);
         }
-        let slot = self.outgoing.next_slot(&**stream, self.slot_bytes, &self.health)?;
+        let slot = self.outgoing.next_slot(&**stream, self.slot_bytes, &self.cuda)?;
         let slot = slot.part(0, chunk.len());
         stream.copy(slot.buffer(), chunk)?;
         self.outgoing.slots.push_back((slot, State::Busy(Event::on(stream)?)));
@@ -206,7 +206,7 @@ impl DeviceChannel for DirectChannel {
     fn has_arrived(&mut self, stream: &Arc<dyn Stream>, len: usize) -> DeviceResult<bool> {
         // New memory may be what earlier work on the stream still uses.
         while self.incoming.count < SLOTS {
-            let slot = self.incoming.next_slot(&**stream, self.slot_bytes, &self.health)?;
+            let slot = self.incoming.next_slot(&**stream, self.slot_bytes, &self.cuda)?;
             self.incoming.slots.push_back((slot, State::Busy(Event::on(stream)?)));
         }
         let (slot, state) = &mut self.incoming.slots[0];

@@ -11,6 +11,7 @@ pub(crate) mod direct;
 pub(crate) mod driver;
 mod ipc;
 pub(crate) mod report;
+pub(crate) mod team;
 
 /// What a self-test sends from `rank`. No byte is zero, and neighbouring ranks differ in all.
 fn pattern(rank: usize) -> [u8; 256] {

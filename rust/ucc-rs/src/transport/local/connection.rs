@@ -32,7 +32,6 @@ pub(crate) struct Connection {
     /// Unset until the peer has shown this process's token.
     pub(super) id: OnceLock<ProcessId>,
     state: Mutex<Socket>,
-    gone: AtomicBool,
     pub(crate) heap: PeerHeap,
     has_our_heap: AtomicBool,
 }
@@ -54,11 +53,6 @@ impl Connection {
             state: Mutex::new(Socket { socket: Some(socket), ..Socket::default() }),
             ..Self::default()
         }
-    }
-
-    /// Whether the peer has closed its end. All that it sent has been delivered by then.
-    pub(crate) fn is_gone(&self) -> bool {
-        self.gone.load(Ordering::Acquire)
     }
 
     /// Whether the peer has closed its end, even if the progress thread has not noticed.
@@ -121,8 +115,6 @@ impl Connection {
 
     /// Closes this end, and returns the socket for the caller to stop watching.
     pub(super) fn close(&self) -> Option<PrivateFd> {
-        // Pairs with the load in `is_gone`.
-        self.gone.store(true, Ordering::Release);
         self.state.lock().socket.take()
     }
 }

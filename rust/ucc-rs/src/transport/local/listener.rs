@@ -35,7 +35,7 @@ pub(crate) struct Address {
 /// What the connections report to the context.
 pub(crate) enum Incoming {
     Connected,
-    Disconnected,
+    Disconnected(ProcessId),
     Message { team_id: TeamId, from: usize, message: Vec<u8>, fd: Option<OwnedFd> },
 }
 
@@ -166,9 +166,7 @@ impl Listener {
     fn disconnect(&self, key: u64, peer: &Connection, report: &impl Fn(Incoming)) {
         self.peers.lock().remove(&key);
         peer.close().into_iter().for_each(|socket| self.reactor.remove(socket));
-        if peer.id.get().is_some() {
-            report(Incoming::Disconnected);
-        }
+        peer.id.get().inspect(|&&id| report(Incoming::Disconnected(id)));
     }
 }
 

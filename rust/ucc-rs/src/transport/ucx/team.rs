@@ -4,6 +4,8 @@ use std::pin::Pin;
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
 
+use parking_lot::Mutex;
+
 use super::Network;
 use super::operation::{Operation, Payload};
 use super::tag::{Kind, Tag};
@@ -34,6 +36,7 @@ pub(crate) struct UcxTeam {
     pub(crate) traffic: TrafficCounter,
     /// The control message that a rank gets when this one connects to it.
     greeting: Vec<u8>,
+    new_connections: Mutex<Vec<usize>>,
 }
 
 impl UcxTeam {
@@ -43,7 +46,13 @@ impl UcxTeam {
         targets: Vec<Target>,
         greeting: Vec<u8>,
     ) -> Self {
-        Self { network, rank, targets, traffic: TrafficCounter::default(), greeting }
+        let (traffic, new_connections) = Default::default();
+        Self { network, rank, targets, traffic, greeting, new_connections }
+    }
+
+    /// The ranks that this team has connected to since it was last asked.
+    pub(crate) fn take_new_connections(&self) -> Vec<usize> {
+        std::mem::take(&mut self.new_connections.lock())
     }
 
     pub(super) fn team_id(&self) -> TeamId {
@@ -68,6 +77,7 @@ impl UcxTeam {
             && let Some(made) = self.network.with(|state| state.worker.connect(*id, address))
             && endpoint.set(made).is_ok()
         {
+            self.new_connections.lock().push(rank);
             self.send_control(rank, &self.greeting);
             // The endpoint may have been lost long ago, on behalf of another team.
             self.network.with(|state| {

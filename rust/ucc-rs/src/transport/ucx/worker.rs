@@ -6,7 +6,6 @@ use std::os::fd::BorrowedFd;
 use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
 
 use ucc_sys::ucp::*;
 
@@ -18,19 +17,19 @@ use crate::base::id::ProcessId;
 /// The connection to one process, which all teams share.
 pub(crate) struct Endpoint {
     ucp: &'static Ucp,
-    lost: OnceLock<(Instant, String)>,
+    lost: OnceLock<String>,
     /// The worker's flag for "some endpoint has been lost".
     has_loss: Arc<AtomicBool>,
 }
 
 impl Endpoint {
-    /// When the connection failed, and UCX's reason.
-    pub(crate) fn lost(&self) -> Option<&(Instant, String)> {
+    /// UCX's reason, if the connection has failed.
+    pub(crate) fn lost(&self) -> Option<&String> {
         self.lost.get()
     }
 
     pub(super) fn lose(&self, status: ucs_status_t) {
-        self.lost.get_or_init(|| (Instant::now(), status_text(self.ucp, status)));
+        self.lost.get_or_init(|| status_text(self.ucp, status));
         self.has_loss.store(true, Relaxed);
     }
 }

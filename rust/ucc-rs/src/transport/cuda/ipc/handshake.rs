@@ -6,21 +6,19 @@ use super::signal_pad::{FAILED, PASSED, SignalPad, Text, Word};
 use super::{IpcChannel, Ring};
 use crate::memory::stream::{DeviceResult, Stream};
 use crate::progress::task::until;
-use crate::team::health::Health;
 use crate::transport::cuda::channel::SelfTest;
 use crate::transport::cuda::pattern;
+use crate::transport::cuda::team::CudaTeam;
 
 /// Runs the self-test with the neighbour `peer`. Without a `ring`, it only tells the peer why.
 pub(crate) async fn connect(
-    health: Arc<Health>,
+    cuda: Arc<CudaTeam>,
     pad: SignalPad,
     ring: DeviceResult<Arc<Ring>>,
     peer: usize,
     stream: Arc<dyn Stream>,
 ) -> DeviceResult<SelfTest> {
-    let label = |local_rank: usize| {
-        health.roster.label(health.contacts.hosts.local_ranks(health.roster.rank)[local_rank])
-    };
+    let label = |local_rank| cuda.roster.label(cuda.rank_of(local_rank));
     let tested = match ring {
         Ok(ring) => test(&pad, ring, peer, &stream).await,
         Err(reason) => Err(reason),

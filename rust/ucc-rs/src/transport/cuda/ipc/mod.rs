@@ -21,11 +21,11 @@ use self::signal_pad::{SignalPad, Word, has_reached};
 use self::watchdog::IpcResources;
 use crate::memory::buffer::{Buffer, MemoryKind};
 use crate::memory::stream::{Allocation, DeviceResult, Stream};
-use crate::team::health::Health;
 use crate::transport::LaneKind;
 use crate::transport::cuda::channel::DeviceChannel;
 use crate::transport::cuda::driver::{Gpu, IpcHandle};
 use crate::transport::cuda::report::DeviceRoute;
+use crate::transport::cuda::team::CudaTeam;
 use crate::transport::shm::team::ShmTeam;
 
 /// The most that one lane's ring takes. Two ranks then move 32 MiB at a time.
@@ -46,25 +46,25 @@ pub(super) struct Ring {
 
 impl Ring {
     pub(super) fn open(
-        health: &Arc<Health>,
+        cuda: &Arc<CudaTeam>,
         shm: &Arc<ShmTeam>,
         lane: LaneKind,
         stream: &dyn Stream,
     ) -> DeviceResult<Arc<Self>> {
-        let sample = health.devices.allocate(stream, MemoryKind::Device, 1)?;
+        let sample = cuda.devices.allocate(stream, MemoryKind::Device, 1)?;
         let gpu = Gpu::holding(sample.buffer())?;
         let slots = SLOTS as usize * (shm.members.len() - 1);
         let slot_bytes = RING_BYTES / slots / 512 * 512;
         let pad = Arc::new(SignalPad::new(shm.clone(), lane));
-        let usage = health.devices.usage(MemoryKind::Device, slots * slot_bytes);
+        let usage = cuda.devices.usage(MemoryKind::Device, slots * slot_bytes);
         let resources =
             Arc::new(IpcResources::new(gpu, pad, gpu.allocate(slots * slot_bytes)?, usage));
         let opened = (|| {
             let (handle, page) = (gpu.export(resources.ring)?, resources.register(shm.rank)?);
-            Ok((handle, page, watchdog::start(Arc::downgrade(health), resources.clone())?))
+            Ok((handle, page, watchdog::start(Arc::downgrade(cuda), resources.clone())?))
         })();
         let (handle, page, watchdog) = opened.inspect_err(|_: &String| resources.free_all())?;
-        health.devices.watch(&resources.pad);
+        cuda.devices.watch(&resources.pad);
         Ok(Arc::new(Self {
             resources,
             handle,

@@ -1,4 +1,4 @@
-//! The thread that sees to it that no stream waits for ever, and frees a ring after its last use.
+//! The thread that ends the waits of streams after a failure, and frees a ring after its last use.
 //!
 //! A call ends when its work is queued, so no lane watches that work. Nor could one: a thread that
 //! holds a lane may itself be inside the driver, behind the stream that is stuck.
@@ -11,25 +11,19 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::signal_pad::{SignalPad, Word};
-use crate::base::error::Error;
 use crate::base::signals::block_signals;
-use crate::context::message::{Absentee, Going};
+use crate::fault::detector::Event;
+use crate::fault::timing::WATCHDOG_TICK;
+use crate::fault::verdict::{Awaited, Wait};
 use crate::memory::stream::DeviceResult;
-use crate::team::blame::Awaited;
-use crate::team::health::Health;
 use crate::transport::cuda::driver::{Gpu, IpcHandle};
 use crate::transport::cuda::report::Usage;
-
-/// Trades the idle cost of the thread against how long a stream stays stuck after a fault.
-const TICK: Duration = Duration::from_millis(25);
-
-/// How long a peer's last notices get to arrive once its socket has closed.
-const LAST_WORDS_TIME: Duration = Duration::from_millis(300);
+use crate::transport::cuda::team::CudaTeam;
 
 /// Set when the process exits, after which the driver may be half gone.
 static IS_EXITING: Mutex<bool> = Mutex::new(false);
 
-/// All that a ring has of the driver's.
+/// The CUDA resources of one ring.
 pub(super) struct IpcResources {
     pub(super) gpu: Gpu,
     pub(super) pad: Arc<SignalPad>,
@@ -78,6 +72,10 @@ impl IpcResources {
         self.is_retired.load(SeqCst) && is_set(Word::FirstDrained) && is_set(Word::SecondDrained)
     }
 
+    fn awaits(&self, peer: usize) -> bool {
+        self.pad.pending_waits(peer).next().is_some()
+    }
+
     fn has_hung_up(&self, peer: usize) -> bool {
         self.pad.shm.members[peer].peer.as_ref().is_some_and(|peer| peer.has_hung_up())
     }
@@ -122,93 +120,67 @@ extern "C" fn at_exit() {
     IS_EXITING.try_lock_for(Duration::from_secs(1)).into_iter().for_each(|mut flag| *flag = true);
 }
 
-pub(super) fn start(health: Weak<Health>, resources: Arc<IpcResources>) -> DeviceResult<Thread> {
+pub(super) fn start(cuda: Weak<CudaTeam>, resources: Arc<IpcResources>) -> DeviceResult<Thread> {
     static HOOK: Once = Once::new();
     // SAFETY: the function lives as long as the process, since this library is never unloaded.
     HOOK.call_once(|| _ = unsafe { libc::atexit(at_exit) });
     let watchdog = thread::Builder::new().name("ucc_rs-gpu".to_owned());
-    let watchdog = watchdog.spawn(move || run(&health, &resources));
+    let watchdog = watchdog.spawn(move || run(&cuda, &resources));
     Ok(watchdog.map_err(|error| format!("a thread cannot be started: {error}"))?.thread().clone())
 }
 
-fn run(health: &Weak<Health>, resources: &IpcResources) {
+fn run(cuda: &Weak<CudaTeam>, resources: &IpcResources) {
     block_signals();
-    let mut watches = Vec::from_iter(resources.pad.peers().map(Watch::new));
+    let (pad, mut stalls) = (&resources.pad, vec![None; resources.pad.shm.members.len()]);
     while !resources.is_drained() {
         // Closing counts as a failure too, and a rank closes only when nothing waits.
-        match health.upgrade().as_deref().map(|health| (health, health.failure())) {
-            Some((health, None)) => {
-                if let Some(cause) = watches.iter_mut().find_map(|w| w.fault(health, resources)) {
-                    health.devices.set_async_error(&cause);
-                    health.fail(cause);
+        match cuda.upgrade().as_deref().map(|cuda| (cuda, cuda.monitor.failure())) {
+            Some((cuda, None)) => {
+                let (lost, now) = (cuda.monitor.lost_ranks(), Instant::now());
+                let wait = |peer: usize| wait_on(peer, &mut stalls[peer], cuda, resources, now);
+                let peers = pad.peers().filter(|&peer| pad.heard(peer, Word::Hello) != 0);
+                if let Err(cause) = cuda.monitor.check(Vec::from_iter(peers.map(wait)), &lost, now)
+                {
+                    cuda.devices.set_async_error(&cause);
+                    cuda.monitor.fail(cause);
                     continue;
                 }
             }
-            Some((health, Some(cause))) => {
-                if resources
-                    .pad
-                    .peers()
-                    .any(|peer| resources.pad.pending_waits(peer).next().is_some())
-                {
-                    health.devices.set_async_error(cause);
-                    resources.release_streams();
-                }
+            Some((cuda, Some(cause))) if pad.peers().any(|peer| resources.awaits(peer)) => {
+                cuda.devices.set_async_error(cause);
+                resources.release_streams();
             }
+            Some(_) => {}
             None => resources.release_streams(),
         }
-        thread::park_timeout(TICK);
+        thread::park_timeout(WATCHDOG_TICK);
     }
     resources.unmap_peers();
     while resources.is_ring_in_use() {
-        thread::sleep(TICK);
+        thread::sleep(WATCHDOG_TICK);
     }
     resources.free_all();
 }
 
-/// What the watchdog remembers of one peer.
-struct Watch {
+/// What the streams need of `peer`. `stall` has its two counters, and since when they have stood
+/// still with a stream waiting.
+fn wait_on(
     peer: usize,
-    /// The peer's two counters, and since when they have stood still with a stream waiting.
-    stalled: Option<([u32; 2], Instant)>,
-    hung_up: Option<Instant>,
-}
-
-impl Watch {
-    fn new(peer: usize) -> Self {
-        Self { peer, stalled: None, hung_up: None }
+    stall: &mut Option<([u32; 2], Instant)>,
+    cuda: &CudaTeam,
+    resources: &IpcResources,
+    now: Instant,
+) -> Wait<'static> {
+    let (rank, timeout) = (cuda.rank_of(peer), *cuda.devices.timeout.lock());
+    if !resources.awaits(peer) {
+        *stall = None;
+        return Wait { on: Awaited::Nothing(rank), since: now, timeout };
     }
-
-    fn fault(&mut self, health: &Health, resources: &IpcResources) -> Option<Error> {
-        let (pad, peer) = (&resources.pad, self.peer);
-        if pad.heard(peer, Word::Hello) == 0 {
-            return None;
-        }
-        let rank = health.contacts.hosts.local_ranks(health.roster.rank)[peer];
-        let absentee = health.absentees().into_iter().find(|absentee| absentee.rank == rank);
-        let is_owed = pad.pending_waits(peer).next().is_some();
-        if let Some(absentee) = absentee {
-            // A rank whose team has failed lets its streams run on, with whatever data they have.
-            let has_failed = matches!(&absentee.going, Going::Left(left) if left.cause.is_some());
-            return (is_owed || has_failed).then(|| health.explain(&absentee));
-        }
-        if !is_owed {
-            self.stalled = None;
-            return None;
-        }
-        // The progress thread would say so, unless it is held up by this very stream.
-        if resources.has_hung_up(peer)
-            && self.hung_up.get_or_insert_with(Instant::now).elapsed() >= LAST_WORDS_TIME
-        {
-            return Some(health.explain(&Absentee { rank, going: Going::Died }));
-        }
-        let counters = [Word::Filled, Word::Freed].map(|word| pad.heard(peer, word));
-        self.stalled.take_if(|(before, _)| *before != counters);
-        let (_, since) = self.stalled.get_or_insert_with(|| (counters, Instant::now()));
-        let timeout = *health.devices.timeout.lock();
-        health.timed_out(
-            timeout,
-            since.elapsed().checked_sub(timeout)?,
-            Awaited::Message(Some(rank)),
-        )
+    // The progress thread would report this, unless it is held up by this very stream.
+    if resources.has_hung_up(peer) {
+        cuda.monitor.handle(Event::HungUp(rank));
     }
+    let counters = [Word::Filled, Word::Freed].map(|word| resources.pad.heard(peer, word));
+    stall.take_if(|(before, _)| *before != counters);
+    Wait { on: Awaited::Peer(Some(rank)), since: stall.get_or_insert((counters, now)).1, timeout }
 }

@@ -2,12 +2,15 @@
 
 use std::collections::BTreeSet;
 use std::fmt::{self, Display};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use crate::base::error::{Error, ErrorKind};
+
 /// Errors name this many ranks in full, and count the rest.
-pub(super) const MOST_NAMED: usize = 8;
+pub(crate) const MOST_NAMED: usize = 8;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Identity {
@@ -16,18 +19,41 @@ pub(crate) struct Identity {
     pub(crate) pid: u32,
 }
 
+#[derive(Default)]
 pub(crate) struct Roster {
     pub(crate) rank: usize,
     pub(crate) name: Mutex<String>,
-    pub(crate) members: Vec<Identity>,
+    pub(crate) members: Arc<[Identity]>,
 }
 
 /// A call, as errors and `describe` name it.
 #[derive(Clone, Copy)]
-pub(crate) enum Call {
+pub(crate) enum CallName {
     Collective { name: &'static str, sequence: u64 },
     Send { sequence: u64, peer: usize, tag: u32 },
     Recv { sequence: u64, peer: Option<usize>, tag: u32 },
+}
+
+impl CallName {
+    pub(crate) fn sequence(self) -> u64 {
+        let (Self::Collective { sequence, .. }
+        | Self::Send { sequence, .. }
+        | Self::Recv { sequence, .. }) = self;
+        sequence
+    }
+
+    pub(crate) fn tag(self) -> u32 {
+        if let Self::Send { tag, .. } | Self::Recv { tag, .. } = self { tag } else { 0 }
+    }
+
+    /// The other rank, if the call involves just one.
+    pub(crate) fn peer(self) -> Option<usize> {
+        match self {
+            Self::Send { peer, .. } => Some(peer),
+            Self::Recv { peer, .. } => peer,
+            Self::Collective { .. } => None,
+        }
+    }
 }
 
 impl Roster {
@@ -46,6 +72,15 @@ impl Roster {
         format!("rank {global_rank} (host {host}, pid {pid})")
     }
 
+    /// An error that arose on this rank, with the rank in front for the others who will read it.
+    pub(crate) fn own_error(&self, error: Error) -> Error {
+        error.at(self.label(self.rank))
+    }
+
+    pub(crate) fn system_error(&self, reason: String) -> Error {
+        self.own_error(Error::new(ErrorKind::System, reason))
+    }
+
     /// One rank in full, or several as `ranks 0-2, 5 (hosts n07, n08)`.
     pub(crate) fn label_all(&self, ranks: &[usize]) -> String {
         if let [rank] = ranks {
@@ -59,29 +94,27 @@ impl Roster {
     }
 
     /// `all_reduce #412`
-    pub(crate) fn short(&self, call: Call) -> String {
+    pub(crate) fn call_name(&self, call: CallName) -> String {
         match call {
-            Call::Collective { name, sequence } => format!("{name} #{sequence}"),
-            Call::Send { sequence, peer, tag } => {
+            CallName::Collective { name, sequence } => format!("{name} #{sequence}"),
+            CallName::Send { sequence, peer, tag } => {
                 format!("send #{sequence} (to rank {}, tag {tag})", self.global(peer))
             }
-            Call::Recv { sequence, peer: Some(peer), tag } => {
-                format!("recv #{sequence} (from rank {}, tag {tag})", self.global(peer))
-            }
-            Call::Recv { sequence, peer: None, tag } => {
-                format!("recv #{sequence} (from any rank, tag {tag})")
+            CallName::Recv { sequence, peer, tag } => {
+                let peer = peer.map_or("any rank".into(), |p| format!("rank {}", self.global(p)));
+                format!("recv #{sequence} (from {peer}, tag {tag})")
             }
         }
     }
 
     /// `all_reduce #412 on group "dp"`
-    pub(crate) fn place(&self, call: Call) -> String {
-        format!("{} on group {:?}", self.short(call), self.name.lock())
+    pub(crate) fn call_on_group(&self, call: CallName) -> String {
+        format!("{} on group {:?}", self.call_name(call), self.name.lock())
     }
 }
 
 /// Shows as `rank 3` or `ranks 0-2, 5`.
-pub(super) struct Ranks(pub(super) BTreeSet<usize>);
+pub(crate) struct Ranks(pub(crate) BTreeSet<usize>);
 
 impl Display for Ranks {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

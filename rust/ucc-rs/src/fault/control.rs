@@ -1,0 +1,89 @@
+//! What the failure detectors of a team's ranks tell each other.
+
+use serde::{Deserialize, Serialize};
+
+use crate::base::error::Error;
+use crate::progress::lane::PendingCall;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum ControlMessage {
+    /// The first message on a connection between hosts: tell the sender when you leave.
+    Subscribe,
+    /// The sender takes no further part in the team.
+    Leave(Departure),
+    /// Between hosts: the sender has the receiver's `Leave`, and so all that was sent before it.
+    LeaveAck,
+    /// Another team of the sender has failed, which explains it if the sender leaves soon.
+    OtherTeamFailed(Error),
+    /// A leader passes on the team's first fault.
+    RelayedFault {
+        rank: usize,
+        reason: LossReason,
+    },
+    /// Asks for a [`ControlMessage::Status`].
+    StatusQuery,
+    Status(Status, Connections),
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Departure {
+    /// Whether the rank knew of any that had passed the barrier that ends the bootstrap.
+    pub(crate) is_formed: bool,
+    /// How many of the team's collectives the rank completed.
+    pub(crate) finished: u64,
+    /// The first cause, if it left because the team failed.
+    pub(crate) cause: Option<Error>,
+}
+
+/// Why a rank takes no further part in a team.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum LossReason {
+    Left(Departure),
+    /// Its socket closed with no `Leave` before.
+    Died,
+    /// UCX's connection to it failed, for this reason.
+    Unreachable(String),
+}
+
+impl LossReason {
+    pub(super) fn departure(&self) -> Option<&Departure> {
+        match self {
+            Self::Left(departure) => Some(departure),
+            _ => None,
+        }
+    }
+
+    /// False if the rank left in good order.
+    pub(super) fn is_fault(&self) -> bool {
+        self.departure().is_none_or(|departure| departure.cause.is_some())
+    }
+
+    /// Call 0 is the barrier that ends the bootstrap. A rank that left in good order has passed it.
+    pub(super) fn has_finished(&self, sequence: u64) -> bool {
+        match self.departure() {
+            Some(departure) if departure.finished > 0 => departure.finished >= sequence,
+            _ => sequence == 0 && !self.is_fault(),
+        }
+    }
+}
+
+/// How far a rank has got.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Status {
+    /// How many collectives it has posted on this team.
+    pub(crate) posted: u64,
+    /// Its last call on this team.
+    pub(crate) last_call: Option<String>,
+    /// A call that it has pending, on any team.
+    pub(crate) waiting_in: Option<PendingCall>,
+}
+
+/// What a rank can say about the others. It tells a stopped rank from one that has finished and
+/// gone, since neither answers a query.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Connections {
+    /// Ranks that would have told it if they had left, and have not.
+    pub(crate) present: Vec<usize>,
+    /// Whether some rank has told it of leaving in good order.
+    pub(crate) has_seen_exit: bool,
+}

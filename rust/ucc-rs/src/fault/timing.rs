@@ -1,0 +1,69 @@
+//! Every timer of failure handling. `docs/errors.md` gives users the delays that follow from them.
+
+use std::time::Duration;
+
+/// The progress thread's longest sleep. Trades its idle cost against how late any timer fires.
+pub(crate) const PROGRESS_TICK: Duration = Duration::from_millis(100);
+
+/// The GPU watchdog's sleep. Trades its idle cost against how long a stream stays stuck.
+pub(crate) const WATCHDOG_TICK: Duration = Duration::from_millis(25);
+
+/// How often a queue that may be long is searched for a call that must end. Trades the cost of the
+/// search, for a thread that spins, against a later error.
+pub(crate) const CHECK_INTERVAL: Duration = Duration::from_millis(10);
+
+/// How long a declined send waits to hear that its peer is leaving because of another rank's fault,
+/// since control messages and frames take different paths. Trades a later error against blaming a
+/// witness.
+pub(super) const DECLINE_DELAY: Duration = Duration::from_millis(200);
+
+/// How long indirect evidence of a loss is held back. A broken connection or a relayed fault may
+/// overtake the rank's last data, or its word that it left in good order. Trades a later error
+/// against failing a call that would have completed.
+pub(super) const SUSPICION_TIME: Duration = Duration::from_millis(300);
+
+/// How long a call stays blocked once a fault is known, if it cannot be sure of hearing from the
+/// ranks that it needs. Only the first fault is relayed, so a rank of another host that left because
+/// of it, before this one connected, says nothing. Trades a later error against failing a slow call.
+pub(super) const AFTER_FAULT_TIME: Duration = Duration::from_secs(1);
+
+/// How long an error of libucc is held back. It can fail on a broken connection before the team
+/// knows whose that was. Trades a later error against one that names no rank.
+pub(super) const DEFERRED_ERROR_TIME: Duration = Duration::from_millis(1500);
+
+/// How long members get to answer a status query. Their progress threads answer, so a busy rank is
+/// in time. Trades a later timeout error against calling a starved rank stopped.
+pub(super) const ANSWER_TIME: Duration = Duration::from_millis(500);
+
+/// Replaces [`ANSWER_TIME`] while all missing ranks are themselves waiting. Their own timeouts are
+/// probably about to find the cause, which they then report.
+pub(super) const CHAIN_TIME: Duration = Duration::from_millis(1500);
+
+/// The longest that a status query takes, with its verdict's way to the other ranks. Answers that
+/// are older are stale. Hosts beyond the [`FIRST_HOSTS`] wait this long before they ask.
+pub(super) const QUERY_TIME: Duration = Duration::from_secs(2);
+
+/// How many hosts send a status query as soon as their time is up. A query connects to every
+/// member, so this trades connections against the chance that none of these hosts is waiting.
+pub(super) const FIRST_HOSTS: usize = 4;
+
+/// How long a closing rank waits to hear that other hosts have all that it sent. Trades a slow exit
+/// beside a stopped rank against losing a completed send in an outage.
+pub(super) const LEAVE_ACK_TIME: Duration = Duration::from_secs(1);
+
+/// How long a dropped `Group` waits for its last messages to go, before it leaves. The same trade.
+pub(crate) const DROP_DRAIN_TIME: Duration = Duration::from_secs(2);
+
+/// How long a rank's failure on another team explains its leaving this one. Trades blaming a witness
+/// that cleans up slowly against citing a failure that the job has got over.
+pub(super) const OTHER_FAILURE_TIME: Duration = Duration::from_secs(60);
+
+const _: () = {
+    let tick = PROGRESS_TICK.as_millis();
+    // A loss must count before the timers that wait for one run out.
+    assert!(SUSPICION_TIME.as_millis() + tick < AFTER_FAULT_TIME.as_millis());
+    assert!(SUSPICION_TIME.as_millis() + tick < DEFERRED_ERROR_TIME.as_millis());
+    // A missing rank's own query must end within a chain's wait, and that within a query's life.
+    assert!(ANSWER_TIME.as_millis() + tick < CHAIN_TIME.as_millis());
+    assert!(CHAIN_TIME.as_millis() + tick + SUSPICION_TIME.as_millis() < QUERY_TIME.as_millis());
+};

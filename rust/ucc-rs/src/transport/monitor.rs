@@ -1,0 +1,136 @@
+//! Connects a team's failure detector to its control channel and the clock, and keeps its failure.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use parking_lot::{Condvar, Mutex};
+
+use super::control::{ControlChannel, Delivery, TeamMessage};
+use crate::base::error::{Error, ErrorKind};
+use crate::fault::detector::{Detector, Event};
+use crate::fault::roster::{CallName, Roster};
+use crate::fault::verdict::Wait;
+
+type FailureHook = Box<dyn Fn(&Error) + Send + Sync>;
+
+pub(crate) struct Monitor {
+    pub(crate) control: ControlChannel,
+    roster: Arc<Roster>,
+    /// It is locked after a lane, and before the sockets and the network.
+    detector: Mutex<Detector>,
+    changed: Condvar,
+    /// Set once any member may be lost, so that a healthy team reads one word and takes no lock.
+    has_suspects: AtomicBool,
+    failure: OnceLock<Error>,
+    on_failure: FailureHook,
+}
+
+impl Monitor {
+    pub(crate) fn new(roster: Arc<Roster>, control: ControlChannel, hook: FailureHook) -> Self {
+        let detector = Detector::new(roster.clone(), control.hosts.clone(), control.ucx.is_some());
+        let (detector, (changed, has_suspects, failure)) = (detector.into(), Default::default());
+        Self { control, roster, detector, changed, has_suspects, failure, on_failure: hook }
+    }
+
+    /// Lets the detector act at the present time, and sends its messages.
+    pub(crate) fn with<T>(&self, action: impl FnOnce(&mut Detector, Instant) -> T) -> T {
+        let (mut detector, now) = (self.detector.lock(), Instant::now());
+        for rank in self.control.ucx.iter().flat_map(|ucx| ucx.take_new_connections()) {
+            detector.handle(Event::Connected(rank), now);
+        }
+        let result = action(&mut detector, now);
+        // Pairs with the load in `has_suspects`.
+        self.has_suspects.store(!detector.is_healthy(), Ordering::Release);
+        for (rank, message) in detector.take_messages() {
+            self.control.send(rank, &TeamMessage::Fault(message));
+        }
+        self.changed.notify_all();
+        result
+    }
+
+    pub(crate) fn handle(&self, event: Event) {
+        self.with(|detector, now| detector.handle(event, now));
+    }
+
+    /// Passes on what concerns the detector, and drops the rest.
+    pub(crate) fn receive(&self, delivery: Delivery) {
+        let mut ranks = 0..self.roster.size();
+        match delivery {
+            Delivery::Message(from, TeamMessage::Fault(message)) => {
+                self.handle(Event::Received(from, message));
+            }
+            Delivery::Disconnected(process) => {
+                let rank = ranks.find(|&rank| self.control.members[rank].0 == process);
+                rank.inspect(|&rank| self.handle(Event::SocketClosed(rank)));
+            }
+            Delivery::EndpointLost => ranks.for_each(|rank| {
+                let reason = self.control.ucx_to(rank).and_then(|ucx| ucx.endpoint(rank)?.lost());
+                reason.inspect(|&reason| self.handle(Event::ConnectionLost(rank, reason.clone())));
+            }),
+            _ => {}
+        }
+    }
+
+    pub(crate) fn has_suspects(&self) -> bool {
+        self.has_suspects.load(Ordering::Acquire)
+    }
+
+    /// Whether the team has not failed, and no member may be lost.
+    pub(crate) fn is_healthy(&self) -> bool {
+        self.failure().is_none() && !self.has_suspects()
+    }
+
+    /// See [`Detector::lost_ranks`].
+    #[inline]
+    pub(crate) fn lost_ranks(&self) -> Vec<usize> {
+        if self.has_suspects() { self.with(|d, now| d.lost_ranks(now)) } else { Vec::new() }
+    }
+
+    /// See [`Detector::verdict`]. It takes no lock until a rank is lost or a wait is due at `now`.
+    pub(crate) fn check<'a>(
+        &self,
+        waits: impl IntoIterator<Item = Wait<'a>, IntoIter: Clone>,
+        lost: &[usize],
+        now: Instant,
+    ) -> Result<(), Error> {
+        let waits = waits.into_iter();
+        if lost.is_empty() && !waits.clone().any(|wait| wait.is_due(now)) {
+            return Ok(());
+        }
+        self.with(|detector, now| detector.verdict(waits, lost, now)).map_or(Ok(()), Err)
+    }
+
+    pub(crate) fn note_completed(&self, collective: CallName) {
+        self.detector.lock().last_completed = Some(collective);
+    }
+
+    /// Why the team cannot go on, if it cannot.
+    pub(crate) fn failure(&self) -> Option<&Error> {
+        self.failure.get()
+    }
+
+    /// Fails the team, unless an earlier cause has. Returns the first cause.
+    pub(crate) fn fail(&self, cause: Error) -> &Error {
+        if self.failure.set(cause.clone()).is_ok() {
+            log::info!("group {:?} has failed: {cause}", self.roster.name.lock());
+            self.with(|detector, now| detector.leave(Some(cause.clone()), now));
+            (self.on_failure)(&cause);
+        }
+        self.failure.get_or_init(|| cause)
+    }
+
+    /// Leaves the team with no fault. Returns what its remaining calls end with.
+    pub(crate) fn close(&self) -> &Error {
+        self.with(|detector, now| detector.leave(None, now));
+        self.failure.get_or_init(|| Error::new(ErrorKind::Closed, "the group was destroyed."))
+    }
+
+    /// See [`Detector::time_to_linger`].
+    pub(crate) fn linger(&self) {
+        let mut detector = self.detector.lock();
+        while let Some(limit) = detector.time_to_linger(Instant::now()) {
+            self.changed.wait_for(&mut detector, limit);
+        }
+    }
+}

@@ -1,0 +1,27 @@
+//! The parts of a team that both of its lanes use.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use super::cuda::team::CudaTeam;
+use super::monitor::Monitor;
+use crate::base::counter::TrafficCounter;
+use crate::fault::roster::Roster;
+use crate::progress::offload::Offload;
+
+pub(crate) struct TeamState {
+    pub(crate) roster: Arc<Roster>,
+    pub(crate) monitor: Arc<Monitor>,
+    pub(crate) cuda: Arc<CudaTeam>,
+    pub(crate) offload: Arc<Offload>,
+    pub(crate) stats: Stats,
+}
+
+#[derive(Default)]
+pub(crate) struct Stats {
+    pub(crate) shm: TrafficCounter,
+    /// The collectives that ran on shared tensors, with no staging copy.
+    pub(crate) zero_copy: TrafficCounter,
+    /// Which lane has the latest call, for the answer to a status query.
+    pub(crate) was_last_call_a_message: AtomicBool,
+}
