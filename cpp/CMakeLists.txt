@@ -33,10 +33,9 @@ set(hot_sources
     src/backend/collectives.cpp
     src/backend/lazy_views.cpp
     src/backend/point_to_point.cpp
-    src/bridge/callback_table.cpp
+    src/bridge/function_table.cpp
     src/tensors/dense_plan.cpp
     src/tensors/operand.cpp
-    src/tensors/overlap.cpp
     src/work/call.cpp
     src/work/future_callback.cpp
     src/work/pool.cpp
@@ -45,14 +44,13 @@ set(cold_sources
     src/backend/life_cycle.cpp
     src/backend/module.cpp
     src/backend/profiling.cpp
+    src/backend/sparse_all_reduce.cpp
     src/base/interpreter.cpp
-    src/bridge/device_callbacks.cpp
-    src/bridge/store_caller.cpp
+    src/bridge/store.cpp
     src/device/reduce.cpp
     src/device/stream.cpp
-    src/device/stream_order.cpp
+    src/device/stream_sync.cpp
     src/tensors/shared_tensors.cpp
-    src/tensors/sparse_plan.cpp
     src/work/python_future.cpp)
 set_source_files_properties(${hot_sources} PROPERTIES UNITY_GROUP hot)
 set_source_files_properties(${cold_sources} PROPERTIES UNITY_GROUP cold)

@@ -12,33 +12,26 @@
 namespace ucc_rs {
 namespace {
 
-// An exception can leave a region open for ever. One that has grown this long forgets the calls
-// that succeeded, and so frees their tensors.
-constexpr size_t kLongRegion = 256;
+// An exception can leave a region open for ever. From this size on it drops the calls that have
+// succeeded, which frees their tensors.
+constexpr size_t kRegionPruneSize = 256;
 
 }  // namespace
 
-WorkPtr Backend::run(const Operation& operation, Posting posting,
-                     c10::function_ref<std::unique_ptr<Plan>()> describe) {
+WorkPtr Backend::run(const Operation& operation, PostOptions options,
+                     c10::function_ref<std::unique_ptr<Plan>()> make_plan) {
   publish_label();
+  const uint64_t number = ++collectives_;
   OurWorkPtr work;
-  const auto refuse = [&] {
-    ++collectives_;
-    team().refuse(operation.name, current_caller());
-  };
   try {
-    work = make_work(operation, describe(), posting.blocking);
-  } catch (const Refusal& refusal) {
-    refuse();
-    reject(operation, refusal);
-  } catch (const std::exception&) {
-    refuse();
-    throw;
+    work = make_work(operation, number, make_plan(), options.blocking);
+  } catch (const std::exception& error) {
+    team().refuse(operation.name, current_caller());
+    rethrow(operation, error);
   }
-  const bool waits = posting.blocking && !region_open_.load(std::memory_order_relaxed);
-  work->set_number(++collectives_);
-  work->call()->start([&](size_t handle) {
-    return team().post(operation.name, handle, posting.timeout.count(), waits, current_caller());
+  const bool waits = options.blocking && !region_open_.load(std::memory_order_relaxed);
+  work->call()->start([&](bridge::CallHandle call) {
+    return team().post(call, operation.name, options.timeout.count(), waits);
   });
   if (waits) {
     try {
@@ -56,38 +49,38 @@ WorkPtr Backend::run(const Operation& operation, Posting posting,
   return work;
 }
 
-WorkPtr Backend::run_dense(const Operation& operation, Posting posting,
-                           c10::function_ref<void(DensePlan&)> describe) {
-  return run(operation, posting, [&]() -> std::unique_ptr<Plan> {
+WorkPtr Backend::run_dense(const Operation& operation, PostOptions options,
+                           c10::function_ref<void(DensePlan&)> fill_plan) {
+  return run(operation, options, [&]() -> std::unique_ptr<Plan> {
     auto plan = std::make_unique<DensePlan>(rank_, size_);
-    describe(*plan);
+    fill_plan(*plan);
     plan->seal();
     if (!plan->device().is_cpu()) {
-      plan->place_on(queues_.get(plan->device(), Queues::Use::kCollectives));
+      plan->run_on(streams_.get(plan->device(), GroupStreams::Use::kCollectives));
     }
     return plan;
   });
 }
 
-OurWorkPtr Backend::make_work(const Operation& operation, std::unique_ptr<Plan> plan,
-                              bool blocking) {
-  const bool profiled = at::hasCallbacks();
-  if (profiled) {
-    record_param_comms(operation, *plan, blocking);
+OurWorkPtr Backend::make_work(const Operation& operation, uint64_t number,
+                              std::unique_ptr<Plan> plan, bool blocking) {
+  std::string title;
+  if (at::hasCallbacks()) {
+    title = c10::str("ucc_rs:",
+                     operation.type == OpType::RECVANYSOURCE ? "recvAnySource" : operation.name);
+    record_param_comms(operation, number, *plan, blocking);
   }
+  TeamPtr device_team = plan->stream_sync() != nullptr ? team_ : nullptr;
   auto call = std::make_shared<Call>(operation.name, std::move(plan),
                                      c10d::isP2POp(operation.type) ? nullptr : team_);
-  auto work = c10::make_intrusive<Work>(std::move(call), rank_, operation.type,
-                                        profiled ? operation.title : nullptr);
-  if (work->call()->plan().order() != nullptr) {
-    work->depend_on(team_);
-  }
-  return work;
+  return c10::make_intrusive<Work>(std::move(call), rank_, operation.type, number,
+                                   title.empty() ? nullptr : title.c_str(), std::move(device_team));
 }
 
-void Backend::reject(const Operation& operation, const Refusal& refusal) const {
-  C10_THROW_ERROR(ValueError,
-                  c10::str(operation.name, " on group \"", label(), "\": ", refusal.what()));
+void Backend::rethrow(const Operation& operation, const std::exception& error) const {
+  TORCH_CHECK_VALUE(dynamic_cast<const Refusal*>(&error) == nullptr, operation.name, " on group \"",
+                    label(), "\": ", error.what());
+  throw;
 }
 
 // Calls in a region are posted at once and return real handles, so nothing is lost if the region
@@ -112,7 +105,7 @@ void Backend::join_region(const OurWorkPtr& work) {
   // Destroyed after the unlock, because that may take the GIL.
   std::vector<OurWorkPtr> earlier;
   const std::lock_guard lock(region_mutex_);
-  if (region_.size() >= kLongRegion && std::has_single_bit(region_.size())) {
+  if (region_.size() >= kRegionPruneSize && std::has_single_bit(region_.size())) {
     earlier.swap(region_);
     std::ranges::copy_if(earlier, std::back_inserter(region_), [](const OurWorkPtr& member) {
       return !member->isCompleted() || !member->isSuccess();

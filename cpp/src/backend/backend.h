@@ -14,17 +14,13 @@
 
 namespace ucc_rs {
 
-// An operation as errors and the profiler name it. Both strings live for ever.
+using c10d::OpType;
+
+// An operation as errors and the profiler name it. The string lives for ever.
 struct Operation {
   const char* name;
-  const char* title;
-  c10d::OpType type;
+  OpType type;
 };
-
-#define UCC_RS_OPERATION(name, type)         \
-  ::ucc_rs::Operation {                      \
-    name, "ucc_rs:" name, c10d::OpType::type \
-  }
 
 class Backend final : public c10d::Backend {
  public:
@@ -33,7 +29,7 @@ class Backend final : public c10d::Backend {
 
   // life_cycle.cpp
 
-  // Forms the team, and so waits for every rank. The backend takes `options` for its own.
+  // Forms the team, and so waits for every rank. The backend keeps and changes `options`.
   Backend(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
           c10::intrusive_ptr<GroupOptions> options);
   ~Backend() override;
@@ -73,7 +69,7 @@ class Backend final : public c10d::Backend {
   void startCoalescing() override;
   WorkPtr endCoalescing() override;
 
-  // The index does not tell the device's type. Tensors outside the CPU come from PyTorch.
+  // True for any index, which does not tell the device's type. Only CPU tensors are shared memory.
   bool supportsTensorAlloc(c10::DeviceIndex /*index*/) override { return true; }
   at::Tensor allocateTensor(long size, at::TensorOptions options) override;
 
@@ -83,7 +79,6 @@ class Backend final : public c10d::Backend {
   void monitoredBarrier(const c10d::BarrierOptions& opts, bool wait_all_ranks) override;
   WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) override;
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) override;
-  WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& opts) override;
   WorkPtr allreduce_coalesced(Tensors& tensors,
                               const c10d::AllreduceCoalescedOptions& opts) override;
   WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& opts) override;
@@ -110,6 +105,9 @@ class Backend final : public c10d::Backend {
                         const c10d::AllToAllOptions& opts) override;
   WorkPtr alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& opts) override;
 
+  // sparse_all_reduce.cpp
+  WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& opts) override;
+
   // point_to_point.cpp
 
   WorkPtr send(Tensors& tensors, int destination, int tag) override;
@@ -118,41 +116,42 @@ class Backend final : public c10d::Backend {
 
  private:
   // What all of c10d's options for collectives have in common.
-  struct Posting {
+  struct PostOptions {
     template <typename Opts>
-    Posting(const Opts& opts) : timeout(opts.timeout), blocking(!opts.asyncOp) {}
+    PostOptions(const Opts& opts) : timeout(opts.timeout), blocking(!opts.asyncOp) {}
 
     std::chrono::milliseconds timeout;
     bool blocking;
   };
 
-  // The path of every collective. `describe` checks the arguments and returns the plan.
-  WorkPtr run(const Operation& operation, Posting posting,
-              c10::function_ref<std::unique_ptr<Plan>()> describe);
-  WorkPtr run_dense(const Operation& operation, Posting posting,
-                    c10::function_ref<void(DensePlan&)> describe);
+  // The path of every collective. `make_plan` checks the arguments and returns the plan.
+  WorkPtr run(const Operation& operation, PostOptions options,
+              c10::function_ref<std::unique_ptr<Plan>()> make_plan);
+  WorkPtr run_dense(const Operation& operation, PostOptions options,
+                    c10::function_ref<void(DensePlan&)> fill_plan);
   WorkPtr transfer(const Operation& operation, Tensors& tensors, std::optional<int> peer, int tag);
 
-  OurWorkPtr make_work(const Operation& operation, std::unique_ptr<Plan> plan, bool blocking);
+  OurWorkPtr make_work(const Operation& operation, uint64_t number, std::unique_ptr<Plan> plan,
+                       bool blocking);
   // Adds the work to the coalescing region, if one is open.
   void join_region(const OurWorkPtr& work);
-  [[noreturn]] void reject(const Operation& operation, const Refusal& refusal) const;
+  // For a catch block. A Refusal becomes a ValueError that names the operation and the group.
+  [[noreturn]] void rethrow(const Operation& operation, const std::exception& error) const;
   std::string label() const;
   void publish_label();
   const bridge::Team& team() const { return *team_; }
-  // Returns whether that was the last open team of the process.
-  bool close();
 
   // profiling.cpp
-  void record_param_comms(const Operation& operation, const Plan& plan, bool blocking) const;
+  void record_param_comms(const Operation& operation, int64_t number, const Plan& plan,
+                          bool blocking) const;
 
-  // Where the survivors meet if the group is shrunk.
+  // Kept for shrink(), which forms a team through it.
   const c10::intrusive_ptr<c10d::Store> store_;
   const c10::intrusive_ptr<GroupOptions> options_;
   const TeamPtr team_;
-  Queues queues_;
+  GroupStreams streams_;
   std::atomic<bool> label_published_ = false;
-  // Those that were posted or refused.
+  // Counts of the calls so far. A refused collective counts too.
   std::atomic<uint64_t> collectives_ = 0;
   std::atomic<uint64_t> transfers_ = 0;
 

@@ -1,6 +1,5 @@
 // How backends begin and end.
 #include <c10/util/hash.h>
-#include <pthread.h>
 
 #include <algorithm>
 #include <set>
@@ -8,8 +7,7 @@
 
 #include "backend/backend.h"
 #include "base/interpreter.h"
-#include "bridge/callback_table.h"
-#include "bridge/store_caller.h"
+#include "bridge/store.h"
 #include "work/future_callback.h"
 #include "work/pool.h"
 
@@ -18,65 +16,40 @@ namespace {
 
 using std::chrono::milliseconds;
 
-// How long pending calls get when the user has not shut the group down. It trades a prompt exit
-// against delivering a last isend to a slow receiver.
-constexpr milliseconds kExitGrace{2000};
-
-// The same for a program that ends by an exception or Ctrl-C, which its peers should soon hear of.
-constexpr milliseconds kFailedExitGrace{200};
-
 // torch.distributed.distributed_c10d.SHRINK_ABORT
 constexpr int kShrinkAbort = 1;
 
 // How long running callbacks get to return.
 constexpr milliseconds kCallbackGrace{1000};
 
-// The teams that are not closed yet.
-struct OpenTeams {
-  std::mutex mutex;
-  std::set<TeamPtr> teams;
-};
-
-// Never destroyed, as backends may outlive static destructors. A forked child owns no team.
-OpenTeams& open_teams() {
-  static OpenTeams* current = [] {
-    pthread_atfork(nullptr, nullptr, [] { current = new OpenTeams; });
-    return new OpenTeams;
-  }();
-  return *current;
-}
-
-TeamPtr form(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
-             const GroupOptions& options) {
+TeamPtr form_team(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
+                  const GroupOptions& options) {
   TORCH_CHECK_VALUE(rank >= 0 && rank < size, "Rank ", rank, " is not in a group of ", size, ".");
+  const auto& ranks = options.global_ranks_in_group;
   bridge::Spec spec{.name = rust::String::lossy(options.group_name),
                     .rank = static_cast<size_t>(rank),
                     .size = static_cast<size_t>(size),
-                    .global_ranks = {},
+                    .global_ranks = {ranks.data(), ranks.size()},
                     .timeout_ms = options.timeout.count(),
                     .engine = options.engine.value_or(""),
                     .overrides_deterministic = options.deterministic.has_value(),
                     .deterministic = options.deterministic.value_or(false)};
-  for (const uint64_t global_rank : options.global_ranks_in_group) {
-    spec.global_ranks.push_back(global_rank);
-  }
   auto failure = bridge::Failure::Other;
   const WithoutGil released;
-  StoreCaller caller(store, options.timeout);
+  InterruptibleStore interruptible(store, options.timeout);
   try {
-    auto team =
-        bridge::form_team(spec, callback_table(), reinterpret_cast<size_t>(&caller), failure);
-    if (!caller.interruption()) {
+    auto team = bridge::form_team(spec, interruptible, failure);
+    if (!interruptible.interruption()) {
       const auto owner = std::make_shared<rust::Box<bridge::Team>>(std::move(team));
       return {owner, &**owner};
     }
   } catch (const rust::Error& error) {
-    if (!caller.interruption()) {
+    if (!interruptible.interruption()) {
       TORCH_CHECK_VALUE(failure != bridge::Failure::Invalid, error.what());
       C10_THROW_ERROR(DistBackendError, error.what());
     }
   }
-  std::rethrow_exception(caller.interruption());
+  std::rethrow_exception(interruptible.interruption());
 }
 
 }  // namespace
@@ -86,28 +59,16 @@ Backend::Backend(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
     : c10d::Backend(rank, size),
       store_(std::move(store)),
       options_(std::move(options)),
-      team_(form(store_, rank, size, *options_)) {
+      team_(form_team(store_, rank, size, *options_)) {
   init();
-  OpenTeams& open = open_teams();
-  const std::lock_guard lock(open.mutex);
-  open.teams.insert(team_);
 }
 
 Backend::~Backend() {
   try {
-    team().drain(kExitGrace.count(), current_caller());
-    team().await_device();
-    close();
+    team().close_after_grace(current_caller());
   } catch (const std::exception& error) {
     std::fprintf(stderr, "ucc_rs: closing a group failed: %s\n", error.what());
   }
-}
-
-bool Backend::close() {
-  team().close();
-  OpenTeams& open = open_teams();
-  const std::lock_guard lock(open.mutex);
-  return open.teams.erase(team_) > 0 && open.teams.empty();
 }
 
 void Backend::shutdown() {
@@ -118,11 +79,11 @@ void Backend::shutdown() {
       check_signals();
     }
   } catch (const std::exception&) {
-    close();
+    team().close();
     throw;
   }
-  if (close()) {
-    pool::retire(kCallbackGrace);
+  if (team().close()) {
+    pool::join_threads(kCallbackGrace);
   }
 }
 
@@ -134,24 +95,8 @@ void Backend::abort() {
 void Backend::finalize() {
   note_exit();
   const bool has_failed = has_uncaught_exception();
-  const milliseconds grace = has_failed ? kFailedExitGrace : kExitGrace;
   const WithoutGil released;
-  OpenTeams& open = open_teams();
-  std::unique_lock lock(open.mutex);
-  const auto teams = std::exchange(open.teams, {});
-  lock.unlock();
-
-  const auto deadline = std::chrono::steady_clock::now() + grace;
-  for (const TeamPtr& team : teams) {
-    const auto left = std::chrono::floor<milliseconds>(deadline - std::chrono::steady_clock::now());
-    team->drain(left.count(), current_caller());
-  }
-  for (const TeamPtr& team : teams) {
-    if (!has_failed) {
-      team->await_device();
-    }
-    team->close();
-  }
+  bridge::close_open_teams(has_failed, current_caller());
   pool::stop(kCallbackGrace);
 }
 
@@ -220,7 +165,7 @@ c10::intrusive_ptr<c10d::Backend> Backend::shrink(const std::vector<int64_t>& ex
   if ((flags & kShrinkAbort) != 0) {
     abort();
   }
-  // Ranks that disagree on who is out never meet, and so cannot form a wrong group.
+  // Ranks that exclude different ranks get different prefixes, and so cannot form a wrong group.
   const std::string prefix = "shrink/" + c10::sha1(c10::Join(",", leaving)).str();
   const auto before = std::distance(leaving.begin(), leaving.lower_bound(rank_));
   return c10::make_intrusive<Backend>(c10::make_intrusive<c10d::PrefixStore>(prefix, store_),

@@ -1,39 +1,32 @@
 // send and recv.
 #include "backend/backend.h"
 #include "tensors/arguments.h"
-#include "tensors/overlap.h"
 
 namespace ucc_rs {
 namespace {
 
 // A message does not queue behind other calls, so it is staged as it is posted. If that would take
 // long, or on an accelerator, only its copy is allocated then.
-class TransferPlan final : public Plan {
+class MessagePlan final : public Plan {
  public:
-  TransferPlan(const at::Tensor& tensor, Access access, Queues& queues)
-      : operand_(tensor, "tensor", access), storage_(tensor.storage()), access_(access) {
+  MessagePlan(const at::Tensor& tensor, Access access, GroupStreams& streams)
+      : operand_(tensor, "tensor", access), storage_(tensor.storage()) {
     inputs_.push_back(tensor);
     results_.push_back(tensor);
-    const bool receives = access == Access::kWrite;
-    if (receives) {
-      require_no_self_overlap(operand_);
-    }
     device_ = operand_.device();
     if (device_.is_cpu()) {
       has_long_work() ? operand_.allocate() : start();
       return;
     }
-    place_on(queues.get(device_, receives ? Queues::Use::kReceives : Queues::Use::kSends));
-    const c10::StreamGuard guard(order()->queue()->stream());
+    using Use = GroupStreams::Use;
+    run_on(streams.get(device_, access == Access::kWrite ? Use::kReceives : Use::kSends));
+    const c10::StreamGuard guard(stream_sync()->stream());
     operand_.allocate();
   }
 
   void start() override {
-    if (access_ == Access::kWrite) {
-      operand_.allocate();
-    } else {
-      operand_.copy_in();
-    }
+    const auto guard = enter_stream();
+    operand_.start();
   }
 
   bridge::Span span() const { return operand_.span(); }
@@ -41,10 +34,8 @@ class TransferPlan final : public Plan {
   bridge::Step next_step() override { throw std::logic_error("a message has no steps"); }
 
   void finish() override {
-    if (access_ == Access::kWrite) {
-      operand_.copy_out();
-    }
-    operand_.drop_copy();
+    const auto guard = enter_stream();
+    operand_.finish();
   }
 
  private:
@@ -52,7 +43,6 @@ class TransferPlan final : public Plan {
 
   Operand operand_;
   const at::Storage storage_;
-  const Access access_;
 };
 
 }  // namespace
@@ -60,40 +50,35 @@ class TransferPlan final : public Plan {
 WorkPtr Backend::transfer(const Operation& operation, Tensors& tensors, std::optional<int> peer,
                           int tag) {
   publish_label();
-  const bool sends = operation.type == c10d::OpType::SEND;
-  std::unique_ptr<TransferPlan> plan;
+  const bool sends = operation.type == OpType::SEND;
+  std::unique_ptr<MessagePlan> plan;
   try {
     if (peer) {
       checked_rank(*peer, size_, sends ? "dst" : "src");
     }
     UCC_RS_REQUIRE(tag >= 0, "`tag` is ", tag, ". Pass a tag that is not negative.");
-    plan = std::make_unique<TransferPlan>(only(tensors, "tensor"),
-                                          sends ? Access::kRead : Access::kWrite, queues_);
+    plan = std::make_unique<MessagePlan>(only(tensors, "tensor"),
+                                         sends ? Access::kRead : Access::kWrite, streams_);
   } catch (const Refusal& refusal) {
-    reject(operation, refusal);
+    rethrow(operation, refusal);
   }
-  const bridge::Span data = plan->span();
-  auto work = make_work(operation, std::move(plan), /*blocking=*/false);
-  work->set_number(++transfers_);
-  work->call()->start([&](size_t handle) {
-    return sends ? team().send(data, *peer, tag, handle)
-                 : team().recv(data, peer.value_or(-1), tag, handle);
-  });
+  const bridge::Message message{plan->span(), sends, peer.value_or(-1), static_cast<uint32_t>(tag)};
+  auto work = make_work(operation, ++transfers_, std::move(plan), /*blocking=*/false);
+  work->call()->start([&](bridge::CallHandle call) { return team().post_message(call, message); });
   join_region(work);
   return work;
 }
 
 WorkPtr Backend::send(Tensors& tensors, int destination, int tag) {
-  return transfer(UCC_RS_OPERATION("send", SEND), tensors, destination, tag);
+  return transfer({"send", OpType::SEND}, tensors, destination, tag);
 }
 
 WorkPtr Backend::recv(Tensors& tensors, int source, int tag) {
-  return transfer(UCC_RS_OPERATION("recv", RECV), tensors, source, tag);
+  return transfer({"recv", OpType::RECV}, tensors, source, tag);
 }
 
 WorkPtr Backend::recvAnysource(Tensors& tensors, int tag) {
-  return transfer({"recv", "ucc_rs:recvAnySource", c10d::OpType::RECVANYSOURCE}, tensors,
-                  std::nullopt, tag);
+  return transfer({"recv", OpType::RECVANYSOURCE}, tensors, std::nullopt, tag);
 }
 
 }  // namespace ucc_rs

@@ -5,14 +5,13 @@ namespace ucc_rs {
 namespace {
 
 // Trace tools know operations by the names that NCCL's backend gives them.
-const char* trace_name(c10d::OpType type, const char* fallback) {
+const char* trace_name(OpType type, const char* fallback) {
   switch (type) {
-    case c10d::OpType::ALLREDUCE: return "allreduce";
-    case c10d::OpType::ALLREDUCE_COALESCED: return "allreduce_coalesced";
-    case c10d::OpType::_ALLGATHER_BASE: return "_allgather_base";
-    case c10d::OpType::_REDUCE_SCATTER_BASE: return "_reduce_scatter_base";
-    case c10d::OpType::ALLTOALL_BASE: return "all_to_allv";
-    case c10d::OpType::RECVANYSOURCE: return "recv";
+    case OpType::ALLREDUCE: return "allreduce";
+    case OpType::ALLREDUCE_COALESCED: return "allreduce_coalesced";
+    case OpType::_ALLGATHER_BASE: return "_allgather_base";
+    case OpType::_REDUCE_SCATTER_BASE: return "_reduce_scatter_base";
+    case OpType::ALLTOALL_BASE: return "all_to_allv";
     default: return fallback;
   }
 }
@@ -25,7 +24,7 @@ int64_t total_numel(const std::vector<at::Tensor>& tensors) {
   return total;
 }
 
-// The elements for each rank. Empty if the side is not divided among the ranks, or evenly cut.
+// The elements for each rank. Empty if the side is not divided among the ranks, or split evenly.
 std::vector<int64_t> split_sizes(const Side& side) {
   std::vector<int64_t> sizes = side.counts;
   if (side.operands.size() > 1) {
@@ -49,18 +48,18 @@ int rank_stride(const std::vector<uint64_t>& ranks) {
 
 }  // namespace
 
-void Backend::record_param_comms(const Operation& operation, const Plan& plan,
+void Backend::record_param_comms(const Operation& operation, int64_t number, const Plan& plan,
                                  bool blocking) const {
-  const Tensors inputs(plan.inputs().begin(), plan.inputs().end());
-  const Tensors outputs(plan.results().begin(), plan.results().end());
+  const Tensors inputs = plan.inputs().vec();
+  const Tensors outputs = plan.results().vec();
   const Tensors& typed = inputs.empty() ? outputs : inputs;
   const auto* dense = dynamic_cast<const DensePlan*>(&plan);
-  const auto input_splits = dense ? split_sizes(dense->first().inputs) : std::vector<int64_t>();
-  const auto output_splits = dense ? split_sizes(dense->first().outputs) : std::vector<int64_t>();
+  const auto input_splits =
+      dense ? split_sizes(dense->first_step().inputs) : std::vector<int64_t>();
+  const auto output_splits =
+      dense ? split_sizes(dense->first_step().outputs) : std::vector<int64_t>();
 
-  const bool is_transfer = c10d::isP2POp(operation.type);
-  const auto number = static_cast<int64_t>(is_transfer ? transfers_.load() : collectives_.load());
-  const auto sequence = std::make_tuple(number + 1, is_transfer);
+  const auto sequence = std::make_tuple(number, c10d::isP2POp(operation.type));
   const auto group = std::make_tuple(pg_uid_, pg_desc_);
   const auto& ranks = options_->global_ranks_in_group;
   const int first_rank = ranks.empty() ? 0 : static_cast<int>(ranks.front());

@@ -18,7 +18,7 @@ bool holds_gil() {
   return Py_IsInitialized() && PyGILState_Check();
 }
 
-void await_gil() {
+void cycle_gil() {
   if (Py_IsInitialized()) {
     const pybind11::gil_scoped_acquire gil;
   }
@@ -43,7 +43,7 @@ void note_exit() {
   exiting_thread = std::this_thread::get_id();
 }
 
-void stop_if_exiting() {
+void hang_if_exiting() {
   const std::thread::id exiting = exiting_thread;
   while (exiting != std::thread::id() && exiting != std::this_thread::get_id()) {
     pause();

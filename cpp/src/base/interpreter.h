@@ -1,4 +1,4 @@
-// What blocking code owes the Python interpreter.
+// The GIL, Ctrl-C and the interpreter's exit, for code that blocks.
 #pragma once
 
 #include <chrono>
@@ -10,8 +10,8 @@ constexpr std::chrono::milliseconds kWaitSlice{100};
 
 bool holds_gil();
 
-// Takes the GIL and gives it up again.
-void await_gil();
+// Takes the GIL and releases it, so that threads that were waiting for it get to run.
+void cycle_gil();
 
 // Whether the interpreter has printed a traceback. The caller holds the GIL.
 bool has_uncaught_exception();
@@ -22,9 +22,9 @@ void check_signals();
 // The calling thread is about to finalize the interpreter.
 void note_exit();
 
-// After that, this never returns on another thread. Python would end a daemon thread as it takes
-// the GIL again, by unwinding through PyTorch's destructors, which aborts the process.
-void stop_if_exiting();
+// After note_exit(), this never returns on another thread. Python would end a daemon thread as it
+// takes the GIL again, by unwinding through PyTorch's destructors, which aborts the process.
+void hang_if_exiting();
 
 // Releases the GIL for its lifetime, if this thread holds it.
 class WithoutGil {

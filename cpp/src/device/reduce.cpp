@@ -1,8 +1,8 @@
-#include "device/reduce.h"
-
+// Reductions on an accelerator, made of ATen's operations, with the same results as on the CPU.
 #include <ATen/ATen.h>
 
 #include "base/dtype.h"
+#include "device/stream.h"
 
 namespace ucc_rs {
 namespace {
@@ -41,33 +41,17 @@ at::Tensor divided(const at::Tensor& sum, int64_t count) {
   return at::div(sum.to(at::kLong), at::full({1}, count, sum.options().dtype(at::kLong)), "trunc");
 }
 
-}  // namespace
-
+// A type with kernels on every device, in which the engine's ops give `dtype` the right bits.
 at::ScalarType arithmetic_type(bridge::DType dtype) {
-  using bridge::DType;
-  switch (dtype) {
-    case DType::Bool:
-    case DType::U8: return at::kByte;
-    case DType::I8: return at::kChar;
-    case DType::U16:
-    case DType::I16: return at::kShort;
-    case DType::U32:
-    case DType::I32: return at::kInt;
-    case DType::U64:
-    case DType::I64: return at::kLong;
-    case DType::BF16: return at::kBFloat16;
-    case DType::Complex32:
-    case DType::F16: return at::kHalf;
-    case DType::Complex64:
-    case DType::F32: return at::kFloat;
-    case DType::Complex128:
-    case DType::F64: return at::kDouble;
-    default: TORCH_CHECK(false, std::string(bridge::dtype_name(dtype)), " has no arithmetic");
+  TORCH_CHECK(dtype <= bridge::DType::Complex128, std::string(bridge::dtype_name(dtype)),
+              " has no arithmetic");
+  // Inverts engine_dtype(), so that there is one table of dtypes.
+  auto type = at::ScalarType{};
+  while (engine_dtype(type) != dtype) {
+    type = static_cast<at::ScalarType>(static_cast<int>(type) + 1);
   }
-}
-
-ReduceOp op_on_bools(ReduceOp op) {
-  return op == ReduceOp::Sum ? ReduceOp::BitOr : op;
+  const bool is_bits = type == at::kBool || c10::isBarebonesUnsignedType(type);
+  return is_bits ? bitwise_type(type) : c10::toRealValueType(type);
 }
 
 void reduce_in_order(at::Tensor output, at::TensorList terms, ReduceOp op) {
@@ -87,6 +71,22 @@ void reduce_in_order(at::Tensor output, at::TensorList terms, ReduceOp op) {
     combine(total, total, term, op);
   }
   output.copy_(op == ReduceOp::Avg ? divided(total, std::ssize(terms)) : total);
+}
+
+}  // namespace
+
+void DeviceStream::reduce(const bridge::Span* spans, size_t len, bridge::DType dtype,
+                          ReduceOp op) const {
+  const PlainAten plain;
+  const c10::StreamGuard guard(stream_);
+  const at::ScalarType type = arithmetic_type(dtype);
+  std::vector<at::Tensor> terms;
+  for (const bridge::Span& input : c10::ArrayRef(spans + 1, len - 1)) {
+    terms.push_back(elements_of(input, type, device()));
+  }
+  // Bools are held as bytes, whose sum would not stay 0 or 1.
+  const bool is_or = dtype == bridge::DType::Bool && op == ReduceOp::Sum;
+  reduce_in_order(elements_of(spans[0], type, device()), terms, is_or ? ReduceOp::BitOr : op);
 }
 
 }  // namespace ucc_rs

@@ -12,63 +12,82 @@
 #include <map>
 #include <mutex>
 #include <optional>
-#include <vector>
 
 #include "base/plain_aten.h"
 
 namespace ucc_rs {
 
-// A stream on which the engine queues work. Nothing here waits for the device or takes the GIL.
-class Queue final : public c10::intrusive_ptr_target {
+// Device or pinned memory that Rust owns until it calls free().
+class StreamMemory {
  public:
-  explicit Queue(c10::Device device);
-  ~Queue() override;
+  explicit StreamMemory(at::Tensor bytes) : bytes_(std::move(bytes)) {}
+
+  uint8_t* data() const { return static_cast<uint8_t*>(bytes_.data_ptr()); }
+  void free() { delete this; }
+
+ private:
+  const at::Tensor bytes_;
+};
+
+// A stream on which the engine queues work. Nothing here waits for the device or takes the GIL.
+class DeviceStream final : public c10::intrusive_ptr_target {
+ public:
+  explicit DeviceStream(c10::Device device);
+  ~DeviceStream() override;
 
   c10::Stream stream() const { return stream_; }
   c10::Device device() const { return stream_.device(); }
+  rust::String device_name() const { return device().str(); }
+  size_t native_handle() const { return reinterpret_cast<size_t>(stream_.native_handle()); }
 
-  // Encloses every use of an event. Without it, PyTorch 2.11 would go back to the thread's own GPU
-  // afterwards, and so make a context on GPU 0 for our threads.
+  // Rust counts its references with these.
+  void retain() { c10::raw::intrusive_ptr::incref(this); }
+  void release() { c10::raw::intrusive_ptr::decref(this); }
+
+  // Must be held around every use of an event. Without it, PyTorch 2.11 would go back to the
+  // thread's own GPU afterwards, and so make a context on GPU 0 for our threads.
   c10::DeviceGuard enter_device() const { return c10::DeviceGuard(device()); }
-  void discard(c10::Event event) const noexcept;
+  void destroy_event(c10::Event event) const noexcept;
 
-  // Bytes that may be dropped while this stream still has work for them.
-  at::Tensor allocate(size_t bytes, bool is_pinned) const;
+  // The memory may be freed while this stream still has work for it.
+  StreamMemory* allocate(size_t bytes, bool is_pinned) const;
   void copy(bridge::Span to, bool to_device, bridge::Span from, bool from_device) const;
-  void reduce(bridge::Span output, c10::ArrayRef<bridge::Span> inputs, bridge::DType dtype,
+  // In reduce.cpp. The first span is the output, which may also be one of the inputs after it.
+  void reduce(const bridge::Span* spans, size_t len, bridge::DType dtype,
               bridge::ReduceOp op) const;
 
-  // Numbers the point behind all that is queued.
-  uint64_t mark();
-  bool has_passed(uint64_t mark);
+  // Events are numbered from 1. is_complete() tells whether the device has reached one.
+  uint64_t record_event();
+  bool is_complete(uint64_t event);
 
  private:
-  void retire_marks();
+  void drop_completed_events();
 
   const c10::Stream stream_;
   std::mutex mutex_;
-  uint64_t passed_ = 0;
-  // The marks after `passed_`, oldest first.
-  std::deque<c10::Event> marks_;
+  uint64_t completed_ = 0;
+  // The events after `completed_`, oldest first.
+  std::deque<c10::Event> events_;
 };
 
-using QueuePtr = c10::intrusive_ptr<Queue>;
+using DeviceStreamPtr = c10::intrusive_ptr<DeviceStream>;
 
-// One group's queues. Sends and receives have their own, so that they overlap everything else.
-class Queues {
+// One group's streams. Sends and receives have their own, so that they overlap everything else.
+class GroupStreams {
  public:
   enum class Use { kCollectives, kSends, kReceives };
 
-  QueuePtr get(c10::Device device, Use use);
+  DeviceStreamPtr get(c10::Device device, Use use);
   std::optional<c10::Device> last_device();
 
  private:
   std::mutex mutex_;
-  std::map<std::tuple<c10::DeviceType, c10::DeviceIndex, Use>, QueuePtr> queues_;
+  std::map<std::tuple<c10::DeviceType, c10::DeviceIndex, Use>, DeviceStreamPtr> streams_;
   std::optional<c10::Device> last_device_;
 };
 
-// A tensor over memory that something else keeps alive.
+// Tensors over memory that something else keeps alive.
+at::Tensor elements_of(bridge::Span span, at::ScalarType type, c10::Device device);
 at::Tensor view_of(void* data, at::IntArrayRef sizes, at::OptionalIntArrayRef strides,
                    at::ScalarType type, c10::Device device);
 

@@ -1,12 +1,10 @@
 #include "tensors/dense_plan.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "base/dtype.h"
 #include "base/plain_aten.h"
 #include "base/torch_versions.h"
-#include "tensors/overlap.h"
 
 namespace ucc_rs {
 namespace {
@@ -37,6 +35,14 @@ at::Scalar premul_factor(const c10d::ReduceOp& op) {
   return factor->tensor_factor.item();
 }
 
+int64_t staging_cost(const Side& side) {
+  int64_t cost = 0;
+  for (const Operand& operand : side.operands) {
+    cost += operand.staging_cost();
+  }
+  return cost;
+}
+
 }  // namespace
 
 void DensePlan::reduce_with(const c10d::ReduceOp& op) {
@@ -47,244 +53,186 @@ void DensePlan::reduce_with(const c10d::ReduceOp& op) {
 }
 
 void DensePlan::begin(bridge::Kind kind, size_t root) {
-  Exchange& exchange = exchanges_.emplace_back();
-  exchange.kind = kind;
-  exchange.root = root;
+  PlannedStep& step = steps_.emplace_back();
+  step.kind = kind;
+  step.root = root;
 }
 
-void DensePlan::add(Side& side, const at::Tensor& tensor, Argument argument, Access access) {
+Side& DensePlan::add(const at::Tensor& tensor, Argument argument, Access access) {
+  Side& side = access == Access::kRead ? steps_.back().inputs : steps_.back().outputs;
   const Operand& added = side.operands.emplace_back(tensor, argument, access);
-  const Exchange& exchange = exchanges_.back();
-  const Side& earliest = exchange.inputs.operands.empty() ? exchange.outputs : exchange.inputs;
-  const Operand& model = earliest.operands.front();
-  UCC_RS_REQUIRE(added.type() == model.type(), argument, " is ", dtype_name(added.type()), " but ",
-                 model.argument(), " is ", dtype_name(model.type()), ". Give them one dtype.");
+  const Operand& first = *steps_.back().first_operand();
+  UCC_RS_REQUIRE(added.type() == first.type(), argument, " is ", dtype_name(added.type()), " but ",
+                 first.argument(), " is ", dtype_name(first.type()), ". Give them one dtype.");
   if (storages_.empty()) {
     device_ = added.device();
   }
   UCC_RS_REQUIRE(added.device() == device_, argument, " is on ", added.device(),
                  " but another tensor of the call is on ", device_, ". Move them to one device.");
-  if (access == Access::kWrite) {
-    require_no_self_overlap(added);
-  }
   if (storages_.empty() || !storages_.back().is_alias_of(tensor.storage())) {
     storages_.push_back(tensor.storage());
   }
+  (access == Access::kRead ? inputs_ : results_).push_back(tensor);
+  return side;
 }
 
-Side& DensePlan::read(const at::Tensor& tensor, Argument argument) {
-  add(exchanges_.back().inputs, tensor, argument, Access::kRead);
-  inputs_.push_back(tensor);
-  return exchanges_.back().inputs;
-}
-
-Side& DensePlan::write(const at::Tensor& tensor, Argument argument) {
-  add(exchanges_.back().outputs, tensor, argument, Access::kWrite);
-  results_.push_back(tensor);
-  return exchanges_.back().outputs;
-}
-
-void DensePlan::read_each(const std::vector<at::Tensor>& tensors, const char* name) {
+void DensePlan::add_each(at::TensorList tensors, const char* name, Access access) {
   for (size_t index = 0; index < tensors.size(); ++index) {
-    read(tensors[index], Argument(name, index));
-  }
-}
-
-void DensePlan::write_each(const std::vector<at::Tensor>& tensors, const char* name) {
-  for (size_t index = 0; index < tensors.size(); ++index) {
-    write(tensors[index], Argument(name, index));
+    add(tensors[index], Argument(name, index), access);
   }
 }
 
 void DensePlan::update(const at::Tensor& tensor, Argument argument, bool reads, bool writes) {
-  Exchange& exchange = exchanges_.back();
-  exchange.in_place = reads && writes;
+  steps_.back().in_place = reads && writes;
   // The output comes first, because asking to write may move the tensor's memory.
   if (writes) {
-    add(exchange.outputs, tensor, argument, Access::kWrite);
+    write(tensor, argument);
   }
   if (reads) {
-    add(exchange.inputs, tensor, argument, Access::kRead);
+    read(tensor, argument);
   }
-  // In a collective some rank does write this argument. If all ranks pass an expanded view, they
-  // must all refuse it for the group to stay usable.
+  // Another rank writes this argument. If all pass an expanded view, all must refuse it, this one
+  // too, or the group would fail with a mismatch.
   if (!writes) {
-    require_no_self_overlap(exchange.inputs.operands.back());
+    steps_.back().inputs.operands.back().require_no_self_overlap();
   }
-  inputs_.push_back(tensor);
-  results_.push_back(tensor);
+  // On every rank it counts as both an input and a result.
+  if (reads != writes) {
+    (writes ? inputs_ : results_).push_back(tensor);
+  }
 }
 
 void DensePlan::seal() {
-  if (exchanges_.empty()) {
+  if (steps_.empty()) {
     begin(bridge::Kind::Barrier);
   }
-  for (Exchange& exchange : exchanges_) {
-    choose_type(exchange);
+  for (PlannedStep& step : steps_) {
+    choose_type(step);
   }
-  if (exchanges_.size() > 1 || !first().in_place) {
+  // Each operand has checked itself, which is all that a call of one tensor needs.
+  const PlannedStep& first = first_step();
+  const size_t operands = first.inputs.operands.size() + first.outputs.operands.size();
+  if (steps_.size() > 1 || (operands > 1 && !first.in_place)) {
     resolve_overlaps();
   }
 }
 
-void DensePlan::choose_type(Exchange& exchange) const {
-  const Side& side = exchange.inputs.operands.empty() ? exchange.outputs : exchange.inputs;
-  if (side.operands.empty()) {
+void DensePlan::choose_type(PlannedStep& step) const {
+  if (step.first_operand() == nullptr) {
     return;
   }
-  const Operand& model = side.operands.front();
-  const at::ScalarType type = model.type();
+  const Operand& first = *step.first_operand();
+  const at::ScalarType type = first.type();
   const bool widens = op_ && (factor_ || c10::isFloat8Type(type));
-  exchange.declared = type;
-  exchange.type = widens ? accumulation_type(type) : type;
-  UCC_RS_REQUIRE(!op_ || bridge::op_supports(*op_, engine_dtype(exchange.type)), "`op` is ",
+  step.declared = type;
+  step.type = widens ? accumulation_type(type) : type;
+  UCC_RS_REQUIRE(!op_ || bridge::op_supports(*op_, engine_dtype(step.type)), "`op` is ",
                  std::string(bridge::op_name(*op_)), ", which is not defined for ",
-                 dtype_name(type), ", the dtype of ", model.argument(),
+                 dtype_name(type), ", the dtype of ", first.argument(),
                  ". Choose another op or convert the tensor.");
   UCC_RS_REQUIRE(!factor_ || !factor_->isComplex() || c10::isComplexType(type),
-                 "`op` has a complex factor, but ", model.argument(), " is ", dtype_name(type),
+                 "`op` has a complex factor, but ", first.argument(), " is ", dtype_name(type),
                  ". Pass a real factor.");
   if (!widens) {
     return;
   }
-  for (Operand& input : exchange.inputs.operands) {
-    input.stage_as(exchange.type);
+  for (Operand& input : step.inputs.operands) {
+    input.stage_as(step.type);
   }
-  if (exchange.type != type || exchange.in_place) {
-    for (Operand& output : exchange.outputs.operands) {
-      output.stage_as(exchange.type);
+  if (step.type != type || step.in_place) {
+    for (Operand& output : step.outputs.operands) {
+      output.stage_as(step.type);
     }
   }
 }
 
 void DensePlan::resolve_overlaps() {
-  c10::SmallVector<const Operand*, 8> outputs;
-  for (const Exchange& exchange : exchanges_) {
-    for (const Operand& output : exchange.outputs.operands) {
-      if (output.numel() > 0) {
-        outputs.push_back(&output);
+  c10::SmallVector<Operand*, 16> operands;
+  c10::SmallVector<bridge::Operand, 16> bridged;
+  for (size_t index = 0; index < steps_.size(); ++index) {
+    PlannedStep& step = steps_[index];
+    for (Side* side : {&step.inputs, &step.outputs}) {
+      for (Operand& operand : side->operands) {
+        // An all_to_all never runs in place.
+        const bool has_own_part =
+            step.kind != bridge::Kind::AllToAll &&
+            (side->operands.size() == 1 || &operand == &side->operands[rank_]);
+        const size_t parts = side->is_split ? size_ : 1;
+        operands.push_back(&operand);
+        bridged.push_back(operand.to_bridge(index, has_own_part ? parts : 0));
       }
     }
   }
-  std::ranges::sort(outputs, {}, &Operand::begin);
-  require_disjoint(outputs);
-
-  // Staged outputs are written only after every input has been read. The others are dense and
-  // disjoint, and so sorted by their ends too.
-  outputs.erase(std::ranges::remove_if(outputs, &Operand::staged).begin(), outputs.end());
-  for (Exchange& exchange : exchanges_) {
-    for (Operand& input : exchange.inputs.operands) {
-      auto output = std::ranges::upper_bound(outputs, input.begin(), {}, &Operand::end);
-      for (; !input.staged() && output != outputs.end() && (*output)->begin() < input.end();
-           ++output) {
-        if (!is_own_part(exchange, input, **output)) {
-          input.stage();
-        }
-      }
-    }
+  const int64_t overlapping = bridge::find_overlaps(bridged.data(), bridged.size(), rank_);
+  UCC_RS_REQUIRE(overlapping < 0, operands[overlapping]->argument(),
+                 " overlaps another output of the call. Give each output its own memory; "
+                 "note that [tensor] * n repeats one tensor.");
+  for (size_t index = 0; index < operands.size(); ++index) {
+    operands[index]->set_staged(bridged[index].is_staged);
   }
 }
 
-// The one overlap that the engine allows: this rank's input part is exactly its output part.
-bool DensePlan::is_own_part(const Exchange& exchange, const Operand& input,
-                            const Operand& output) const {
-  const auto holds_own_part = [&](const Side& side, const Operand& operand) {
-    return !side.operands.empty() &&
-           &side.operands[side.operands.size() > 1 ? rank_ : 0] == &operand;
-  };
-  if (exchange.kind == bridge::Kind::AllToAll || !holds_own_part(exchange.inputs, input) ||
-      !holds_own_part(exchange.outputs, output)) {
-    return false;
+bridge::Side DensePlan::append_spans(const Side& side) {
+  for (const Operand& operand : side.operands) {
+    spans_.push_back(operand.span());
   }
-  const bridge::Span from = part(exchange.inputs, rank_);
-  const bridge::Span to = part(exchange.outputs, rank_);
-  return from.data == to.data && from.bytes == to.bytes;
+  return {.span_count = side.operands.size(),
+          .parts = side.is_split ? static_cast<size_t>(size_) : 0,
+          .counts = side.counts.empty() ? nullptr : side.counts.data()};
 }
 
-bridge::Span DensePlan::part(const Side& side, int rank) const {
-  if (!side.is_cut) {
-    return side.operands[side.operands.size() > 1 ? rank : 0].span();
-  }
-  const Operand& whole = side.operands.front();
-  if (side.counts.empty()) {
-    const int64_t count = whole.numel() / size_;
-    return whole.span(rank * count, count);
-  }
-  return whole.span(std::reduce(side.counts.begin(), side.counts.begin() + rank),
-                    side.counts[rank]);
-}
-
-void DensePlan::append_spans(const Side& side) {
-  const int parts = side.is_cut ? size_ : static_cast<int>(side.operands.size());
-  for (int rank = 0; rank < parts; ++rank) {
-    spans_.push_back(part(side, rank));
-  }
-}
-
-// Copies the inputs of all exchanges at once, since an early one may overwrite a later one's.
+// Copies the inputs of all steps at once, since an early one may overwrite a later one's.
 void DensePlan::make_copies() {
-  for (Exchange& exchange : exchanges_) {
-    for (Operand& input : exchange.inputs.operands) {
-      input.copy_in(factor_);
+  for (PlannedStep& step : steps_) {
+    for (Operand& input : step.inputs.operands) {
+      input.start(factor_);
     }
-    for (Operand& output : exchange.outputs.operands) {
-      if (exchange.in_place && output.staged()) {
-        output.share_copy_of(exchange.inputs.operands.front());
+    for (Operand& output : step.outputs.operands) {
+      if (step.in_place && output.staged()) {
+        output.share_copy_of(step.inputs.operands.front());
       }
-      output.allocate();
+      output.start();
     }
   }
 }
 
 // The copies are made before the first step, and are copied back or freed after the last.
 int64_t DensePlan::next_cost() const {
-  if (next_ > 0 && next_ < exchanges_.size()) {
+  if (next_ > 0 && next_ < steps_.size()) {
     return 0;
   }
   int64_t cost = 0;
-  for (const Exchange& exchange : exchanges_) {
-    int64_t inputs = 0;
-    int64_t outputs = 0;
-    for (const Operand& input : exchange.inputs.operands) {
-      inputs += input.staging_cost();
-    }
-    for (const Operand& output : exchange.outputs.operands) {
-      outputs += output.staging_cost();
-    }
-    cost += next_ == 0 ? inputs : std::max(inputs, outputs);
+  for (const PlannedStep& step : steps_) {
+    cost += std::max(staging_cost(step.inputs), next_ == 0 ? 0 : staging_cost(step.outputs));
   }
   return cost;
 }
 
 bridge::Step DensePlan::next_step() {
+  const auto guard = enter_stream();
   if (next_ == 0) {
     make_copies();
   }
-  const Exchange& exchange = exchanges_[next_++];
+  const PlannedStep& step = steps_[next_++];
   spans_.clear();
-  append_spans(exchange.inputs);
-  const size_t input_count = spans_.size();
-  append_spans(exchange.outputs);
-  return {.kind = exchange.kind,
-          .dtype = engine_dtype(exchange.type),
-          .declared = engine_dtype(exchange.declared),
+  const bridge::Side inputs = append_spans(step.inputs);
+  const bridge::Side outputs = append_spans(step.outputs);
+  return {.kind = step.kind,
+          .dtype = engine_dtype(step.type),
+          .declared = engine_dtype(step.declared),
           .op = op_.value_or(bridge::ReduceOp::Sum),
-          .remaining = static_cast<uint32_t>(exchanges_.size() - next_),
-          .root = exchange.root,
+          .remaining = static_cast<uint32_t>(steps_.size() - next_),
+          .root = step.root,
           .spans = spans_.data(),
-          .input_count = input_count,
-          .output_count = spans_.size() - input_count};
+          .inputs = inputs,
+          .outputs = outputs};
 }
 
 void DensePlan::finish() {
-  for (Exchange& exchange : exchanges_) {
-    for (Operand& input : exchange.inputs.operands) {
-      input.drop_copy();
-    }
-    for (Operand& output : exchange.outputs.operands) {
-      output.copy_out();
-      output.drop_copy();
-    }
+  const auto guard = enter_stream();
+  for (PlannedStep& step : steps_) {
+    std::ranges::for_each(step.inputs.operands, &Operand::finish);
+    std::ranges::for_each(step.outputs.operands, &Operand::finish);
   }
 }
 

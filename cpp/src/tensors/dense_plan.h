@@ -10,22 +10,28 @@
 
 namespace ucc_rs {
 
-// The inputs or the outputs of one exchange: nothing, one tensor, a tensor for each rank, or one
-// tensor that is cut into a part for each rank.
+// The inputs or the outputs of one step: nothing, one tensor, a tensor for each rank, or one
+// tensor that is split into a part for each rank.
 struct Side {
-  // Cuts the one tensor into parts of `counts` elements, or into equal parts if there are none.
-  void cut(std::vector<int64_t> element_counts = {}) {
-    is_cut = true;
+  // Splits the one tensor into parts of `counts` elements, or into equal parts if there are none.
+  void split(std::vector<int64_t> element_counts = {}) {
+    is_split = true;
     counts = std::move(element_counts);
   }
 
   c10::SmallVector<Operand, 1> operands;
   std::vector<int64_t> counts;
-  bool is_cut = false;
+  bool is_split = false;
 };
 
 // One collective of the engine.
-struct Exchange {
+struct PlannedStep {
+  // The operand whose dtype the others must have. Null in a barrier.
+  const Operand* first_operand() const {
+    const Side& side = inputs.operands.empty() ? outputs : inputs;
+    return side.operands.empty() ? nullptr : &side.operands.front();
+  }
+
   bridge::Kind kind = bridge::Kind::Barrier;
   size_t root = 0;
   // The dtype that the user passed, and the one that the engine works in.
@@ -36,7 +42,7 @@ struct Exchange {
   Side outputs;
 };
 
-// Built by begin() and the methods after it, once for each exchange, and then sealed. Any of
+// Built by begin() and the methods after it, once for each step, and then sealed. Any of
 // these may throw a Refusal.
 class DensePlan final : public Plan {
  public:
@@ -45,10 +51,10 @@ class DensePlan final : public Plan {
   void reduce_with(const c10d::ReduceOp& op);
 
   void begin(bridge::Kind kind, size_t root = 0);
-  Side& read(const at::Tensor& tensor, Argument argument);
-  Side& write(const at::Tensor& tensor, Argument argument);
-  void read_each(const std::vector<at::Tensor>& tensors, const char* name);
-  void write_each(const std::vector<at::Tensor>& tensors, const char* name);
+  Side& read(const at::Tensor& tensor, Argument name) { return add(tensor, name, Access::kRead); }
+  Side& write(const at::Tensor& tensor, Argument name) { return add(tensor, name, Access::kWrite); }
+  void read_each(at::TensorList list, const char* name) { add_each(list, name, Access::kRead); }
+  void write_each(at::TensorList list, const char* name) { add_each(list, name, Access::kWrite); }
 
   // For a call that has one tensor, which this rank reads, writes or both.
   void update(const at::Tensor& tensor, Argument argument, bool reads = true, bool writes = true);
@@ -62,24 +68,23 @@ class DensePlan final : public Plan {
   bridge::Step next_step() override;
   void finish() override;
 
-  const Exchange& first() const { return exchanges_.front(); }
+  const PlannedStep& first_step() const { return steps_.front(); }
 
  private:
   int64_t next_cost() const override;
-  void add(Side& side, const at::Tensor& tensor, Argument argument, Access access);
-  void choose_type(Exchange& exchange) const;
+  Side& add(const at::Tensor& tensor, Argument argument, Access access);
+  void add_each(at::TensorList tensors, const char* name, Access access);
+  void choose_type(PlannedStep& step) const;
   void resolve_overlaps();
-  bool is_own_part(const Exchange& exchange, const Operand& input, const Operand& output) const;
-  bridge::Span part(const Side& side, int rank) const;
-  void append_spans(const Side& side);
+  bridge::Side append_spans(const Side& side);
   void make_copies();
 
   const int rank_;
   const int size_;
   std::optional<bridge::ReduceOp> op_;
   std::optional<at::Scalar> factor_;
-  c10::SmallVector<Exchange, 1> exchanges_;
-  // A tensor can be pointed at another storage while the call runs.
+  c10::SmallVector<PlannedStep, 1> steps_;
+  // Keeps the memory alive even if the user points a tensor at another storage during the call.
   c10::SmallVector<at::Storage, 2> storages_;
   c10::SmallVector<bridge::Span, 6> spans_;
   size_t next_ = 0;

@@ -1,5 +1,6 @@
 #include "tensors/operand.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty.h>
 
 #include "base/dtype.h"
@@ -8,7 +9,8 @@
 
 namespace ucc_rs {
 
-Operand::Operand(const at::Tensor& tensor, Argument argument, Access access) : argument_(argument) {
+Operand::Operand(const at::Tensor& tensor, Argument argument, Access access)
+    : argument_(argument), access_(access) {
   UCC_RS_REQUIRE(tensor.defined(), argument, " is undefined. Pass a tensor.");
   device_ = tensor.device();
   UCC_RS_REQUIRE(!device_.is_meta(), argument, " is on meta, and has no data. Pass a real tensor.");
@@ -23,27 +25,26 @@ Operand::Operand(const at::Tensor& tensor, Argument argument, Access access) : a
     return;
   }
 
-  int64_t reach = numel_;
+  size_t extent = numel_ * tensor.itemsize();
   if (!tensor.is_contiguous() || tensor.is_conj() || tensor.is_neg()) {
     layout_ = std::make_unique<Layout>(Layout{at::DimVector(tensor.sizes()),
                                               at::DimVector(tensor.strides()), tensor.is_conj(),
                                               tensor.is_neg()});
     staged_ = true;
-    reach = 1;
-    for (size_t dim = 0; dim < layout_->sizes.size(); ++dim) {
-      reach += (layout_->sizes[dim] - 1) * layout_->strides[dim];
-    }
+    extent = at::detail::computeStorageNbytes(layout_->sizes, layout_->strides, tensor.itemsize());
   }
-  extent_ = reach * tensor.itemsize();
 
   const at::Storage& storage = tensor.storage();
   const size_t offset = tensor.storage_offset() * tensor.itemsize();
-  UCC_RS_REQUIRE(storage.data() != nullptr && offset + extent_ <= storage.nbytes(), argument,
+  UCC_RS_REQUIRE(storage.data() != nullptr && offset + extent <= storage.nbytes(), argument,
                  " reaches past its storage, which was freed or resized. Allocate it again.");
   // Asking for mutable data gives a copy-on-write tensor memory of its own.
   void* base =
       access == Access::kWrite ? storage.mutable_data() : const_cast<void*>(storage.data());
   data_ = static_cast<uint8_t*>(base) + offset;
+  if (access == Access::kWrite) {
+    require_no_self_overlap();
+  }
 }
 
 void Operand::stage_as(at::ScalarType type) {
@@ -59,11 +60,11 @@ void Operand::allocate() {
   }
 }
 
-void Operand::copy_in(const std::optional<at::Scalar>& factor) {
+void Operand::start(const std::optional<at::Scalar>& factor) {
   allocate();
-  if (copy_.defined()) {
+  if (copy_.defined() && access_ == Access::kRead) {
     const PlainAten guard;
-    const auto [user, copy] = both();
+    const auto [user, copy] = views();
     copy.copy_(user);
     if (factor) {
       view_of(copy.data_ptr(), {numel_}, std::nullopt, copy_type_, device_).mul_(*factor);
@@ -71,18 +72,41 @@ void Operand::copy_in(const std::optional<at::Scalar>& factor) {
   }
 }
 
-void Operand::copy_out() {
-  if (copy_.defined()) {
+void Operand::finish() {
+  if (copy_.defined() && access_ == Access::kWrite) {
     const PlainAten guard;
-    const auto [user, copy] = both();
+    const auto [user, copy] = views();
     user.copy_(copy);
   }
+  copy_.reset();
 }
 
-bridge::Span Operand::span(int64_t first, int64_t count) const {
-  const size_t width = c10::elementSize(copy_type_);
-  uint8_t* base = copy_.defined() ? static_cast<uint8_t*>(copy_.data_ptr()) : data_;
-  return {base + first * width, count * width};
+bridge::Span Operand::span() const {
+  uint8_t* data = copy_.defined() ? static_cast<uint8_t*>(copy_.data_ptr()) : data_;
+  return {data, numel_ * c10::elementSize(copy_type_)};
+}
+
+bridge::Operand Operand::to_bridge(size_t step, size_t parts) const {
+  return {.address = reinterpret_cast<size_t>(data_),
+          .element_size = c10::elementSize(type_) * (layout_ ? 1 : numel_),
+          .sizes = layout_ ? layout_->sizes.data() : nullptr,
+          .strides = layout_ ? layout_->strides.data() : nullptr,
+          .dims = layout_ ? layout_->sizes.size() : 0,
+          .is_output = access_ == Access::kWrite,
+          .is_staged = staged_,
+          .step = step,
+          .parts = parts};
+}
+
+void Operand::require_no_self_overlap() const {
+  if (!layout_) {
+    return;
+  }
+  bridge::Operand output = to_bridge();
+  output.is_output = true;
+  UCC_RS_REQUIRE(bridge::find_overlaps(&output, 1, /*rank=*/0) < 0, argument_,
+                 " overlaps itself, as an expanded view does, so it cannot hold a result. Pass a "
+                 "clone() of it.");
 }
 
 at::Tensor Operand::alias(at::ScalarType type) const {
@@ -96,7 +120,7 @@ at::Tensor Operand::alias(at::ScalarType type) const {
   return tensor;
 }
 
-std::pair<at::Tensor, at::Tensor> Operand::both() const {
+std::pair<at::Tensor, at::Tensor> Operand::views() const {
   const bool bitwise =
       copy_type_ == type_ && !(layout_ && (layout_->conjugated || layout_->negated));
   at::Tensor user = alias(bitwise ? bitwise_type(type_) : type_);

@@ -17,14 +17,8 @@ enum class Access { kRead, kWrite };
 // used without the GIL, and the plan must keep the memory alive.
 class Operand {
  public:
-  struct Layout {
-    at::DimVector sizes;
-    at::DimVector strides;
-    bool conjugated;
-    bool negated;
-  };
-
-  // Refuses a tensor that is not ordinary memory of the CPU or of an accelerator.
+  // Refuses a tensor that is not ordinary memory of the CPU or of an accelerator, and an output
+  // that overlaps itself.
   Operand(const at::Tensor& tensor, Argument argument, Access access);
 
   Argument argument() const { return argument_; }
@@ -32,45 +26,51 @@ class Operand {
   c10::Device device() const { return device_; }
   int64_t numel() const { return numel_; }
 
-  // The range of addresses that the user's elements lie in.
-  uintptr_t begin() const { return reinterpret_cast<uintptr_t>(data_); }
-  uintptr_t end() const { return begin() + extent_; }
-
-  // Null if the memory already holds the elements densely and in logical order.
-  const Layout* layout() const { return layout_.get(); }
+  // For bridge::find_overlaps(). The engine's call/overlap.rs explains `step` and `parts`.
+  bridge::Operand to_bridge(size_t step = 0, size_t parts = 0) const;
+  // Refuses an operand in which two elements share memory.
+  void require_no_self_overlap() const;
 
   // Whether the engine works on a dense copy instead of the user's memory.
   bool staged() const { return staged_; }
-  void stage() { staged_ = true; }
+  void set_staged(bool staged) { staged_ = staged; }
   void stage_as(at::ScalarType type);
 
-  // The elements of the copy, and about as many as could be copied while it is set up.
+  // In elements copied. The constant stands for the fixed cost of setting a copy up.
   int64_t staging_cost() const { return staged_ ? numel_ + 4096 : 0; }
 
   // These do nothing unless the operand is staged. On an accelerator they use the current stream.
   void allocate();
-  void copy_in(const std::optional<at::Scalar>& factor = std::nullopt);
-  void copy_out();
+  // Allocates the copy, and fills that of an input.
+  void start(const std::optional<at::Scalar>& factor = std::nullopt);
+  // Copies an output back, and frees the copy.
+  void finish();
   void share_copy_of(const Operand& input) { copy_ = input.copy_; }
-  void drop_copy() { copy_.reset(); }
 
-  // `count` elements from `first` on, in the copy if there is one.
-  bridge::Span span(int64_t first, int64_t count) const;
-  bridge::Span span() const { return span(0, numel_); }
+  // The elements, in the copy if there is one.
+  bridge::Span span() const;
 
-  // A tensor over the user's memory that shares nothing else with theirs.
+  // A new tensor over the user's memory, without their storage, autograd state or Python object.
   at::Tensor alias(at::ScalarType type) const;
 
  private:
+  struct Layout {
+    at::DimVector sizes;
+    at::DimVector strides;
+    bool conjugated;
+    bool negated;
+  };
+
   // The user's elements and the copy's, with equal shapes.
-  std::pair<at::Tensor, at::Tensor> both() const;
+  std::pair<at::Tensor, at::Tensor> views() const;
 
   uint8_t* data_ = nullptr;
   int64_t numel_ = 0;
-  size_t extent_ = 0;
+  // Null if the memory already holds the elements densely and in logical order.
   std::unique_ptr<Layout> layout_;
   at::Tensor copy_;
   Argument argument_;
+  Access access_;
   c10::Device device_ = at::kCPU;
   at::ScalarType type_{};
   at::ScalarType copy_type_{};

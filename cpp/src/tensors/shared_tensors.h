@@ -1,4 +1,4 @@
-// Tensors in memory that the other ranks of the host can reach.
+// Tensors in memory that the other ranks of the host can map.
 #pragma once
 
 #include <ATen/core/Tensor.h>

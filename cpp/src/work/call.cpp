@@ -1,10 +1,11 @@
 #include "work/call.h"
 
 #include <ATen/core/jit_type.h>
+#include <c10/util/ScopeExit.h>
 
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
-#include "base/attempt.h"
+#include "base/exceptions.h"
 #include "base/interpreter.h"
 #include "work/pool.h"
 
@@ -13,36 +14,36 @@ namespace {
 
 std::atomic<int> interrupted_calls = 0;
 
-FuturePtr completed_verdict(int64_t result) {
-  auto verdict = c10::make_intrusive<c10::ivalue::Future>(c10::AnyEnumType::get());
-  verdict->markCompleted(result);
-  return verdict;
+FuturePtr completed_result_future(int64_t result) {
+  auto result_future = c10::make_intrusive<c10::ivalue::Future>(c10::AnyEnumType::get());
+  result_future->markCompleted(result);
+  return result_future;
 }
 
 }  // namespace
 
-void Call::end(const bridge::Status& status) {
+void Call::end(bridge::Failure failure, const rust::String& message, int sender) noexcept {
   // Also after a failure, since what was queued until then still writes into the tensors.
-  rust::String device_error;
-  const bool is_ordered = !plan_->order() || attempt(device_error, [&] { plan_->order()->end(); });
+  const auto device_error =
+      plan_->stream_sync() ? catch_exception([&] { plan_->stream_sync()->end(); }) : std::nullopt;
   std::unique_lock lock(mutex_);
-  failure_ = status.failure;
-  sender_ = static_cast<int>(status.sender);
+  failure_ = failure;
+  sender_ = sender;
   if (failure_ != bridge::Failure::None) {
-    message_ = std::string(status.message);
-  } else if (!is_ordered) {
+    message_ = std::string(message);
+  } else if (device_error) {
     failure_ = bridge::Failure::Other;
-    message_ = c10::str(name_, ": ", std::string(device_error));
+    message_ = c10::str(name_, ": ", std::string(*device_error));
   }
   ended_.store(true, std::memory_order_release);
   if (interrupted_) {
     --interrupted_calls;
   }
-  unsettled_ = profiled_ || future_ || verdict_;
+  must_notify_ = profiled_ || future_ || result_future_;
 
-  // A thread in wait() settles the call itself, which saves waking another.
-  const bool needs_thread = unsettled_ && waiters_ == 0;
-  if (!needs_thread && !abandoned_) {
+  // A thread in wait() calls notify() itself, which saves waking another.
+  const bool needs_thread = must_notify_ && waiters_ == 0;
+  if (!needs_thread && !detached_) {
     // Not the last reference: the Work cannot give up its own without the mutex.
     engine_reference_.reset();
     return;
@@ -50,18 +51,18 @@ void Call::end(const bridge::Status& status) {
   auto self = std::move(engine_reference_);
   lock.unlock();
   if (needs_thread) {
-    pool::submit([self = std::move(self)] { self->settle(); });
+    pool::submit([self = std::move(self)] { self->notify(); });
   } else {
     pool::release(std::move(self));
   }
 }
 
-void Call::abandon() {
+void Call::detach() {
   const std::lock_guard lock(mutex_);
-  abandoned_ = true;
+  detached_ = true;
 }
 
-// Whoever lets the user see the end comes through here first. The user may stop the profiler next,
+// Must run before the user can see that the call has ended. The user may stop the profiler next,
 // which crashes if another thread is still writing its record.
 void Call::record_end() {
   if (profiled_) {
@@ -70,25 +71,26 @@ void Call::record_end() {
   }
 }
 
-void Call::settle() {
+// Completes the profiler's event and the futures.
+void Call::notify() {
   std::unique_lock lock(mutex_);
-  if (!std::exchange(unsettled_, false)) {
+  if (!std::exchange(must_notify_, false)) {
     return;
   }
-  const FuturePtr verdict = verdict_;
-  const bool owes_future = owes_future_;
+  const FuturePtr result_future = result_future_;
+  const bool future_is_pending = future_is_pending_;
   const auto completion = std::move(completion_);
   lock.unlock();
 
   record_end();
-  // A thread that waits within one callback may get here, and run others.
+  // This thread may be waiting inside a callback. The callbacks that it runs here are not that one.
   const CallerScope scope(bridge::Caller{});
-  if (verdict) {
-    verdict->markCompleted(work_result());
+  if (result_future) {
+    result_future->markCompleted(work_result());
   }
   if (completion) {
     completion->run_in_turn();
-  } else if (owes_future) {
+  } else if (future_is_pending) {
     complete_future();
   }
 }
@@ -99,7 +101,7 @@ bool Call::test() {
   }
   require_ended();
   record_end();
-  if (plan_->order() != nullptr && !plan_->order()->is_done()) {
+  if (plan_->stream_sync() != nullptr && !plan_->stream_sync()->is_done()) {
     return false;
   }
   const std::lock_guard lock(mutex_);
@@ -111,15 +113,15 @@ bool Call::wait(std::optional<std::chrono::milliseconds> limit) {
     return false;
   }
   record_end();
-  if (plan_->order() != nullptr) {
-    plan_->order()->hold_current_stream();
+  if (plan_->stream_sync() != nullptr) {
+    plan_->stream_sync()->block_current_stream();
   }
   std::unique_lock lock(mutex_);
-  const bool unsettled = unsettled_;
+  const bool must_notify = must_notify_;
   const FuturePtr future = future_;
   lock.unlock();
-  if (unsettled) {
-    settle();
+  if (must_notify) {
+    notify();
   }
   // Users read the future's value straight after wait().
   if (future && !future->completed()) {
@@ -142,45 +144,35 @@ void Call::await_future(c10::ivalue::Future& future) {
   future.wait();
 }
 
-void Call::note_interruption() {
-  const std::lock_guard lock(mutex_);
-  if (!ended() && !std::exchange(interrupted_, true)) {
-    ++interrupted_calls;
-  }
-}
-
 bool Call::any_interrupted() {
   return interrupted_calls > 0;
 }
 
 bool Call::drive(std::optional<std::chrono::milliseconds> limit) {
-  struct Waiter {
-    explicit Waiter(Call& call) : call(call) {
-      const std::lock_guard lock(call.mutex_);
-      ++call.waiters_;
-    }
-    // A waiter that leaves early may have been counted on by an end() that it did not see.
-    ~Waiter() {
-      const std::lock_guard lock(call.mutex_);
-      if (--call.waiters_ == 0 && call.unsettled_ && !saw_end) {
-        pool::submit([self = call.shared_from_this()] { self->settle(); });
-      }
-    }
-    Call& call;
-    bool saw_end = false;
-  };
-
   using Clock = std::chrono::steady_clock;
   const WithoutGil released;
   const WaitScope scope(awaited_root().get(), limit.has_value());
-  Waiter waiter(*this);
+  std::unique_lock lock(mutex_);
+  ++waiters_;
+  lock.unlock();
+  bool saw_end = false;
+  // end() leaves notify() to a waiter. One that gives up passes that on to the pool.
+  const auto leave = c10::make_scope_exit([&] {
+    lock.lock();
+    if (--waiters_ == 0 && must_notify_ && !saw_end) {
+      pool::submit([self = shared_from_this()] { self->notify(); });
+    }
+  });
   const auto began = limit ? Clock::now() : Clock::time_point();
   auto slice = std::min(kWaitSlice, limit.value_or(kWaitSlice));
   while (!(*request_)->wait(std::chrono::nanoseconds(slice).count())) {
     try {
       check_signals();
     } catch (const std::exception&) {
-      note_interruption();
+      const std::lock_guard relocked(mutex_);
+      if (!ended() && !std::exchange(interrupted_, true)) {
+        ++interrupted_calls;
+      }
       throw;
     }
     if (limit) {
@@ -192,7 +184,7 @@ bool Call::drive(std::optional<std::chrono::milliseconds> limit) {
     }
   }
   require_ended();
-  waiter.saw_end = true;
+  saw_end = true;
   return true;
 }
 
@@ -228,9 +220,9 @@ RootPtr Call::awaited_root() const {
 FuturePtr Call::future() {
   // Destroyed after the unlock, if it is not needed after all.
   std::shared_ptr<FutureCallback> completion;
-  // Nobody may ever wait, and asking is what hands a small receive to the background thread.
-  // Callbacks that post collectives come from Python. DDP's built-in reducer, which asks without
-  // the GIL, is spared the wait for a thread between its buckets.
+  // The test hands a small receive to the progress thread, as the user may never wait for it.
+  // Only Python's callbacks post collectives, so only a caller with the GIL makes a reservation.
+  // That spares DDP's built-in reducer a switch of threads between its buckets.
   if (!ended() && !(*request_)->test() && team_ && holds_gil()) {
     completion =
         std::make_shared<FutureCallback>(*future_root(), /*is_seen=*/false,
@@ -242,12 +234,12 @@ FuturePtr Call::future() {
   }
   future_ = c10::make_intrusive<c10::ivalue::Future>(
       c10::ListType::ofTensors(),
-      plan_->order() != nullptr ? std::vector{plan_->device()} : std::vector<c10::Device>());
+      plan_->stream_sync() != nullptr ? std::vector{plan_->device()} : std::vector<c10::Device>());
   if (ended()) {
     lock.unlock();
     complete_future();
   } else {
-    owes_future_ = true;
+    future_is_pending_ = true;
     completion_ = std::move(completion);
   }
   return future_;
@@ -261,30 +253,30 @@ void Call::complete_future() {
   changed_.notify_all();
   if (failed()) {
     future_->setError(error());
-  } else if (const StreamOrder* order = plan_->order()) {
+  } else if (const StreamSync* sync = plan_->stream_sync()) {
     // The future records its event on the current stream, if it has a storage on that device.
-    const c10::StreamGuard guard(order->queue()->stream());
-    future_->markCompleted(c10::IValue(at::TensorList(plan_->results())), order->storages());
+    const c10::StreamGuard guard(sync->stream());
+    future_->markCompleted(c10::IValue(plan_->results()), sync->storages());
   } else {
-    future_->markCompleted(c10::IValue(at::TensorList(plan_->results())));
+    future_->markCompleted(c10::IValue(plan_->results()));
   }
 }
 
-FuturePtr Call::verdict() {
+FuturePtr Call::result_future() {
   if (!ended()) {
     const std::lock_guard lock(mutex_);
     if (!ended()) {
-      if (!verdict_) {
-        verdict_ = c10::make_intrusive<c10::ivalue::Future>(c10::AnyEnumType::get());
+      if (!result_future_) {
+        result_future_ = c10::make_intrusive<c10::ivalue::Future>(c10::AnyEnumType::get());
       }
-      return verdict_;
+      return result_future_;
     }
   }
   if (failed()) {
-    return completed_verdict(work_result());
+    return completed_result_future(work_result());
   }
-  // The Flight Recorder asks after every call, so all that succeeded share one answer.
-  static const FuturePtr* const success = new FuturePtr(completed_verdict(work_result()));
+  // The Flight Recorder asks after every call, so all that succeeded share one future.
+  static const FuturePtr* const success = new FuturePtr(completed_result_future(work_result()));
   return *success;
 }
 

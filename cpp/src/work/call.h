@@ -28,12 +28,12 @@ using FuturePtr = c10::intrusive_ptr<c10::ivalue::Future>;
 // engine nor takes the GIL.
 class Call : public std::enable_shared_from_this<Call> {
  public:
-  // `team` is null for point-to-point calls, which have no place in the group's order.
+  // `team` is null for point-to-point calls, which are not ordered with the collectives.
   Call(const char* name, std::unique_ptr<Plan> plan, TeamPtr team)
       : name_(name), plan_(std::move(plan)), team_(std::move(team)), poster_(current_caller()) {}
 
   const char* name() const { return name_; }
-  Plan& plan() const { return *plan_; }
+  const Plan& plan() const { return *plan_; }
 
   // Runs once the call has ended, outside the engine. Set before posting.
   void on_end(std::function<void()> callback) {
@@ -44,15 +44,16 @@ class Call : public std::enable_shared_from_this<Call> {
   // Hands the call to the engine: `post` takes the call's handle and returns its request.
   template <typename Post>
   void start(const Post& post) {
+    const StreamSync* sync = plan_->stream_sync();
     engine_reference_ = shared_from_this();
-    request_.emplace(post(reinterpret_cast<size_t>(this)));
+    request_.emplace(post({this, plan_.get(), sync ? sync->device_stream() : nullptr, poster_}));
   }
 
-  // Called by the engine, exactly once.
-  void end(const bridge::Status& status);
+  // Called by the engine, exactly once. `sender` is negative unless a receive has succeeded.
+  void end(bridge::Failure failure, const rust::String& message, int sender) noexcept;
 
-  // The Work is gone.
-  void abandon();
+  // Called when the Work is destroyed, after which the engine holds the last reference.
+  void detach();
 
   // Both drive progress. wait() returns false if `limit` ran out. On an accelerator, test() asks
   // whether the device has the result, and wait() only orders the current stream after it.
@@ -71,7 +72,7 @@ class Call : public std::enable_shared_from_this<Call> {
 
   // The future of the result tensors, and that of a c10d::WorkResult.
   FuturePtr future();
-  FuturePtr verdict();
+  FuturePtr result_future();
 
   // Null for a point-to-point call.
   RootPtr future_root() const;
@@ -80,11 +81,10 @@ class Call : public std::enable_shared_from_this<Call> {
   void complete_future();
   RootPtr awaited_root() const;
   bool drive(std::optional<std::chrono::milliseconds> limit);
-  void note_interruption();
   void await_future(c10::ivalue::Future& future);
   void require_ended() const;
   void record_end();
-  void settle();
+  void notify();
   int64_t work_result() const;
 
   const char* const name_;
@@ -110,15 +110,15 @@ class Call : public std::enable_shared_from_this<Call> {
   std::mutex mutex_;
   std::condition_variable changed_;
   FuturePtr future_;
-  FuturePtr verdict_;
+  FuturePtr result_future_;
   int waiters_ = 0;
-  // Whether the future was asked for before the call ended, and if it has a place, what completes
-  // it.
-  bool owes_future_ = false;
+  // The future was asked for before the call ended. `completion_`, if set, completes it in order
+  // with the group's callbacks.
+  bool future_is_pending_ = false;
   std::shared_ptr<FutureCallback> completion_;
-  // Something is left for settle() to do.
-  bool unsettled_ = false;
-  bool abandoned_ = false;
+  // The call has ended, and its profiler event or its futures have yet to be completed.
+  bool must_notify_ = false;
+  bool detached_ = false;
   bool interrupted_ = false;
   bool completing_future_ = false;
 };

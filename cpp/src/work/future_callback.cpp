@@ -9,7 +9,7 @@ namespace ucc_rs {
 namespace {
 
 thread_local bridge::Caller running_caller{};
-// Null unless `running_caller` is a callback with a place.
+// Null unless `running_caller` is a callback with a reservation.
 thread_local const bridge::Reservation* running_reservation = nullptr;
 
 }  // namespace
@@ -28,15 +28,15 @@ void FutureCallback::run() {
 
 void FutureCallback::run_in_turn() {
   engine_reference_ = shared_from_this();
-  (*reservation_)->ready(reinterpret_cast<size_t>(this));
+  (*reservation_)->ready(*this);
 }
 
-void FutureCallback::start() {
+void FutureCallback::submit() noexcept {
   pool::submit([self = std::move(engine_reference_)] { self->run_body(); });
 }
 
 void FutureCallback::run_body() {
-  // The place is given up first, since destroying the body may wait for the GIL.
+  // The reservation is dropped first, since destroying the body may wait for the GIL.
   const auto body = std::exchange(body_, nullptr);
   const auto reservation = std::move(*reservation_);
   const CallerScope scope(
@@ -68,9 +68,11 @@ UnseenScope::~UnseenScope() {
   }
 }
 
-ForeignScope::ForeignScope()
-    : caller_({.callback = running_caller.callback, .follows_message = false, .is_foreign = true},
-              running_reservation) {}
+CallerScope CallerScope::foreign() {
+  return CallerScope(
+      {.callback = running_caller.callback, .follows_message = false, .is_foreign = true},
+      running_reservation);
+}
 
 WaitScope::WaitScope(const FutureRoot* awaited, bool has_limit) {
   pool::note_blocked();
@@ -85,9 +87,9 @@ WaitScope::~WaitScope() {
   if (reservation_ != nullptr) {
     reservation_->end_wait();
   }
-  // The exit waits for the pool.
+  // The exiting thread joins the pool's threads, so they must not hang.
   if (!pool::has_this_thread()) {
-    stop_if_exiting();
+    hang_if_exiting();
   }
 }
 

@@ -1,7 +1,11 @@
 // Runs a future's callbacks, and knows which one a thread is in. The engine decides their order.
+//
+// A callback holds a reservation: a position in the order of the group's collectives. An "unseen"
+// callback (see docs/callbacks.md) was attached without our knowledge, from C++ for example.
 #pragma once
 
 #include <bridge.h>
+#include <c10/macros/Macros.h>
 
 #include <functional>
 #include <memory>
@@ -19,19 +23,19 @@ using RootPtr = std::shared_ptr<const FutureRoot>;
 // The code that this thread is running.
 bridge::Caller current_caller();
 
-// A callback that has a place among the collectives, from now until its body has returned. The
+// A callback that holds a reservation, from now until its body has returned. The
 // last reference is never dropped under a lock.
 class FutureCallback : public std::enable_shared_from_this<FutureCallback> {
  public:
-  // The body of one that is not `is_seen` completes the root's future.
+  // If not `is_seen`, `body` completes the root's future, and so runs its unseen callbacks.
   FutureCallback(const FutureRoot& root, bool is_seen, std::function<void()> body);
 
-  // One of these is called, once. The second uses the pool.
+  // Call exactly one of these: to run the body on this thread, or on the pool when its turn comes.
   void run();
   void run_in_turn();
 
-  // Called by the engine, under its locks.
-  void start();
+  // The engine calls this, under its locks, when that turn has come.
+  void submit() noexcept;
 
  private:
   void run_body();
@@ -46,46 +50,36 @@ class CallerScope {
  public:
   explicit CallerScope(bridge::Caller caller, const bridge::Reservation* reservation = nullptr);
   ~CallerScope();
-  CallerScope(const CallerScope&) = delete;
-  CallerScope& operator=(const CallerScope&) = delete;
+  C10_DISABLE_COPY_AND_ASSIGN(CallerScope);
+
+  // For a Python callback of a future that is not ours. It keeps this thread's reservation.
+  static CallerScope foreign();
 
  private:
   const bridge::Caller outer_caller_;
   const bridge::Reservation* const outer_reservation_;
 };
 
-// Encloses completing a future within a callback. On another rank that future's C++ callbacks may
+// Held while a callback completes a future. On another rank that future's C++ callbacks may
 // run inline where they are attached, so they must not count as this callback.
 class UnseenScope {
  public:
   // A Python callback that runs meanwhile turns it off again.
   explicit UnseenScope(bool runs_unseen = true);
   ~UnseenScope();
-  UnseenScope(const UnseenScope&) = delete;
-  UnseenScope& operator=(const UnseenScope&) = delete;
+  C10_DISABLE_COPY_AND_ASSIGN(UnseenScope);
 
  private:
   std::optional<CallerScope> as_program_;
   bool was_unseen_ = false;
 };
 
-// Encloses a Python callback of a future that is not ours. It keeps this thread's place.
-class ForeignScope {
- public:
-  ForeignScope();
-
- private:
-  const UnseenScope unseen_{false};
-  const CallerScope caller_;
-};
-
-// Encloses a wait, without the GIL. `awaited` is the collective that must end first, if it is one.
+// Held around a wait, without the GIL. `awaited` is null unless a collective must end first.
 class WaitScope {
  public:
   explicit WaitScope(const FutureRoot* awaited, bool has_limit = false);
   ~WaitScope();
-  WaitScope(const WaitScope&) = delete;
-  WaitScope& operator=(const WaitScope&) = delete;
+  C10_DISABLE_COPY_AND_ASSIGN(WaitScope);
 
  private:
   const bridge::Reservation* reservation_ = nullptr;

@@ -24,15 +24,14 @@ using Clock = std::chrono::steady_clock;
 // Long enough for a thread to survive from one training step to the next.
 constexpr std::chrono::seconds kIdleLifetime{2};
 
-// How long a job keeps those behind it waiting before the pool asks why.
+// How long jobs wait behind the newest running one before the pool checks whether that is blocked.
 constexpr std::chrono::milliseconds kWatchTime{1};
 
-// So many jobs may run at once for any reason, so that one that computes holds up no other group.
-constexpr int kFreeJobs = 4;
+// This many jobs may run at once even if none is blocked, so a busy one holds up no other group.
+constexpr int kMinParallelJobs = 4;
 
-// All jobs may sleep for a moment on one lock, such as malloc's while it tidies a large heap. So
-// the next few threads come slowly. Once there are more, the jobs evidently wait for something
-// else.
+// All jobs may sleep briefly on one lock, such as malloc's while it trims a large heap, and more
+// threads would not help. So this many further threads are each added only after the longer time.
 constexpr int kSlowlyAddedJobs = 12;
 constexpr std::chrono::milliseconds kLongWatchTime{25};
 
@@ -54,15 +53,15 @@ struct State {
   // Each thread that ends joins the one that ended before it.
   std::optional<pthread_t> last_ended;
   // The thread that started the last job, until that has ended or blocks.
-  const Thread* leader = nullptr;
+  const Thread* newest = nullptr;
   uint64_t started_jobs = 0;
   Clock::time_point last_progress;
   int running_jobs = 0;
   int threads = 0;
   // Threads that are starting or waiting, and so will look at the queue.
   int available = 0;
-  int retirers = 0;
-  // Whether a thread is looking out for the leader to block.
+  int joiners = 0;
+  // Whether a thread is checking whether `newest` is blocked.
   bool watching = false;
   bool releasing = false;
   bool stopped = false;
@@ -83,9 +82,9 @@ State& state() {
 
 void* serve(void* shared);
 
-// While jobs wait, keeps one thread to start them or to watch the leader. The mutex is held.
-void staff(State& pool) {
-  if (pool.jobs.empty() || pool.stopped || (pool.leader && pool.watching)) {
+// While jobs wait, keeps one thread to start them or to watch the newest job. The mutex is held.
+void ensure_thread(State& pool) {
+  if (pool.jobs.empty() || pool.stopped || (pool.newest && pool.watching)) {
     return;
   }
   pthread_t thread;
@@ -120,42 +119,42 @@ bool is_runnable(const Thread& thread) {
   return stat.find(") R ") != std::string::npos;
 }
 
-// Watches the leader for a moment, and tells whether the next job must start beside it.
-bool leader_is_blocked(State& pool, std::unique_lock<std::mutex>& lock) {
-  const Thread leader = *pool.leader;
+// Watches the newest job for a moment, and tells whether the next job must start beside it.
+bool newest_is_blocked(State& pool, std::unique_lock<std::mutex>& lock) {
+  const Thread newest = *pool.newest;
   const uint64_t job = pool.started_jobs;
-  const int64_t cpu_before = cpu_nanoseconds(leader);
+  const int64_t cpu_before = cpu_nanoseconds(newest);
   ++pool.available;
-  const int extra_jobs = pool.running_jobs - kFreeJobs;
+  const int extra_jobs = pool.running_jobs - kMinParallelJobs;
   const auto time = extra_jobs >= 0 && extra_jobs < kSlowlyAddedJobs ? kLongWatchTime : kWatchTime;
-  pool.work_arrived.wait_for(lock, time, [&] { return !pool.leader || pool.stopped; });
+  pool.work_arrived.wait_for(lock, time, [&] { return !pool.newest || pool.stopped; });
   --pool.available;
-  if (!pool.leader || pool.started_jobs != job || pool.running_jobs < kFreeJobs) {
+  if (!pool.newest || pool.started_jobs != job || pool.running_jobs < kMinParallelJobs) {
     return pool.started_jobs == job;
   }
   lock.unlock();
   // A thread that waits for the GIL is not blocked. If it did, it has been woken by now.
-  await_gil();
-  const bool sleeps = !is_runnable(leader) && cpu_nanoseconds(leader) == cpu_before;
+  cycle_gil();
+  const bool sleeps = !is_runnable(newest) && cpu_nanoseconds(newest) == cpu_before;
   lock.lock();
   return pool.started_jobs == job &&
          (sleeps || Clock::now() - pool.last_progress >= kSpinTime * pool.running_jobs);
 }
 
-// Returns when this thread should start the first job, or false when it should end.
+// Returns true when this thread should start the first job, or false when it should end.
 bool await_job(State& pool, std::unique_lock<std::mutex>& lock) {
   const auto deadline = Clock::now() + kIdleLifetime;
   while (!pool.stopped) {
-    if (!pool.jobs.empty() && !pool.leader) {
+    if (!pool.jobs.empty() && !pool.newest) {
       return true;
     }
     if (!pool.jobs.empty() && !std::exchange(pool.watching, true)) {
-      const bool is_blocked = leader_is_blocked(pool, lock);
+      const bool is_blocked = newest_is_blocked(pool, lock);
       pool.watching = false;
       if (is_blocked && !pool.jobs.empty() && !pool.stopped) {
         return true;
       }
-    } else if (pool.retirers > 0 || Clock::now() >= deadline) {
+    } else if (pool.joiners > 0 || Clock::now() >= deadline) {
       break;
     } else {
       ++pool.available;
@@ -177,18 +176,18 @@ void* serve(void* shared) {
   while (await_job(pool, lock)) {
     auto job = std::exchange(pool.jobs.front(), nullptr);
     pool.jobs.pop_front();
-    pool.leader = &self;
+    pool.newest = &self;
     pool.last_progress = Clock::now();
     ++pool.started_jobs;
     ++pool.running_jobs;
-    staff(pool);
+    ensure_thread(pool);
     lock.unlock();
     run_job(std::move(job));
     lock.lock();
     --pool.running_jobs;
     pool.last_progress = Clock::now();
-    if (pool.leader == &self) {
-      pool.leader = nullptr;
+    if (pool.newest == &self) {
+      pool.newest = nullptr;
     }
   }
   this_thread = nullptr;
@@ -220,7 +219,7 @@ void submit(std::function<void()> job) {
   State& pool = state();
   const std::lock_guard lock(pool.mutex);
   pool.jobs.push_back(std::move(job));
-  staff(pool);
+  ensure_thread(pool);
 }
 
 void release(std::shared_ptr<void> object) {
@@ -229,7 +228,7 @@ void release(std::shared_ptr<void> object) {
   pool.released.push_back(std::move(object));
   if (!std::exchange(pool.releasing, true)) {
     pool.jobs.emplace_back([&pool] { release_all(pool); });
-    staff(pool);
+    ensure_thread(pool);
   }
 }
 
@@ -243,19 +242,19 @@ void note_blocked() {
   }
   State& pool = state();
   const std::lock_guard lock(pool.mutex);
-  if (pool.leader == this_thread) {
-    pool.leader = nullptr;
-    staff(pool);
+  if (pool.newest == this_thread) {
+    pool.newest = nullptr;
+    ensure_thread(pool);
   }
 }
 
-void retire(std::chrono::milliseconds limit) {
+void join_threads(std::chrono::milliseconds limit) {
   State& pool = state();
   std::unique_lock lock(pool.mutex);
-  ++pool.retirers;
+  ++pool.joiners;
   pool.work_arrived.notify_all();
   pool.thread_ended.wait_for(lock, limit, [&] { return pool.threads <= (this_thread ? 1 : 0); });
-  --pool.retirers;
+  --pool.joiners;
   const auto last = std::exchange(pool.last_ended, std::nullopt);
   lock.unlock();
   if (last) {
@@ -264,7 +263,7 @@ void retire(std::chrono::milliseconds limit) {
 }
 
 void stop(std::chrono::milliseconds limit) {
-  retire(limit);
+  join_threads(limit);
   State& pool = state();
   const std::lock_guard lock(pool.mutex);
   pool.stopped = true;

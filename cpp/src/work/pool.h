@@ -20,9 +20,9 @@ void note_blocked();
 
 // Ends every thread once the queue is empty, and waits at most `limit` for that. The caller must
 // not hold the GIL.
-void retire(std::chrono::milliseconds limit);
+void join_threads(std::chrono::milliseconds limit);
 
-// Retires the pool for good. Later jobs are never run, as the interpreter is going away.
+// Joins the threads for good. Later jobs are never run, as the interpreter is going away.
 void stop(std::chrono::milliseconds limit);
 
 }  // namespace ucc_rs::pool

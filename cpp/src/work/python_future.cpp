@@ -60,15 +60,15 @@ class Future final : public TorchFuture, public std::enable_shared_from_this<Fut
  private:
   Future(FuturePtr future, RootPtr root) : TorchFuture(std::move(future)), root_(std::move(root)) {}
 
-  // When the callback's turn has come, `pass_on` gives it to PyTorch's own method on the finished
-  // future. That runs it inline, with the streams and the errors that users know.
-  void attach(py::function callback, std::function<void(TorchFuture&, py::function)> pass_on) {
+  // When the callback's turn has come, `delegate` gives it to PyTorch's own method on the finished
+  // future. That runs it inline, with PyTorch's usual handling of streams and errors.
+  void attach(py::function callback, std::function<void(TorchFuture&, py::function)> delegate) {
     auto guard = std::make_shared<torch::jit::PythonFunctionGuard>(std::move(callback));
     auto self = std::static_pointer_cast<Future>(TorchFuture::shared_from_this());
-    auto body = [self, guard, pass_on] {
+    auto body = [self, guard, delegate] {
       const py::gil_scoped_acquire gil;
       // PyTorch would pass the future as its base class.
-      pass_on(*self, py::cpp_function([&](py::handle /*done*/) { return guard->func_(self); }));
+      delegate(*self, py::cpp_function([&](py::handle /*done*/) { return guard->func_(self); }));
     };
     if (!root_) {
       fut->addCallback(
@@ -79,11 +79,12 @@ class Future final : public TorchFuture, public std::enable_shared_from_this<Fut
           /*uses_future=*/false);
       return;
     }
-    const auto placed = std::make_shared<FutureCallback>(*root_, /*is_seen=*/true, std::move(body));
+    const auto ordered =
+        std::make_shared<FutureCallback>(*root_, /*is_seen=*/true, std::move(body));
     if (fut->completed()) {
-      placed->run();
+      ordered->run();
     } else {
-      fut->addCallback([placed](c10::ivalue::Future& /*done*/) { placed->run_in_turn(); },
+      fut->addCallback([ordered](c10::ivalue::Future& /*done*/) { ordered->run_in_turn(); },
                        /*uses_future=*/false);
     }
   }
@@ -110,7 +111,8 @@ void bind_futures(py::module_& module) {
   bind_work<Work>(module, "Work");
   bind_work<RegionWork>(module, "RegionWork");
   module.def("call_foreign", [](const py::function& callback, py::handle future) {
-    const ForeignScope foreign;
+    const UnseenScope seen(/*runs_unseen=*/false);
+    const auto scope = CallerScope::foreign();
     return callback(future);
   });
 }

@@ -3,38 +3,22 @@
 #include <algorithm>
 
 namespace ucc_rs {
-namespace {
 
-std::vector<at::Tensor> to_vector(const Plan::Tensors& tensors) {
-  return {tensors.begin(), tensors.end()};
-}
-
-}  // namespace
-
-Work::Work(std::shared_ptr<Call> call, int rank, c10d::OpType type, const char* title)
+Work::Work(std::shared_ptr<Call> call, int rank, c10d::OpType type, uint64_t number,
+           const char* title, TeamPtr device_team)
     : c10d::Work(rank, type, title,
-                 title ? std::optional(to_vector(call->plan().inputs())) : std::nullopt),
-      call_(std::move(call)) {
+                 title ? std::optional(call->plan().inputs().vec()) : std::nullopt),
+      call_(std::move(call)),
+      device_team_(std::move(device_team)),
+      number_(number) {
   if (recordFunctionEndCallback_) {
     call_->on_end(std::exchange(recordFunctionEndCallback_, nullptr));
   }
 }
 
-Work::~Work() {
-  call_->abandon();
-}
-
-bool Work::isCompleted() {
-  return call_->test();
-}
-
-bool Work::isSuccess() const {
-  return exception() == nullptr;
-}
-
 std::exception_ptr Work::exception() const {
-  if (group_ && !call_->failed()) {
-    if (const std::string cause(group_->void_cause()); !cause.empty()) {
+  if (device_team_ && !call_->failed()) {
+    if (const std::string cause(device_team_->async_error()); !cause.empty()) {
       return std::make_exception_ptr(C10_BUILD_ERROR(DistBackendError, cause));
     }
   }
@@ -53,7 +37,7 @@ std::vector<at::Tensor> Work::result() {
   if (const auto error = exception()) {
     std::rethrow_exception(error);
   }
-  return to_vector(call_->plan().results());
+  return call_->plan().results().vec();
 }
 
 bool Work::wait(std::chrono::milliseconds timeout) {
@@ -67,14 +51,6 @@ bool Work::wait(std::chrono::milliseconds timeout) {
   return true;
 }
 
-FuturePtr Work::getFuture() {
-  return call_->future();
-}
-
-FuturePtr Work::getFutureResult() {
-  return call_->verdict();
-}
-
 RootPtr RegionWork::future_root() const {
   RootPtr root;
   for (auto work = works_.rbegin(); !root && work != works_.rend(); ++work) {
@@ -85,10 +61,6 @@ RootPtr RegionWork::future_root() const {
 
 bool RegionWork::isCompleted() {
   return std::ranges::all_of(works_, [](const OurWorkPtr& work) { return work->isCompleted(); });
-}
-
-bool RegionWork::isSuccess() const {
-  return exception() == nullptr;
 }
 
 std::exception_ptr RegionWork::exception() const {
@@ -133,7 +105,7 @@ FuturePtr RegionWork::getFuture() {
     try {
       all.waitAndThrow();
       // Waiting orders this thread's streams after each part, and `whole` takes its events there.
-      StreamOrder::Storages storages;
+      StreamSync::Storages storages;
       for (const FuturePtr future : futures) {
         future->wait();
         std::ranges::copy(future->storages(), std::back_inserter(storages));

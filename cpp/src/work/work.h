@@ -15,31 +15,29 @@ using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 class Work final : public c10d::Work {
  public:
   // With a `title`, the profiler gets an event that lasts until the call ends.
-  Work(std::shared_ptr<Call> call, int rank, c10d::OpType type, const char* title);
-  ~Work() override;
+  // A call on an accelerator ends once its work is queued, which fails if `device_team` then does.
+  Work(std::shared_ptr<Call> call, int rank, c10d::OpType type, uint64_t number, const char* title,
+       TeamPtr device_team);
+  ~Work() override { call_->detach(); }
 
   const std::shared_ptr<Call>& call() const { return call_; }
   RootPtr future_root() const { return call_->future_root(); }
-  void set_number(uint64_t number) { number_ = number; }
-  // A call on an accelerator ends before its work has run, and a fault in `group` can still void
-  // it.
-  void depend_on(TeamPtr group) { group_ = std::move(group); }
 
-  bool isCompleted() override;
-  bool isSuccess() const override;
+  bool isCompleted() override { return call_->test(); }
+  bool isSuccess() const override { return exception() == nullptr; }
   std::exception_ptr exception() const override;
   int sourceRank() const override;
   std::vector<at::Tensor> result() override;
   bool wait(std::chrono::milliseconds timeout = kNoTimeout) override;
-  FuturePtr getFuture() override;
-  FuturePtr getFutureResult() override;
+  FuturePtr getFuture() override { return call_->future(); }
+  FuturePtr getFutureResult() override { return call_->result_future(); }
   bool hasFutureResult() const UCC_RS_OVERRIDE_IF_PRESENT { return true; }
   uint64_t getSequencenumber() const override { return number_; }
 
  private:
   const std::shared_ptr<Call> call_;
-  TeamPtr group_;
-  uint64_t number_ = 0;
+  const TeamPtr device_team_;
+  const uint64_t number_;
 };
 
 using OurWorkPtr = c10::intrusive_ptr<Work>;
@@ -50,11 +48,11 @@ class RegionWork final : public c10d::Work {
   RegionWork(int rank, std::vector<OurWorkPtr> works)
       : c10d::Work(rank, c10d::OpType::COALESCED), works_(std::move(works)) {}
 
-  // That of the last collective, if there is one.
+  // The root of the region's last collective, or null.
   RootPtr future_root() const;
 
   bool isCompleted() override;
-  bool isSuccess() const override;
+  bool isSuccess() const override { return exception() == nullptr; }
   std::exception_ptr exception() const override;
   std::vector<at::Tensor> result() override;
   bool wait(std::chrono::milliseconds timeout = kNoTimeout) override;

@@ -29,6 +29,7 @@ _OFFSET_VALID_NS = 100_000_000
 _MIN_LEAD_NS = 100_000
 _SPIN_NS = 2_000_000
 _CONNECT_SECONDS = 60
+_PEER_LOST = "another rank has stopped. Its own output says why."
 
 
 class ClockBarrier:
@@ -103,12 +104,11 @@ class ClockBarrier:
         while time.perf_counter_ns() < until:
             try:
                 peer.recv(1, socket.MSG_DONTWAIT | socket.MSG_PEEK)
+                break
             except BlockingIOError:
                 if self._yields:
                     os.sched_yield()
             except OSError:
-                break
-            else:
                 break
         return _receive(peer)
 
@@ -148,15 +148,11 @@ def _send(peer: socket.socket, number: int) -> None:
     try:
         peer.sendall(_NUMBER.pack(number))
     except OSError as error:
-        raise _peer_lost_error() from error
+        raise CommandError(_PEER_LOST) from error
 
 
 def _receive(peer: socket.socket) -> int:
     try:
         return int(_NUMBER.unpack(peer.recv(_NUMBER.size, socket.MSG_WAITALL))[0])
     except (OSError, struct.error) as error:
-        raise _peer_lost_error() from error
-
-
-def _peer_lost_error() -> CommandError:
-    return CommandError("another rank has stopped. Its own output says why.")
+        raise CommandError(_PEER_LOST) from error

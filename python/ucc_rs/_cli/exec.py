@@ -38,13 +38,16 @@ def run(arguments: argparse.Namespace) -> None:
     if not command or not command[0]:
         raise CommandError("name the command to run, as in `ucc-rs exec -- python train.py`")
     try:
-        _, world_size, added = _native.launch()
+        _, world_size, added, _ = _native.launch()
         stale = []
         if arguments.mesh is not None or not has_mesh_for(world_size):
             stale = current_mesh_variables()
             added |= mesh_variables("dp=-1" if arguments.mesh is None else arguments.mesh)
         if arguments.bind:
-            _bind()
+            from ..topology._bind import bind_process
+
+            if warning := bind_process()[1]:
+                sys.stderr.write(f"ucc-rs exec: warning: {warning}\n")
     except ValueError as error:
         raise CommandError(str(error)) from error
 
@@ -60,13 +63,6 @@ def run(arguments: argparse.Namespace) -> None:
     except OSError as error:
         sys.stderr.write(f"ucc-rs exec: error: cannot run {command[0]!r}: {error.strerror}\n")
         sys.exit(_NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE)
-
-
-def _bind() -> None:
-    from ..topology._bind import bind_process
-
-    if warning := bind_process()[1]:
-        sys.stderr.write(f"ucc-rs exec: warning: {warning}\n")
 
 
 def _inherited_environment() -> dict[bytes, bytes]:

@@ -6,7 +6,6 @@ import signal
 import tempfile
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from functools import partial
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import cast
@@ -33,8 +32,17 @@ def run_ranks(
 
     Their default group is a separate Gloo group, so that only timed calls use the tested ones.
     """
+
+    def run_rank(rank: int, folder: Path) -> None:
+        # With a file as the store, nothing listens beyond the loopback interface.
+        store = dist.FileStore(str(folder / "store"), count)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=_TIMEOUT)
+        main([(backend, new_group(backend)) for backend in backends])
+        dist.barrier()
+        dist.destroy_process_group()
+
     _prepare(backends)
-    fork_ranks(count, partial(_run_rank, count, backends, main), pin=pin)
+    fork_ranks(count, run_rank, pin=pin)
 
 
 def fork_ranks(count: int, main: Callable[[int, Path], None], *, pin: bool = False) -> None:
@@ -117,17 +125,6 @@ def _run_child(
         with (folder / "causes").open("a", encoding="utf-8") as causes:
             causes.write(f"{error}\0")
         raise
-
-
-def _run_rank(
-    count: int, backends: Sequence[str], main: Callable[[Groups], None], rank: int, folder: Path
-) -> None:
-    # With a file as the store, nothing listens beyond the loopback interface.
-    store = dist.FileStore(str(folder / "store"), count)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=_TIMEOUT)
-    main([(backend, new_group(backend)) for backend in backends])
-    dist.barrier()
-    dist.destroy_process_group()
 
 
 def new_group(backend: str, members: Sequence[int] | None = None) -> dist.ProcessGroup:

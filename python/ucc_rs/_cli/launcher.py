@@ -69,7 +69,7 @@ def count_ranks(launcher: Launcher | None, asked: int | None) -> tuple[int, int]
 def _read_ranks(name: str) -> Launcher:
     """Reads the variables that every launcher sets. Each rank counts as a host of its own."""
     try:
-        (rank, size, _), (local_rank, local_size) = _native.launch(), _native.local_launch()
+        rank, size, _, (local_rank, local_size) = _native.launch()
     except ValueError as error:
         raise CommandError(str(error)) from error
     address = os.environ.get("MASTER_ADDR") or _LOOPBACK

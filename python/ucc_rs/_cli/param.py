@@ -10,8 +10,7 @@ import os
 import runpy
 import socket
 import sys
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from pathlib import Path
@@ -20,7 +19,7 @@ from .._registration import NAME
 from .build import prepare_shim
 from .counts import at_least
 from .errors import CommandError
-from .launcher import count_ranks, read_launcher
+from .launcher import Launcher, count_ranks, read_launcher
 
 _SCRIPT = Path("train/comms/pt/comms.py")
 # PARAM imports itself by this name, whatever its folder is called.
@@ -51,13 +50,17 @@ def run(arguments: argparse.Namespace) -> None:
 
     prepare_shim()
     if launcher is not None:
-        variables = launcher.variables() | {"LOCAL_SIZE": str(launcher.local_size)}
-        _run_param(checkout, arguments.args, variables)
+        _run_param(checkout, arguments.args, launcher)
         return
     # PARAM makes its own store, and can only be told a port.
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    fork_ranks(ranks, partial(_run_own_rank, checkout, arguments.args, ranks, port))
+
+    def run_rank(rank: int, _folder: Path) -> None:
+        own = Launcher("ucc-rs", rank, ranks, rank, ranks, 0, 1, rank == 0, "127.0.0.1", port)
+        _run_param(checkout, arguments.args, own)
+
+    fork_ranks(ranks, run_rank)
 
 
 def _find_checkout(path: Path) -> Path:
@@ -71,17 +74,10 @@ def _find_checkout(path: Path) -> Path:
     )
 
 
-def _run_own_rank(
-    checkout: Path, param_args: Sequence[str], ranks: int, port: int, rank: int, _folder: Path
-) -> None:
-    job = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_SIZE": ranks}
-    store = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-    _run_param(checkout, param_args, {name: str(value) for name, value in job.items()} | store)
-
-
-def _run_param(checkout: Path, param_args: Sequence[str], variables: Mapping[str, str]) -> None:
+def _run_param(checkout: Path, param_args: Sequence[str], launcher: Launcher) -> None:
     import torch.distributed as dist
 
+    variables = launcher.variables() | {"LOCAL_SIZE": str(launcher.local_size)}
     os.environ.update(variables)
     for name, others in _OVERRIDDEN_BY.items():
         os.environ.update({other: variables[name] for other in others if other in os.environ})

@@ -9,6 +9,7 @@ import importlib.util
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
@@ -56,21 +57,16 @@ def is_built() -> bool:
 
 
 def _load() -> ModuleType:
-    shim = _open_shipped() or _open_cached()
+    shim = _open_shipped_or_cached()
     atexit.register(_AfterExitHandlers(shim.finalize).arm)
     wrap_callbacks(shim.call_foreign)
     return shim
 
 
-def _open_shipped() -> ModuleType | None:
-    try:
+def _open_shipped_or_cached() -> ModuleType:
+    # There may be none for this PyTorch, or it may need a newer libstdc++ than this host has.
+    with suppress(ImportError):
         return _open(SHIPPED / shim_name())
-    except ImportError:
-        # There is none for this PyTorch, or it needs a newer libstdc++ than this host has.
-        return None
-
-
-def _open_cached() -> ModuleType:
     path = ensure_built()
     try:
         return _open(path)

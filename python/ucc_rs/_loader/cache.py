@@ -10,8 +10,7 @@ import shutil
 import stat
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -32,8 +31,11 @@ def ensure_built(workspace: Path | None = None) -> Path:
     try:
         library = shim_path()
         if not library.exists():
-            with _locked(library.with_suffix(".lock")) as exclusive:
-                if exclusive:
+            # The kernel frees this lock if we die.
+            with library.with_suffix(".lock").open("a") as lock:
+                # Some cluster file systems have no locks. Each rank then builds: slow, but right.
+                with suppress(OSError):
+                    fcntl.flock(lock, fcntl.LOCK_EX)
                     _remove_abandoned_builds(library)
                 if not library.exists():
                     _build(library, workspace)
@@ -87,20 +89,6 @@ def _require_private(path: Path) -> None:
             f"ucc_rs will not load code from {path}, which other users can write to: "
             f"run `chmod go-w` on it, or {_CHOOSE_ANOTHER}."
         )
-
-
-@contextmanager
-def _locked(path: Path) -> Iterator[bool]:
-    """Hold a lock that the kernel frees if we die. Yields whether the file system has locks."""
-    with path.open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX)
-        except OSError:
-            # Some cluster file systems have none. Each rank then builds: slow, but still right.
-            exclusive = False
-        else:
-            exclusive = True
-        yield exclusive
 
 
 def _remove_abandoned_builds(library: Path) -> None:

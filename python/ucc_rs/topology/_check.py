@@ -63,7 +63,7 @@ def check(group: "ProcessGroup | None" = None, *, device: int | None = None) -> 
     try:
         device = _device_in_use() if device is None else device
         view = _native.View(None, None, None)
-        mine = (view.placement(rank, host, _boot_id() or host, device), "")
+        mine = (view.placement(rank, host, device), "")
     except Exception as error:
         mine = ("", f"rank {rank} (host {host}) cannot tell where it is: {error}")
     answers = [mine] * dist.get_world_size(group)
@@ -82,12 +82,3 @@ def _device_in_use() -> int | None:
         if runtime.is_initialized():
             return int(runtime.current_device())
     return None
-
-
-def _boot_id() -> str | None:
-    from pathlib import Path
-
-    try:
-        return Path("/proc/sys/kernel/random/boot_id").read_text()
-    except OSError:
-        return None

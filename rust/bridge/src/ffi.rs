@@ -1,58 +1,22 @@
 //! What C++ sees. `build.rs` generates `bridge.h` from this file.
 
-pub use bridge::{Caller, DType, Failure, Kind, ReduceOp, Span, Spec, Status, Step};
+pub use bridge::{
+    Call, CallHandle, Caller, DeviceStream, Failure, FutureCallback, InterruptibleStore, Kind,
+    Message, Operand, Plan, Side, Span, Spec, Splits, Step, StreamMemory,
+};
+use ucc_rs::engine::{is_capturing, is_cuda_memory};
 
-use crate::convert::{dtype_name, op_name, op_supports};
+use crate::enums::{dtype_name, op_name, op_supports};
+use crate::function_table::set_function_table;
+use crate::operands::{count_splits, find_overlaps};
 use crate::order::{FutureRoot, Reservation};
-use crate::shared::{allocate_shared, free_shared};
-use crate::stream::{is_capturing, is_cuda_memory};
-use crate::team::{Request, Team, check_engine, form_team};
+use crate::shared_memory::{allocate_shared, free_shared};
+use crate::team::{Request, Team, check_engine, close_open_teams, form_team};
 
 // The contract of each unsafe function is stated where it is defined.
 #[allow(clippy::missing_safety_doc)]
 #[cxx::bridge(namespace = "ucc_rs::bridge")]
 mod bridge {
-    /// The types from `Bits8` on stand for any other dtype of that width.
-    enum DType {
-        Bool,
-        U8,
-        I8,
-        U16,
-        I16,
-        U32,
-        I32,
-        U64,
-        I64,
-        F16,
-        BF16,
-        F32,
-        F64,
-        Complex32,
-        Complex64,
-        Complex128,
-        F8E4M3Fn,
-        F8E4M3Fnuz,
-        F8E5M2,
-        F8E5M2Fnuz,
-        F8E8M0Fnu,
-        Bits8,
-        Bits16,
-        Bits32,
-        Bits64,
-    }
-
-    enum ReduceOp {
-        Sum,
-        Product,
-        Min,
-        Max,
-        Avg,
-        BitAnd,
-        BitOr,
-        BitXor,
-        PremulSum,
-    }
-
     enum Kind {
         Barrier,
         Broadcast,
@@ -71,7 +35,6 @@ mod bridge {
         Invalid,
         Timeout,
         PeerLost,
-        Closed,
         Other,
     }
 
@@ -80,6 +43,37 @@ mod bridge {
     struct Span {
         data: *mut u8,
         bytes: usize,
+    }
+
+    /// The inputs or the outputs of a step.
+    struct Side {
+        span_count: usize,
+        /// Unless this is zero, the one span is split into so many parts.
+        parts: usize,
+        /// The elements of each part, or null if they are equal.
+        counts: *const i64,
+    }
+
+    /// The engine's `Operand`, which documents the fields.
+    struct Operand {
+        address: usize,
+        element_size: usize,
+        sizes: *const i64,
+        strides: *const i64,
+        dims: usize,
+        is_output: bool,
+        is_staged: bool,
+        step: usize,
+        parts: usize,
+    }
+
+    /// The input or the output of an `all_to_all_single`, and its `len` split sizes.
+    struct Splits {
+        is_output: bool,
+        rows: i64,
+        elements: i64,
+        sizes: *mut i64,
+        len: usize,
     }
 
     /// One collective of a call.
@@ -93,19 +87,11 @@ mod bridge {
         root: usize,
         /// The inputs and then the outputs: of each none, one, or one for each rank.
         spans: *const Span,
-        input_count: usize,
-        output_count: usize,
+        inputs: Side,
+        outputs: Side,
     }
 
-    /// How a call ended.
-    struct Status {
-        failure: Failure,
-        /// Negative unless the call is a receive that succeeded.
-        sender: i64,
-        message: String,
-    }
-
-    /// The code that posts a collective or attaches a callback. The program has no field set.
+    /// The code that posts a collective or attaches a callback. Outside any callback, all is zero.
     #[derive(Clone, Copy)]
     struct Caller {
         /// The id of a `Reservation`.
@@ -116,11 +102,28 @@ mod bridge {
         is_foreign: bool,
     }
 
-    struct Spec {
+    /// A call to post. Until it is told that it has ended, it keeps alive itself, its plan, its
+    /// stream and the memory that the plan names.
+    struct CallHandle {
+        call: *const Call,
+        plan: *const Plan,
+        /// Null unless the call is on a device.
+        stream: *const DeviceStream,
+        caller: Caller,
+    }
+
+    struct Message {
+        data: Span,
+        is_send: bool,
+        peer: i32,
+        tag: u32,
+    }
+
+    struct Spec<'a> {
         name: String,
         rank: usize,
         size: usize,
-        global_ranks: Vec<usize>,
+        global_ranks: &'a [usize],
         timeout_ms: i64,
         /// Empty to take it from the environment.
         engine: String,
@@ -128,11 +131,32 @@ mod bridge {
         deterministic: bool,
     }
 
+    extern "C++" {
+        type DType = crate::enums::DType;
+        type ReduceOp = crate::enums::ReduceOp;
+    }
+
+    // `shim_methods.rs` has their methods.
+    #[namespace = "ucc_rs"]
+    extern "C++" {
+        type Call;
+        type DeviceStream;
+        type FutureCallback;
+        type InterruptibleStore;
+        type Plan;
+        type StreamMemory;
+    }
+
     extern "Rust" {
+        unsafe fn set_function_table(address: usize);
         fn dtype_name(dtype: DType) -> &'static str;
         fn op_name(op: ReduceOp) -> &'static str;
         fn op_supports(op: ReduceOp, dtype: DType) -> bool;
         fn check_engine(name: &str) -> Result<()>;
+        fn close_open_teams(has_failed: bool, caller: Caller) -> Result<()>;
+        // These take pointers, because making a `rust::Slice` is itself a call into Rust.
+        unsafe fn find_overlaps(first: *mut Operand, len: usize, rank: usize) -> Result<i64>;
+        unsafe fn count_splits(splits: &Splits, rank: usize, ranks: usize) -> Result<i64>;
         fn is_cuda_memory(address: usize) -> bool;
         unsafe fn is_capturing(stream: usize) -> bool;
         fn allocate_shared(bytes: usize, is_transient: bool) -> *mut u8;
@@ -142,22 +166,19 @@ mod bridge {
     extern "Rust" {
         type Team;
 
-        unsafe fn form_team(
+        fn form_team(
             spec: &Spec,
-            table: usize,
-            rendezvous: usize,
+            store: &InterruptibleStore,
             failure: &mut Failure,
         ) -> Result<Box<Team>>;
         unsafe fn post(
             &self,
+            call: CallHandle,
             name: &'static str,
-            call: usize,
             timeout_ms: i64,
             blocking: bool,
-            caller: Caller,
         ) -> Box<Request>;
-        unsafe fn send(&self, data: Span, peer: usize, tag: u32, call: usize) -> Box<Request>;
-        unsafe fn recv(&self, data: Span, peer: i64, tag: u32, call: usize) -> Box<Request>;
+        unsafe fn post_message(&self, call: CallHandle, message: Message) -> Box<Request>;
         fn refuse(&self, name: &'static str, caller: Caller);
         fn future_root(&self, request: &Request) -> Result<Box<FutureRoot>>;
         fn set_timeout(&self, timeout_ms: i64) -> Result<()>;
@@ -166,9 +187,9 @@ mod bridge {
         fn failure(&self) -> Result<Failure>;
         fn abort(&self) -> Result<()>;
         fn drain(&self, limit_ms: i64, caller: Caller) -> Result<bool>;
-        fn await_device(&self) -> Result<()>;
-        fn void_cause(&self) -> String;
-        fn close(&self) -> Result<()>;
+        fn close_after_grace(&self, caller: Caller) -> Result<()>;
+        fn async_error(&self) -> String;
+        fn close(&self) -> Result<bool>;
     }
 
     extern "Rust" {
@@ -189,7 +210,7 @@ mod bridge {
         type Reservation;
 
         fn id(&self) -> u64;
-        unsafe fn ready(&self, callback: usize) -> Result<()>;
+        unsafe fn ready(&self, callback: &'static FutureCallback) -> Result<()>;
         fn start(&self) -> Result<()>;
         fn set_runs_unseen(&self, runs_unseen: bool) -> bool;
         fn begin_wait(&self, awaited: &FutureRoot, has_limit: bool) -> Result<()>;

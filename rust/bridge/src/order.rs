@@ -1,32 +1,28 @@
-//! The places of callbacks among the collectives, with plain arguments and no panics.
+//! The order of futures' callbacks among the collectives, with plain arguments and no panics.
 
 use ucc_rs::engine;
 
-use crate::callbacks::Table;
-use crate::team::{contain, log_panic};
+use crate::panic::{catch_panic, log_panic};
 use crate::{convert, ffi};
 
-pub struct FutureRoot {
-    pub root: engine::FutureRoot,
-    pub table: &'static Table,
-}
+pub struct FutureRoot(pub engine::FutureRoot);
 
-pub struct Reservation {
-    /// `None` only while this is dropped.
-    reservation: Option<engine::Reservation>,
-    table: &'static Table,
-}
+/// Holds `None` only while it is dropped.
+pub struct Reservation(Option<engine::Reservation>);
+
+// SAFETY: Rust only calls `submit`, once, which any thread may do.
+unsafe impl Sync for ffi::FutureCallback {}
 
 impl FutureRoot {
     pub fn reserve(&self, is_seen: bool, caller: ffi::Caller) -> Result<Box<Reservation>, String> {
-        let reservation = Some(contain(|| self.root.reserve(is_seen, convert::caller(caller)))?);
-        Ok(Box::new(Reservation { reservation, table: self.table }))
+        let reservation = catch_panic(|| self.0.reserve(is_seen, convert::caller(caller)))?;
+        Ok(Box::new(Reservation(Some(reservation))))
     }
 }
 
 impl Reservation {
     fn get(&self) -> &engine::Reservation {
-        self.reservation.as_ref().expect("it has not been dropped")
+        self.0.as_ref().expect("it has not been dropped")
     }
 
     pub fn id(&self) -> u64 {
@@ -35,15 +31,14 @@ impl Reservation {
 
     /// # Safety
     ///
-    /// `callback` must be the address of a C++ `FutureCallback` that lives until it is started.
-    pub unsafe fn ready(&self, callback: usize) -> Result<(), String> {
-        let start = self.table.start_callback;
+    /// `callback` must live until it is submitted.
+    pub unsafe fn ready(&self, callback: &'static ffi::FutureCallback) -> Result<(), String> {
         // SAFETY: the caller vouches for the callback, and this closure runs at most once.
-        contain(|| self.get().ready(move || unsafe { start(callback) }))
+        catch_panic(|| self.get().ready(move || _ = unsafe { callback.submit() }))
     }
 
     pub fn start(&self) -> Result<(), String> {
-        contain(|| self.get().start())
+        catch_panic(|| self.get().start())
     }
 
     pub fn set_runs_unseen(&self, runs_unseen: bool) -> bool {
@@ -51,7 +46,7 @@ impl Reservation {
     }
 
     pub fn begin_wait(&self, awaited: &FutureRoot, has_limit: bool) -> Result<(), String> {
-        contain(|| self.get().begin_wait(&awaited.root, has_limit))
+        catch_panic(|| self.get().begin_wait(&awaited.0, has_limit))
     }
 
     pub fn end_wait(&self) {
@@ -61,6 +56,6 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        log_panic(|| drop(self.reservation.take()));
+        log_panic(|| drop(self.0.take()));
     }
 }

@@ -7,13 +7,13 @@ mod _native {
     use std::ffi::OsString;
     use std::path::PathBuf;
 
-    use pyo3::exceptions::PyValueError;
     use pyo3::prelude::*;
     use ucc_rs::engine::Settings;
 
+    use crate::topology::value_error;
     #[pymodule_export]
     use crate::topology::{
-        View, bind, check_dimension_name, check_placements, launch, local_launch, mesh_coordinates,
+        View, bind, check_dimension_name, check_placements, launch, mesh_coordinates,
     };
 
     #[pymodule_export]
@@ -23,9 +23,7 @@ mod _native {
     /// The value of `UCC_RS_CACHE_DIR`. Raises `ValueError` if any `UCC_RS_*` value is bad.
     #[pyfunction]
     fn cache_dir() -> PyResult<Option<OsString>> {
-        let settings =
-            Settings::from_env().map_err(|error| PyValueError::new_err(error.to_string()))?;
-        Ok(settings.cache_dir.map(OsString::from))
+        Ok(Settings::from_env().map_err(value_error)?.cache_dir.map(OsString::from))
     }
 
     /// Adds a folder in which to look for UCX if the system has none.
@@ -37,10 +35,8 @@ mod _native {
     /// Loads UCX and libucc as a group would, and returns what was found, as JSON.
     #[pyfunction]
     fn network_report(python: Python<'_>) -> PyResult<String> {
-        let failed = |error: &dyn ToString| PyValueError::new_err(error.to_string());
-        let report =
-            python.detach(ucc_rs::engine::network_report).map_err(|error| failed(&error))?;
-        serde_json::to_string(&report).map_err(|error| failed(&error))
+        let report = python.detach(ucc_rs::engine::network_report).map_err(value_error)?;
+        serde_json::to_string(&report).map_err(value_error)
     }
 
     /// The vector instructions that reductions use on this processor.

@@ -1,37 +1,21 @@
 //! The engine's team and request, with plain arguments and no panics.
 
-use std::panic::{self, AssertUnwindSafe};
+use std::sync::Arc;
 use std::time::Duration;
 
 use ucc_rs::Error;
-use ucc_rs::engine::{Buffer, Caller, Engine, Mode, Settings, TeamSpec};
+use ucc_rs::engine::{self, Buffer, Engine, Mode, Settings, TeamSpec, open_teams};
 
-use crate::callbacks::{Call, Rendezvous, Table};
-use crate::ffi::{self, Failure, Span, Spec};
+use crate::ffi::{self, CallHandle, Failure, InterruptibleStore, Message, Spec};
 use crate::order::FutureRoot;
+use crate::panic::{catch_panic, log_panic};
+use crate::plan::ShimPlan;
 use crate::{convert, logger};
 
-pub struct Team {
-    team: ucc_rs::engine::Team,
-    table: &'static Table,
-}
+pub struct Team(Arc<engine::Team>);
 
 /// Holds the panic's message if posting panicked.
-pub struct Request(Result<ucc_rs::engine::Request, String>);
-
-/// Turns a panic into an error. Left to cxx, it would abort the process.
-pub fn contain<T>(body: impl FnOnce() -> T) -> Result<T, String> {
-    panic::catch_unwind(AssertUnwindSafe(body)).map_err(|payload| {
-        let text = payload.downcast_ref::<String>().map(String::as_str);
-        let text = text.or_else(|| payload.downcast_ref::<&str>().copied());
-        format!("internal error in ucc_rs: {}. Please report it.", text.unwrap_or("a panic"))
-    })
-}
-
-/// For a caller that has no way to raise an error.
-pub fn log_panic<T>(body: impl FnOnce() -> T) -> Option<T> {
-    contain(body).inspect_err(|message| log::error!("{message}")).ok()
-}
+pub struct Request(Result<engine::Request, String>);
 
 fn millis(count: i64) -> Duration {
     Duration::from_millis(count.try_into().unwrap_or(0))
@@ -42,21 +26,11 @@ pub fn check_engine(name: &str) -> Result<(), Error> {
 }
 
 /// Sets `failure` to the kind of the error, if there is one.
-///
-/// # Safety
-///
-/// `table` must be the address of a [`Table`] that lives for ever, and `rendezvous` must be fit
-/// for [`Rendezvous::new`].
-pub unsafe fn form_team(
+pub fn form_team(
     spec: &Spec,
-    table: usize,
-    rendezvous: usize,
+    store: &InterruptibleStore,
     failure: &mut Failure,
 ) -> Result<Box<Team>, String> {
-    // SAFETY: the caller vouches for the table.
-    let table = unsafe { &*(table as *const Table) };
-    // SAFETY: the caller vouches for the object, which is used only within this function.
-    let store = unsafe { Rendezvous::new(table, rendezvous) };
     let form = || {
         logger::enable(Settings::from_env()?.log);
         let engine = (!spec.engine.is_empty()).then(|| spec.engine.parse());
@@ -64,18 +38,22 @@ pub unsafe fn form_team(
             name: spec.name.clone(),
             rank: spec.rank,
             size: spec.size,
-            global_ranks: spec.global_ranks.clone(),
+            global_ranks: spec.global_ranks.to_vec(),
             timeout: millis(spec.timeout_ms),
             engine: engine.transpose()?,
             deterministic: spec.overrides_deterministic.then_some(spec.deterministic),
         };
-        ucc_rs::engine::Team::form(spec, &store)
+        engine::Team::form(spec, store)
     };
-    let team = contain(form)?.map_err(|error| {
+    let team = catch_panic(form)?.map_err(|error| {
         *failure = convert::failure(&error);
         error.to_string()
     })?;
-    Ok(Box::new(Team { team, table }))
+    Ok(Box::new(Team(team.into_listed())))
+}
+
+pub fn close_open_teams(has_failed: bool, caller: ffi::Caller) -> Result<(), String> {
+    catch_panic(|| engine::close_after_grace(&open_teams(), has_failed, convert::caller(caller)))
 }
 
 impl Team {
@@ -83,116 +61,109 @@ impl Team {
     ///
     /// # Safety
     ///
-    /// `call` must be fit for [`Call::new`].
+    /// `call` must be fit for [`ShimPlan::new`].
     pub unsafe fn post(
         &self,
+        call: CallHandle,
         name: &'static str,
-        call: usize,
         timeout_ms: i64,
         blocking: bool,
-        caller: ffi::Caller,
     ) -> Box<Request> {
         // SAFETY: the caller vouches for the call.
-        let call = Box::new(unsafe { Call::new(self.table, call, convert::caller(caller)) });
+        let plan = unsafe { ShimPlan::new(call) };
         let timeout = (timeout_ms >= 0).then(|| millis(timeout_ms));
         let mode = if blocking { Mode::Blocking } else { Mode::Background };
-        Request::of(|| self.team.post(name, call, timeout, mode))
+        Request::of(|| self.0.post(name, plan, timeout, mode))
     }
 
-    /// # Safety
-    ///
-    /// `call` must be fit for [`Call::new`], and keep `data` alive.
-    pub unsafe fn send(&self, data: Span, peer: usize, tag: u32, call: usize) -> Box<Request> {
-        // SAFETY: the caller vouches for both.
-        unsafe {
-            let call = Call::new(self.table, call, Caller::Program);
-            let data = Buffer::new(call.memory_kind(), data.data, data.bytes);
-            Request::of(|| self.team.send(data, peer, tag, Box::new(call), Mode::Background))
-        }
-    }
-
-    /// A negative peer stands for any.
+    /// Posts a send or a receive. For a receive, a negative peer stands for any.
     ///
     /// # Safety
     ///
-    /// `call` must be fit for [`Call::new`], and keep `data` alive.
-    pub unsafe fn recv(&self, data: Span, peer: i64, tag: u32, call: usize) -> Box<Request> {
-        let peer = usize::try_from(peer).ok();
-        // SAFETY: the caller vouches for both.
-        unsafe {
-            let call = Call::new(self.table, call, Caller::Program);
-            let data = Buffer::new(call.memory_kind(), data.data, data.bytes);
-            Request::of(|| self.team.recv(data, peer, tag, Box::new(call), Mode::Background))
-        }
+    /// `call` must be fit for [`ShimPlan::new`], and keep the message's data alive.
+    pub unsafe fn post_message(&self, call: CallHandle, message: Message) -> Box<Request> {
+        let Message { data, is_send, peer, tag } = message;
+        // SAFETY: the caller vouches for the call and the data.
+        Request::of(|| unsafe {
+            let plan = ShimPlan::new(call);
+            let data = Buffer::new(plan.kind(), data.data, data.bytes);
+            if is_send {
+                self.0.send(data, peer as usize, tag, plan, Mode::Background)
+            } else {
+                self.0.recv(data, usize::try_from(peer).ok(), tag, plan, Mode::Background)
+            }
+        })
     }
 
     /// The caller is about to raise the argument's error, so a panic is only logged.
     pub fn refuse(&self, name: &'static str, caller: ffi::Caller) {
-        log_panic(|| self.team.refuse_from(name, convert::caller(caller)));
+        log_panic(|| self.0.refuse_from(name, convert::caller(caller)));
     }
 
     pub fn future_root(&self, request: &Request) -> Result<Box<FutureRoot>, String> {
-        let root = self.team.future_root(request.0.as_ref()?);
-        Ok(Box::new(FutureRoot { root, table: self.table }))
+        Ok(Box::new(FutureRoot(self.0.future_root(request.0.as_ref()?))))
     }
 
     pub fn set_timeout(&self, timeout_ms: i64) -> Result<(), String> {
-        contain(|| self.team.set_timeout(millis(timeout_ms)))
+        catch_panic(|| self.0.set_timeout(millis(timeout_ms)))
     }
 
     pub fn set_name(&self, name: &str) -> Result<(), String> {
-        contain(|| self.team.set_name(name))
+        catch_panic(|| self.0.set_name(name))
     }
 
     /// The team's description as JSON.
     pub fn describe(&self) -> Result<String, String> {
-        contain(|| serde_json::to_string(&self.team.describe()))?.map_err(|error| error.to_string())
+        catch_panic(|| serde_json::to_string(&self.0.describe()))?
+            .map_err(|error| error.to_string())
     }
 
     pub fn failure(&self) -> Result<Failure, String> {
-        contain(|| self.team.error().as_ref().map_or(Failure::None, convert::failure))
+        catch_panic(|| self.0.error().as_ref().map_or(Failure::None, convert::failure))
     }
 
     pub fn abort(&self) -> Result<(), String> {
-        contain(|| self.team.abort())
+        catch_panic(|| self.0.abort())
     }
 
     pub fn drain(&self, limit_ms: i64, caller: ffi::Caller) -> Result<bool, String> {
-        contain(|| self.team.drain_from(millis(limit_ms), convert::caller(caller)))
+        catch_panic(|| self.0.drain_from(millis(limit_ms), convert::caller(caller)))
     }
 
-    pub fn await_device(&self) -> Result<(), String> {
-        contain(|| self.team.await_device())
+    pub fn close_after_grace(&self, caller: ffi::Caller) -> Result<(), String> {
+        let teams = std::slice::from_ref(&self.0);
+        catch_panic(|| engine::close_after_grace(teams, false, convert::caller(caller)))
     }
 
-    /// Empty unless work on a device was cut short.
-    pub fn void_cause(&self) -> String {
-        self.team.async_error().map(Error::to_string).unwrap_or_default()
+    /// Empty unless work that was already queued on a device has failed.
+    pub fn async_error(&self) -> String {
+        self.0.async_error().map(Error::to_string).unwrap_or_default()
     }
 
-    pub fn close(&self) -> Result<(), String> {
-        contain(|| self.team.close())
+    /// True if it was the last open team of the process.
+    pub fn close(&self) -> Result<bool, String> {
+        catch_panic(|| self.0.close_and_unlist())
     }
 }
 
 impl Request {
-    fn of(post: impl FnOnce() -> ucc_rs::engine::Request) -> Box<Self> {
-        Box::new(Self(contain(post)))
+    fn of(post: impl FnOnce() -> engine::Request) -> Box<Self> {
+        Box::new(Self(catch_panic(post)))
     }
 
     pub fn test(&self) -> Result<bool, String> {
         let request = self.0.as_ref()?;
-        contain(|| request.test())
+        catch_panic(|| request.test())
     }
 
     pub fn wait(&self, limit_ns: u64) -> Result<bool, String> {
         let request = self.0.as_ref()?;
-        contain(|| request.wait(Duration::from_nanos(limit_ns)))
+        catch_panic(|| request.wait(Duration::from_nanos(limit_ns)))
     }
 
     /// Empty unless the call has failed.
     pub fn error(&self) -> String {
-        match self.0.as_ref().map(ucc_rs::engine::Request::outcome) {
+        match self.0.as_ref().map(engine::Request::outcome) {
             Ok(Some(Err(error))) => error.to_string(),
             Ok(_) => String::new(),
             Err(message) => message.clone(),

@@ -1,12 +1,13 @@
 //! The topology crate's part of `ucc_rs._native`. Records cross as JSON, errors as `ValueError`.
 
+use std::fs;
 use std::path::PathBuf;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use ucc_rs_topology::{self as topology, CpuSet, Launch, Mesh, Placement, Variables, process};
 
-fn value_error(error: impl ToString) -> PyErr {
+pub fn value_error(error: impl ToString) -> PyErr {
     PyValueError::new_err(error.to_string())
 }
 
@@ -48,14 +49,9 @@ impl View {
         self.0.suggested_device().map_err(value_error)
     }
 
-    fn placement(
-        &self,
-        rank: u32,
-        host: String,
-        boot_id: String,
-        device: Option<usize>,
-    ) -> PyResult<String> {
+    fn placement(&self, rank: u32, host: String, device: Option<usize>) -> PyResult<String> {
         let mut own = self.0.placement(device).map_err(value_error)?;
+        let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or(host.clone());
         (own.rank, own.host, own.boot_id, own.pid) = (rank, host, boot_id, std::process::id());
         serde_json::to_string(&own).map_err(value_error)
     }
@@ -95,7 +91,7 @@ pub fn bind(inherited: Vec<u32>) -> PyResult<Binding> {
     Ok((share.rank, share.cpus.ids().collect(), share.gpu, ambiguity))
 }
 
-/// The table of these placements, and the findings as JSON.
+/// The table of what `View.placement` returned on each rank, and the findings as JSON.
 #[pyfunction]
 pub fn check_placements(placements: Vec<String>) -> PyResult<(String, String)> {
     let parsed = placements.iter().map(|json| serde_json::from_str(json).map_err(value_error));
@@ -105,18 +101,12 @@ pub fn check_placements(placements: Vec<String>) -> PyResult<(String, String)> {
     Ok((topology::table(&placements, &findings), json))
 }
 
-/// The rank, the world size, and those of torch's variables that only Slurm or MPI gives.
+/// The rank and the world size, those of torch's variables that only Slurm or MPI gives, and the
+/// rank and the size on this host, where the launcher says.
 #[pyfunction]
-pub fn launch() -> PyResult<(usize, usize, Variables)> {
-    let launch = Launch::read(&process::environment()).map_err(value_error)?;
-    Ok((launch.rank, launch.world_size, launch.torch_variables))
-}
-
-/// The rank on this host and the number of ranks there, where the launcher says.
-#[pyfunction]
-pub fn local_launch() -> PyResult<(Option<usize>, Option<usize>)> {
-    let launch = Launch::read(&process::environment()).map_err(value_error)?;
-    Ok((launch.local_rank, launch.local_size))
+pub fn launch() -> PyResult<(usize, usize, Variables, [Option<usize>; 2])> {
+    let own = Launch::read(&process::environment()).map_err(value_error)?;
+    Ok((own.rank, own.world_size, own.torch_variables, [own.local_rank, own.local_size]))
 }
 
 /// The name, rank and size of each dimension.

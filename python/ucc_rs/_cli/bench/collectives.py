@@ -1,7 +1,5 @@
 """Times one collective, and works out its result rows by PARAM's formulas."""
 
-from collections.abc import Sequence
-
 import torch.distributed as dist
 
 from .measure import Bench, Task, checked_task, describe_task, percentile
@@ -17,8 +15,7 @@ def time_collective(bench: Bench, case: Case) -> list[Row]:
         PreparedCase(case, bench.members, bench.tensors.zeros, phase)
         for phase in range(bench.sweep.burst(case))
     ]
-    make_task = _blocking_task if bench.sweep.blocking else _burst_task
-    tasks = [make_task(describe_task(case, name), prepared, group) for name, group in bench.groups]
+    tasks = [_task(bench, describe_task(case, name), prepared, each) for name, each in bench.groups]
     ranks, rows = len(bench.members), []
     for (backend, _), times in zip(bench.groups, bench.measure(tasks, case.size), strict=True):
         stats = {key: percentile(times.means, percent) for key, percent in _PERCENTILES.items()}
@@ -35,11 +32,9 @@ def time_collective(bench: Bench, case: Case) -> list[Row]:
     return rows
 
 
-def _blocking_task(what: str, prepared: Sequence[PreparedCase], group: dist.ProcessGroup) -> Task:
-    return checked_task(what, prepared[0].call_on(group), prepared)
-
-
-def _burst_task(what: str, prepared: Sequence[PreparedCase], group: dist.ProcessGroup) -> Task:
+def _task(bench: Bench, what: str, prepared: list[PreparedCase], group: dist.ProcessGroup) -> Task:
+    if bench.sweep.blocking:
+        return checked_task(what, prepared[0].call_on(group), prepared)
     posts = [each.post_on(group) for each in prepared]
     return checked_task(what, lambda: WorkList([p() for p in posts]).wait(), prepared, len(posts))
 

@@ -13,8 +13,6 @@ from ..._loader.errors import ShimError
 from ..._ucx_wheel import register_ucx_wheel
 from .devices import examine_devices
 
-_Row = tuple[str, str]
-
 
 def examine_host(*, build_shim: bool) -> tuple[str, list[str]]:
     """The report, and what is broken. A missing library does not count as broken."""
@@ -52,7 +50,7 @@ def _shim_state(build: bool) -> str:
     return "not built yet. The first group builds it, and so does `ucc-rs build`."
 
 
-def _network() -> tuple[list[_Row], bool]:
+def _network() -> tuple[list[tuple[str, str]], bool]:
     register_ucx_wheel()
     report = json.loads(_native.network_report())
     devices: dict[str, list[str]] = {}

@@ -2,8 +2,10 @@
 
 pub(crate) mod lower;
 pub(crate) mod origin;
+pub(crate) mod overlap;
 pub(crate) mod owner;
 pub(crate) mod signature;
+pub(crate) mod splits;
 
 use self::lower::Lowered;
 use crate::base::dtype::DType;

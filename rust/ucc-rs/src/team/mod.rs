@@ -7,6 +7,7 @@ pub(crate) mod describe;
 mod dispatch;
 #[cfg(all(test, not(loom)))]
 pub(crate) mod fuzz;
+pub(crate) mod open_teams;
 mod queue;
 pub(crate) mod reservation;
 #[cfg(all(test, not(loom)))]

@@ -1,15 +1,14 @@
-// Three all_gathers: of each rank's shape and number of entries, of the indices and of the values.
-// Every rank then adds up the same entries in rank order.
-#include "tensors/sparse_plan.h"
-
+// all_reduce of a sparse COO tensor, as three all_gathers: of each rank's shape and number of
+// entries, of the indices and of the values. Every rank then adds up the entries in rank order.
 #include <ATen/ATen.h>
 #include <ATen/SparseTensorImpl.h>
 
 #include <vector>
 
+#include "backend/backend.h"
 #include "base/dtype.h"
 #include "base/plain_aten.h"
-#include "tensors/operand.h"
+#include "tensors/arguments.h"
 
 namespace ucc_rs {
 namespace {
@@ -88,9 +87,7 @@ class SparsePlan final : public Plan {
   at::Tensor header() const {
     std::vector<int64_t> fields{own_.indices.size(0), own_.indices.size(1)};
     fields.insert(fields.end(), shape_.begin(), shape_.end());
-    at::Tensor row = at::empty({1, static_cast<int64_t>(fields.size())}, at::kLong);
-    std::ranges::copy(fields, row.data_ptr<int64_t>());
-    return row;
+    return at::tensor(fields, at::kLong).unsqueeze(0);
   }
 
   void read_headers() {
@@ -128,8 +125,8 @@ class SparsePlan final : public Plan {
             .remaining = remaining_,
             .root = 0,
             .spans = spans_.data(),
-            .input_count = 1,
-            .output_count = parts.size()};
+            .inputs = {.span_count = 1, .parts = 0, .counts = nullptr},
+            .outputs = {.span_count = parts.size(), .parts = 0, .counts = nullptr}};
   }
 
   const int rank_;
@@ -147,18 +144,21 @@ class SparsePlan final : public Plan {
 
 }  // namespace
 
-std::unique_ptr<Plan> plan_sparse_all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& op,
-                                             int rank, int size) {
-  UCC_RS_REQUIRE(tensor.is_cpu(), "`tensor` is sparse and on ", tensor.device(),
-                 ". Move it to the CPU, or convert it with to_dense().");
-  UCC_RS_REQUIRE(tensor.is_sparse(), "`tensor` is not sparse COO. Convert it with to_sparse().");
-  UCC_RS_REQUIRE(op.op_ == c10d::ReduceOp::SUM,
-                 "`op` must be SUM for a sparse tensor. Convert it with to_dense() for other ops.");
-  const at::ScalarType type = tensor.scalar_type();
-  UCC_RS_REQUIRE(engine_dtype(type) < bridge::DType::Bits8 && !c10::isBarebonesUnsignedType(type),
-                 "`tensor` is sparse and ", dtype_name(type),
-                 ", which PyTorch cannot add. Convert it.");
-  return std::make_unique<SparsePlan>(tensor, rank, size);
+WorkPtr Backend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& opts) {
+  return run({"all_reduce", OpType::_ALLREDUCE_SPARSE}, opts, [&] {
+    const at::Tensor& tensor = only(tensors, "tensor");
+    UCC_RS_REQUIRE(tensor.is_cpu(), "`tensor` is sparse and on ", tensor.device(),
+                   ". Move it to the CPU, or convert it with to_dense().");
+    UCC_RS_REQUIRE(tensor.is_sparse(), "`tensor` is not sparse COO. Convert it with to_sparse().");
+    UCC_RS_REQUIRE(
+        opts.reduceOp.op_ == c10d::ReduceOp::SUM,
+        "`op` must be SUM for a sparse tensor. Convert it with to_dense() for other ops.");
+    const at::ScalarType type = tensor.scalar_type();
+    UCC_RS_REQUIRE(engine_dtype(type) < bridge::DType::Bits8 && !c10::isBarebonesUnsignedType(type),
+                   "`tensor` is sparse and ", dtype_name(type),
+                   ", which PyTorch cannot add. Convert it.");
+    return std::make_unique<SparsePlan>(tensor, rank_, size_);
+  });
 }
 
 }  // namespace ucc_rs

@@ -1,4 +1,4 @@
-#include "device/stream_order.h"
+#include "device/stream_sync.h"
 
 #include <ATen/Context.h>
 #include <c10/core/CachingDeviceAllocator.h>
@@ -22,51 +22,53 @@ bool is_capturing(const c10::impl::VirtualGuardImpl& runtime, c10::Stream stream
 
 }  // namespace
 
-StreamOrder::StreamOrder(QueuePtr queue, at::TensorList inputs, at::TensorList outputs)
-    : queue_(std::move(queue)), ready_(queue_->device().type()), done_(queue_->device().type()) {
-  const auto guard = queue_->enter_device();
-  const c10::impl::VirtualGuardImpl runtime(queue_->device().type());
-  const c10::Stream current = runtime.getStream(queue_->device());
+StreamSync::StreamSync(DeviceStreamPtr stream, at::TensorList inputs, at::TensorList outputs)
+    : stream_(std::move(stream)),
+      ready_(stream_->device().type()),
+      done_(stream_->device().type()) {
+  const auto guard = stream_->enter_device();
+  const c10::impl::VirtualGuardImpl runtime(stream_->device().type());
+  const c10::Stream current = runtime.getStream(stream_->device());
   UCC_RS_REQUIRE(!is_capturing(runtime, current, inputs.empty() ? outputs : inputs),
                  "the current stream is being captured into a CUDA graph, and ucc_rs matches calls "
                  "on the host, which a graph cannot replay. Make the call outside the capture, or "
                  "give this group to NCCL.");
   for (const at::TensorList tensors : {inputs, outputs}) {
     for (const at::Tensor& tensor : tensors) {
-      runtime.recordDataPtrOnStream(tensor.storage().data_ptr(), queue_->stream());
+      runtime.recordDataPtrOnStream(tensor.storage().data_ptr(), this->stream());
       storages_.push_back(tensor.storage().getWeakStorageImpl());
     }
   }
   ready_.record(current);
 }
 
-StreamOrder::~StreamOrder() {
-  queue_->discard(std::move(ready_));
-  queue_->discard(std::move(done_));
+StreamSync::~StreamSync() {
+  stream_->destroy_event(std::move(ready_));
+  stream_->destroy_event(std::move(done_));
 }
 
-void StreamOrder::begin() {
+void StreamSync::begin() {
   if (!std::exchange(has_begun_, true)) {
-    const auto guard = queue_->enter_device();
-    ready_.block(queue_->stream());
+    const auto guard = stream_->enter_device();
+    ready_.block(stream());
   }
 }
 
-void StreamOrder::end() {
+void StreamSync::end() {
   if (has_begun_) {
-    const auto guard = queue_->enter_device();
-    done_.record(queue_->stream());
+    const auto guard = stream_->enter_device();
+    done_.record(stream());
   }
 }
 
-bool StreamOrder::is_done() const {
-  const auto guard = queue_->enter_device();
+bool StreamSync::is_done() const {
+  const auto guard = stream_->enter_device();
   return done_.query();
 }
 
-void StreamOrder::hold_current_stream() const {
-  const auto guard = queue_->enter_device();
-  done_.block(c10::impl::VirtualGuardImpl(queue_->device().type()).getStream(queue_->device()));
+void StreamSync::block_current_stream() const {
+  const auto guard = stream_->enter_device();
+  done_.block(c10::impl::VirtualGuardImpl(stream_->device().type()).getStream(stream_->device()));
 }
 
 // The allocator is asked first, because any question to the runtime would load its driver.

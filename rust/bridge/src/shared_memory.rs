@@ -4,11 +4,11 @@ use std::ptr::{self, NonNull};
 
 use ucc_rs::engine::SharedMemory;
 
-use crate::team::contain;
+use crate::panic::{catch_panic, log_panic};
 
 /// Null if ordinary memory should be used.
 pub fn allocate_shared(bytes: usize, is_transient: bool) -> *mut u8 {
-    let memory = contain(|| SharedMemory::allocate(bytes, is_transient)).ok().flatten();
+    let memory = catch_panic(|| SharedMemory::allocate(bytes, is_transient)).ok().flatten();
     memory.map_or(ptr::null_mut(), |memory| memory.into_raw().as_ptr())
 }
 
@@ -18,7 +18,5 @@ pub fn allocate_shared(bytes: usize, is_transient: bool) -> *mut u8 {
 pub unsafe fn free_shared(data: *mut u8) {
     // SAFETY: the caller's promise.
     let memory = NonNull::new(data).map(|data| unsafe { SharedMemory::from_raw(data) });
-    if let Err(message) = contain(|| drop(memory)) {
-        log::error!("{message}");
-    }
+    log_panic(|| drop(memory));
 }
