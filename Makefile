@@ -11,13 +11,16 @@ ENGINE_ONLY := callback_faults cluster cluster_commands cluster_setups container
 	faults_deaths faults_silence faults_soak interference limits sizes
 # Passed on to the tests or the benchmark, as in ARGS='-k all_reduce'.
 ARGS ?=
+# Passed on to `cargo test`, as in CARGO_ARGS=--no-run.
+CARGO_ARGS ?=
 # How many inputs `make fuzz` gives each decoder.
 FUZZ_CASES ?= 200000
 
 TOOLS := .venv/bin
 INSTALL := $(TOOLS)/uv pip install
 WHEELS := target/develop
-SHIM_WORKSPACE := target/shim/$(notdir $(abspath $(VENV)))
+SHIMS := target/shim
+SHIM_WORKSPACE := $(SHIMS)/$(notdir $(abspath $(VENV)))
 BENCH_COLLECTIVES := all_reduce,broadcast,all_gather_base,reduce_scatter_base,all_to_all_single,send_recv,barrier
 HOST_COLLECTIVES := all_reduce,all_gather_base,reduce_scatter_base,all_to_all_single,send_recv
 LIBUCC := .deps/ucc
@@ -25,6 +28,9 @@ LIBUCC := .deps/ucc
 UCX_WHEEL := .deps/ucx-wheel
 # NVIDIA's cuda.h, for checking our bindings and for the stand-in driver.
 CUDA_HEADER := .deps/cuda
+TEST_LIBRARIES = $(LIBRARIES) $(UCX_WHEEL)/.installed $(CUDA_HEADER)/.installed
+# With no bytecode on disk, every rank would compile the harness and its test's file again.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(VENV)/bin/python -m pytest --numprocesses auto --dist loadgroup
 RIVALS := .deps/openmpi/.installed .deps/impi/.installed
 TORCHRUN := $(VENV)/bin/torchrun --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1
 TCH := --manifest-path rust/ucc-rs-tch/Cargo.toml --target-dir target/tch
@@ -56,19 +62,22 @@ help: ## List the targets
 demo: develop ## Train a small transformer on ucc_rs and on Gloo, side by side
 	$(VENV)/bin/ucc-rs demo
 
+check: lint ## Lint, and test each area on one placement, in a few minutes
+	$(MAKE) test-python ARGS="--one-placement -m 'not slow and not megatron' $(ARGS)"
+
 test: test-rust test-python ## Run every test
 
 test-rust: $(LIBRARIES) $(CUDA_HEADER)/.installed ## Run the Rust tests, and the flag protocol under loom
-	CUDA_HEADER_PREFIX=$(abspath $(CUDA_HEADER))/nvidia/cu13 cargo test --workspace
+	CUDA_HEADER_PREFIX=$(abspath $(CUDA_HEADER))/nvidia/cu13 cargo test --workspace $(CARGO_ARGS)
 	RUSTFLAGS="--cfg loom" CARGO_PROFILE_TEST_OPT_LEVEL=0 \
-		cargo test -p ucc-rs --lib --target-dir target/loom loom
+		cargo test -p ucc-rs --lib --target-dir target/loom $(CARGO_ARGS) loom
 
-test-python: develop $(LIBRARIES) $(UCX_WHEEL)/.installed $(CUDA_HEADER)/.installed ## Run the Python tests
-	$(VENV)/bin/python -m pytest $(ARGS)
+test-python: develop $(TEST_LIBRARIES) ## Run the Python tests
+	$(PYTEST) $(ARGS)
 
 test-oldest: oldest ## Run the Python tests on PyTorch 2.11, with Megatron's
 	$(MAKE) test-python VENV=$(OLDEST) TORCH='torch==2.11.*' \
-		ARGS="--few-placements $(ENGINE_ONLY:%=--ignore-glob=*/test_%.py) $(ARGS)"
+		ARGS="--one-placement $(ENGINE_ONLY:%=--ignore-glob=*/test_%.py) $(ARGS)"
 
 test-tch: $(VENV)/.dependencies ## Build and test the collectives on tch tensors, and run their example
 	$(WITH_TORCH) cargo test $(TCH)
@@ -85,7 +94,7 @@ test-gpu: ## Run the GPU tests on real CUDA, with the ucc_rs and pytest that PYT
 	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU")'
 	$(PYTHON) -m pytest --cuda $(ARGS)
 
-lint: develop .venv/.lint-tools ## Check formats, types and compiler warnings
+lint: $(VENV)/.installed .venv/.lint-tools ## Check formats, types and compiler warnings
 	cargo fmt --all --check
 	cargo fmt --manifest-path rust/ucc-rs-tch/Cargo.toml --check
 	cargo clippy --workspace --all-targets -- -D warnings
@@ -95,7 +104,7 @@ lint: develop .venv/.lint-tools ## Check formats, types and compiler warnings
 	$(TOOLS)/mypy
 	$(TOOLS)/clang-format --dry-run --Werror $(CPP_FILES)
 	$(VENV)/bin/python -c 'from pathlib import Path; from ucc_rs._loader import compiler; \
-		folder = Path("$(SHIM_WORKSPACE)-lint"); \
+		folder = Path("$(SHIM_WORKSPACE)"); \
 		compiler.compile_shim(folder, log=folder / "build.log", warnings_as_errors=True)'
 
 bench: $(RIVALS) $(LIBRARIES) .venv/.plot-tools ## Race the engine against Open MPI, Intel MPI and libucc
@@ -128,6 +137,8 @@ fuzz: $(LIBRARIES) ## Feed damaged packets, store entries and machine descriptio
 memcheck: $(LIBRARIES) ## Run the Rust tests under valgrind
 	cargo test -p ucc-rs --lib --config 'target."cfg(unix)".runner = "rust/memcheck.sh"' -- $(ARGS)
 
+dependencies: .venv/.dependencies .venv/.lint-tools $(OLDEST)/.megatron $(TEST_LIBRARIES) ## Install what lint and the tests need, and build nothing
+
 libucc: $(LIBUCC)/.installed ## Install conda-forge's libucc and UCX into .deps/ucc, with micromamba
 
 oldest: $(OLDEST)/.megatron ## Make .venv-torch211, with Python 3.12, PyTorch 2.11 and megatron-core
@@ -142,8 +153,8 @@ $(OLDEST)/.megatron: .venv/.build-tools
 wheel: develop oldest ## Build the sdist, and the wheel with its shims, into dist
 	rm -rf dist
 	$(TOOLS)/maturin sdist --out dist
-	$(TOOLS)/maturin build --release --strip --interpreter $(TOOLS)/python --out dist
-	$(TOOLS)/python release/add_shims.py dist/*.whl .venv $(OLDEST)
+	$(TOOLS)/maturin build --release --interpreter $(TOOLS)/python --out dist
+	$(TOOLS)/python release/add_shims.py dist/*.whl $(SHIMS) .venv $(OLDEST)
 
 no-libucc:
 	@echo "==> Left out: installing libucc and UCX, because micromamba is missing. To test with"
@@ -208,9 +219,13 @@ $(WHEELS)/.built: $(SOURCES) | .venv/.build-tools
 		--compatibility linux --auditwheel skip --compression-method stored
 	@mv $@.new $@
 
-$(VENV)/.shim: $(WHEELS)/.built $(VENV)/.dependencies
-	@echo "==> Installing ucc_rs into $(VENV), and building its C++ shim"
+$(VENV)/.installed: $(WHEELS)/.built $(VENV)/.dependencies
+	@echo "==> Installing ucc_rs into $(VENV)"
 	$(INSTALL) --python $(VENV) --quiet --no-deps --no-cache --link-mode copy --reinstall $(WHEELS)/*.whl
+	@touch $@
+
+$(VENV)/.shim: $(VENV)/.installed
+	@echo "==> Building the C++ shim for $(VENV)"
 	$(VENV)/bin/python -c 'from pathlib import Path; from ucc_rs._loader import cache; \
 		cache.ensure_built(Path("$(SHIM_WORKSPACE)"))'
 	@touch $@

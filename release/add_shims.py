@@ -1,10 +1,11 @@
 """Adds compiled shims to a wheel: one for the PyTorch of each environment, on the Python of each.
 
-Usage: add_shims.py WHEEL ENVIRONMENT...
+Usage: add_shims.py WHEEL WORKSPACES ENVIRONMENT...
+
+WORKSPACES keeps the object files, and may hold those of `make develop` already.
 """
 
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -26,19 +27,21 @@ print("Added", shipped.name)
 """
 
 
-def main(wheel: Path, environments: list[Path]) -> None:
-    pythons = [environment / "bin" / "python" for environment in environments]
+def main(wheel: Path, workspaces: Path, environments: list[Path]) -> None:
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         _run_wheel("unpack", wheel, "--dest", scratch / "unpacked")
         [content] = (scratch / "unpacked").iterdir()
+        # With --strip, maturin would compile the library again.
+        subprocess.run(["strip", content / "ucc_rs" / "_native.abi3.so"], check=True)
         # The shims are made from the wheel's own sources, by the wheel's own code.
         variables = {**os.environ, "PYTHONPATH": str(content), "PYTHONDONTWRITEBYTECODE": "1"}
-        for with_torch, python in product(pythons, pythons):
-            target = subprocess.check_output([python, "-c", _ASK_PYTHON], text=True)
-            arguments = [*target.strip().split(" ", 1), str(scratch / "build")]
-            subprocess.run([with_torch, "-c", _COMPILE, *arguments], env=variables, check=True)
-            shutil.rmtree(scratch / "build")
+        for torch, python in product(environments, environments):
+            target = subprocess.check_output([python / "bin/python", "-c", _ASK_PYTHON], text=True)
+            workspace = torch.name if torch == python else f"{torch.name}-on-{python.name}"
+            arguments = [*target.strip().split(" ", 1), str(workspaces / workspace)]
+            command = [str(torch / "bin/python"), "-c", _COMPILE, *arguments]
+            subprocess.run(command, env=variables, check=True)
         _run_wheel("pack", content, "--dest-dir", wheel.parent)
 
 
@@ -47,4 +50,4 @@ def _run_wheel(*words: str | Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), [Path(name) for name in sys.argv[2:]])
+    main(Path(sys.argv[1]), Path(sys.argv[2]), [Path(name) for name in sys.argv[3:]])

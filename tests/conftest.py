@@ -12,7 +12,9 @@ from harness import device  # noqa: E402
 from harness.command_server import Command  # noqa: E402
 from harness.job import Job  # noqa: E402
 from harness.needs import LEFT_OUT, need_megatron  # noqa: E402
-from harness.placement import CLUSTERS, one_host  # noqa: E402
+from harness.placement import CLUSTERS, Placement, one_host  # noqa: E402
+
+pytest_plugins = ["harness.scheduling"]
 
 # Every test that takes `world` runs on each of these, unless its marks narrow them.
 PLACEMENTS = [one_host(size) for size in (1, 2, 3, 4, 7)] + CLUSTERS
@@ -24,7 +26,9 @@ def pytest_addoption(parser):
     parser.addoption(
         "--backend", default="ucc_rs", help="run on another backend, to check a test itself"
     )
-    parser.addoption("--few-placements", action="store_true", help="at most three for each test")
+    parser.addoption(
+        "--one-placement", action="store_true", help="for each case, one on CPUs and one on GPUs"
+    )
     parser.addoption("--cuda", action="store_true", help="only the tests on GPUs, on real ones")
 
 
@@ -34,6 +38,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "every_cluster: each cluster under both engines")
     config.addinivalue_line("markers", "every_device: also with tensors on GPUs, on each route")
     config.addinivalue_line("markers", "gpus(*routes): only with tensors on GPUs, on these routes")
+    config.addinivalue_line("markers", "slow: left out of `make check`")
     config.addinivalue_line("markers", "megatron: needs megatron-core")
     os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
 
@@ -59,23 +64,38 @@ def pytest_generate_tests(metafunc):
         placements = [placement for placement in placements if placement.size in sizes.args]
     if metafunc.definition.get_closest_marker("one_host"):
         placements = [placement for placement in placements if placement.is_one_host]
-    on_devices = []
     if metafunc.definition.get_closest_marker("every_device"):
-        on_devices = _device_placements(metafunc.config)
-    if metafunc.config.getoption("few_placements"):
-        several = [each for each in placements if each.size > 1] or placements
-        placements, on_devices = several[:1] + several[1:][-1:], on_devices[:1]
-    placements = placements + on_devices
+        placements = placements + _device_placements(metafunc.config)
     metafunc.parametrize("world", placements, indirect=True, ids=lambda placement: placement.name)
 
 
-def pytest_collection_modifyitems(config, items):
-    def is_on_cuda(item):
-        values = item.callspec.params.values() if hasattr(item, "callspec") else []
-        return any("cuda" in getattr(value, "devices", ()) for value in values)
+def _parameters(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
 
+
+def _placement(item):
+    placements = (value for value in _parameters(item).values() if isinstance(value, Placement))
+    return next(placements, one_host(1))
+
+
+def _on_one_placement(items):
+    """Of the items that differ only in their placement or engine, the first with several ranks."""
+    chosen = {}
+    for item in sorted(items, key=lambda item: _placement(item).size == 1):
+        others = [
+            id(value)
+            for name, value in _parameters(item).items()
+            if name != "engine" and not isinstance(value, Placement)
+        ]
+        chosen.setdefault((item.function, bool(_placement(item).devices), *others), item)
+    return filter(set(chosen.values()).__contains__, items)
+
+
+def pytest_collection_modifyitems(config, items):
     if config.getoption("cuda"):
-        items[:] = filter(is_on_cuda, items)
+        items[:] = (item for item in items if "cuda" in _placement(item).devices)
+    if config.getoption("one_placement"):
+        items[:] = _on_one_placement(items)
 
 
 def pytest_runtest_setup(item):

@@ -1,12 +1,12 @@
 """`ucc-rs bench` and `ucc-rs param` under srun and mpirun, as far as their variables go."""
 
 import os
-import socket
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
+from harness.commands import free_port
 from ucc_rs._cli.errors import CommandError
 from ucc_rs._cli.launcher import read_launcher
 
@@ -55,8 +55,7 @@ def torchrun_inside_srun(rank):
 
 
 def two_ranks(launcher):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = str(probe.getsockname()[1])
+    port = str(free_port())
     return [{**launcher(rank), "MASTER_PORT": port} for rank in range(2)]
 
 

@@ -84,6 +84,7 @@ def test_describe_gives_the_route_that_carried_the_bytes(fresh, placement):
         assert carried("ucc") == before[1]
 
 
+@pytest.mark.deadline
 @on_both_engines
 @pytest.mark.parametrize("hosts", [(0, 1, 0, 1), (0, 0, 0, 1)], ids=["2+2", "3+1"])
 def test_each_byte_crosses_the_network_once_per_host(fresh, hosts, engine):
@@ -316,6 +317,7 @@ def test_all_groups_share_one_worker_and_its_connections(fresh):
         assert len(tcp_sockets("established")) <= established
 
 
+@pytest.mark.deadline
 @on_both_engines
 def test_a_rank_that_waits_on_the_network_sleeps(fresh, engine):
     @fresh(on_hosts(0, 0, 1, engine=engine)).run

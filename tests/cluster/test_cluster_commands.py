@@ -74,6 +74,7 @@ def test_doctors_schedule_pairs_all_hosts_in_few_rounds(hosts):
     assert sorted(met) == list(combinations(range(hosts), 2))
 
 
+@pytest.mark.alone
 def test_doctor_measures_each_link_and_finds_the_broken_one():
     def part_hosts_1_and_2(network):
         network.hosts[1].nft(

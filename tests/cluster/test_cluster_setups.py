@@ -18,6 +18,8 @@ from harness.placement import ENGINES, on_hosts
 from harness.rank import join_world, open_store
 from harness.stores import SpyStore
 
+pytestmark = pytest.mark.deadline
+
 SHORT = timedelta(seconds=3)
 NO_LIBRARIES = {"UCC_RS_LIBRARY_PATH": None}
 

@@ -15,6 +15,8 @@ from harness.errors import blames, raises_naming
 from harness.rank import meet, reach, wait_for
 from harness.versions import MONITORED_BARRIER_IS_GLOO_ONLY
 
+pytestmark = pytest.mark.deadline
+
 # What most ranks call, what rank 2 calls instead, and what the error must show of both.
 DISAGREEMENTS = {
     "count": (Case("all_reduce", (2048,)), Case("all_reduce", (1024,)), ["2048", "1024"]),

@@ -138,6 +138,7 @@ BLOCKING_CALLS = {
 }
 
 
+@pytest.mark.deadline
 @everywhere
 def test_ctrl_c_ends_any_blocking_call(fresh, placement):
     def interrupt(pending):

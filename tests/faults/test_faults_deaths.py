@@ -21,6 +21,8 @@ from harness.errors import blames, raises_naming
 from harness.placement import ENGINES, on_hosts, one_host
 from harness.rank import join_world, meet, open_store, reach, wait_for
 
+pytestmark = pytest.mark.deadline
+
 SECONDS = 25
 
 

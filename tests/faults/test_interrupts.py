@@ -15,6 +15,8 @@ from harness.process import ends_by_ctrl_c, everywhere, stop, tcp_store
 from harness.rank import join_world, meet, reach, wait_for
 from ucc_rs._loader import load_shim
 
+pytestmark = pytest.mark.deadline
+
 LARGE = 1 << 20
 
 

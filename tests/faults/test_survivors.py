@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 from datetime import timedelta
@@ -17,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 import ucc_rs
 from harness import training
 from harness.calls import Case, check, check_usable
+from harness.commands import free_port
 from harness.errors import blames, raises_naming
 from harness.operations import OPERATIONS
 from harness.paths import EXAMPLES
@@ -133,6 +133,7 @@ def test_shrinking_with_abort_ends_the_calls_that_wait_for_a_stopped_rank(fresh,
     job.run(body)
 
 
+@pytest.mark.deadline
 def test_ranks_that_disagree_on_whom_to_exclude_form_no_group(fresh):
     def body(rank, size):
         options = ucc_rs.Options()
@@ -199,8 +200,7 @@ def output_of(*arguments):
 def test_torchrun_restarts_the_job_on_a_store_that_holds_the_last_attempt(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(RESTARTED)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     flags = ["--nproc-per-node=2", "--max-restarts=1", "--master-addr=127.0.0.1"]
     output = output_of("-m", "torch.distributed.run", *flags, f"--master-port={port}", script)
     assert output.splitlines() == ["3 in attempt 1"] * 2

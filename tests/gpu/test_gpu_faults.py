@@ -15,6 +15,8 @@ from harness.errors import blames, raises_naming
 from harness.rank import meet, reach, wait_for
 from ucc_rs._loader import load_shim
 
+pytestmark = pytest.mark.deadline
+
 FOR_EVER = 600_000
 
 

@@ -9,6 +9,8 @@ from harness.calls import check_usable
 from harness.errors import raises_naming
 from harness.rank import reach, wait_for
 
+pytestmark = pytest.mark.deadline
+
 STALL = 150
 COUNT = 5000
 PAIRS = ("2gpus-cuda_ipc", "2gpus-staged")

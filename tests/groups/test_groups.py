@@ -68,6 +68,7 @@ def test_ranks_may_stay_out_of_a_split_or_a_new_group(fresh):
     fresh(3, join=False).run(split)
 
 
+@pytest.mark.deadline
 def test_a_split_group_has_the_timeout_it_was_given(fresh):
     def split(rank, size):
         join_for_splitting()
@@ -161,6 +162,7 @@ def assert_times_out_on_rank_1(rank, group):
     wait_for("timed out")
 
 
+@pytest.mark.deadline
 def test_changing_the_timeout(fresh):
     def shorten(rank, size):
         if HAS_SET_TIMEOUT:

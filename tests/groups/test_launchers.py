@@ -1,11 +1,12 @@
 """Whole scripts, under the launchers that users start them with."""
 
-import socket
 import subprocess
 import sys
 from importlib.metadata import entry_points
 
 import torch.distributed as dist
+
+from harness.commands import free_port
 
 SCRIPT = """
 import sys
@@ -46,8 +47,7 @@ def assert_script_runs(tmp_path, launcher, arguments, *, imports):
 
 def test_torchrun_needs_no_import_where_pytorch_reads_entry_points(tmp_path):
     assert "ucc_rs" in entry_points(group="torch.distributed.backends").names
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
     assert_script_runs(tmp_path, torchrun, [], imports=not FINDS_PLUGINS)

@@ -10,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
@@ -31,6 +32,7 @@ ENDINGS = {
 }
 
 
+@pytest.mark.alone
 @everywhere(2)
 def test_a_script_that_never_destroys_its_group_exits_promptly(fresh, placement, tmp_path):
     hosts = [vars(host) for host in fresh(placement, join=False).hosts]
@@ -67,6 +69,7 @@ def test_data_loader_workers_do_not_disturb_the_group(fresh, placement):
     fresh(placement).run(body)
 
 
+@pytest.mark.deadline
 @everywhere(3)
 def test_a_forked_child_does_not_hide_its_parents_death_from_its_host(fresh, placement):
     def body(rank, size):
@@ -156,6 +159,7 @@ def test_the_last_group_takes_the_sockets_and_threads_with_it(fresh):
     fresh(2, join=False).run(body)
 
 
+@pytest.mark.deadline
 @everywhere(3)
 def test_a_waiting_rank_uses_under_2_percent_of_a_core(fresh, placement):
     def body(rank, size):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,18 @@ def environment(**variables):
         and not name.endswith(("RANK", "WORLD_SIZE", "_VISIBLE_DEVICES"))
     }
     return inherited | {name: str(value) for name, value in variables.items()}
+
+
+def free_port():
+    """A port on 127.0.0.1 that a server may ask for, and that the kernel gives no other test.
+
+    A closed connection keeps it in TIME_WAIT for a minute.
+    """
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = server.getsockname()
+        with socket.create_connection(address):
+            server.accept()[0].close()
+    return address[1]
 
 
 def run(*words, status=0, **variables):

@@ -26,6 +26,7 @@ _FORK_SERVER.set_forkserver_preload(
         "torch.distributed.fsdp",
         "torch.distributed.optim",
         "torch.distributed.pipelining",
+        "cloudpickle",
         "pytest",
         "ucc_rs",
     ]

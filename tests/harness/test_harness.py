@@ -10,6 +10,7 @@ from harness.job import RankError
 from harness.layouts import LAYOUTS, Watched
 
 
+@pytest.mark.deadline
 @pytest.mark.parametrize(
     ("fault", "report"),
     [

@@ -135,6 +135,7 @@ def test_it_acts_like_any_tensor(world):
         assert torch.equal(weight.detach().share_memory_(), values)
 
 
+@pytest.mark.deadline
 def test_it_outlives_its_group_and_gives_its_memory_back(fresh):
     def use_and_free(rank, size):
         tensor = ucc_rs.empty(8 * MIB).fill_(rank + 1)
@@ -233,6 +234,7 @@ def test_a_mismatch_leaves_the_tensors_as_they_were(fresh):
     fresh(2).run(disagree)
 
 
+@pytest.mark.deadline
 def test_a_stopped_peer_that_resumes_neither_writes_nor_takes_a_wrong_sum(fresh):
     job = fresh(2)
     pids = job.pids

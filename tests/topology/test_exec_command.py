@@ -2,13 +2,12 @@
 
 import json
 import signal
-import socket
 import subprocess
 import sys
 
 import pytest
 
-from harness.commands import UCC_RS, environment, refusal, run, topo_json
+from harness.commands import UCC_RS, environment, free_port, refusal, run, topo_json
 from harness.hardware import two_cpus
 
 EXEC = [UCC_RS, "exec"]
@@ -23,8 +22,7 @@ os.write(1, json.dumps({**os.environ, "cpus": before}).encode() + b"\\n")
 
 
 def torchrun(ranks):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     flags = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={port}"]
     return [sys.executable, "-m", "torch.distributed.run", *flags, "--no-python"]
 

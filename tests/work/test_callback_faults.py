@@ -16,6 +16,8 @@ from harness.errors import blames, raises_naming
 from harness.process import everywhere
 from harness.rank import meet, reach, wait_for
 
+pytestmark = pytest.mark.deadline
+
 CURE = "Wait for the future that `then` returns"
 
 

@@ -27,7 +27,7 @@ from harness.process import stop
 from harness.rank import reach, wait_for
 from harness.training import assert_same_parameters, new_model, train
 
-pytestmark = pytest.mark.ranks(2, 4)
+pytestmark = [pytest.mark.ranks(2, 4), pytest.mark.deadline]
 on_two = pytest.mark.ranks(2)
 
 

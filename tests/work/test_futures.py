@@ -88,6 +88,7 @@ def most_threads_while(futures):
     return max(most, threads())
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("main_thread", ["runs-python", "holds-the-gil"])
 def test_a_hundred_thousand_callbacks_need_under_16_threads(fresh, main_thread):
     count = 100_000 if main_thread == "runs-python" else 4000
@@ -110,6 +111,7 @@ def test_a_hundred_thousand_callbacks_need_under_16_threads(fresh, main_thread):
     fresh(2).run(body, seconds=120)
 
 
+@pytest.mark.alone
 def test_callbacks_that_wait_for_their_own_collectives_share_a_few_threads(fresh):
     @fresh(2).run
     def _(rank, size):

@@ -33,6 +33,7 @@ def is_preparing(group):
     return any(PREPARING in call for call in ucc_rs.describe(group)["pending"])
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("kind", ["sparse", "transposed"])
 def test_other_groups_and_posting_go_on_while_a_huge_call_is_prepared(fresh, kind):
     @fresh(2).run
@@ -48,6 +49,7 @@ def test_other_groups_and_posting_go_on_while_a_huge_call_is_prepared(fresh, kin
         assert tensor.to_dense().eq(2).all() and small.eq(2).all()
 
 
+@pytest.mark.alone
 def test_other_groups_go_on_while_a_huge_receive_is_copied_out(fresh):
     @fresh(2).run
     def _(rank, size):
@@ -61,6 +63,7 @@ def test_other_groups_go_on_while_a_huge_receive_is_copied_out(fresh):
         assert tensor.eq(1).all()
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("ending", ["arrives", "abort"])
 def test_a_huge_send_is_copied_after_isend_has_returned(fresh, ending):
     @fresh(2).run
@@ -83,6 +86,7 @@ def test_a_huge_send_is_copied_after_isend_has_returned(fresh, ending):
         reach("ended")
 
 
+@pytest.mark.alone
 @everywhere(2)
 def test_a_rank_that_prepares_a_huge_call_answers_a_status_query(fresh, placement):
     @fresh(placement).run
@@ -112,6 +116,7 @@ def test_long_strided_calls_are_exact_and_keep_their_order(world, operation):
         check(Case(operation, LONG, seed=1, **strided))
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("fault", ["abort", "death"])
 @pytest.mark.parametrize("phase", ["copying-in", "copying-out"])
 def test_a_call_that_fails_during_its_copy_ends_only_when_the_copy_has(fresh, phase, fault):

@@ -48,7 +48,8 @@ def compile_shim(
         f"-DPYTHON_INCLUDE={python_include}",
         f"-DBRIDGE_DIR={source / 'generated'}",
         f"-DNATIVE_LIBRARY={_native.__file__}",
-        f"-DUCC_RS_WERROR={'ON' if warnings_as_errors else 'OFF'}",
+        # A workspace keeps this once it is set, because a change would compile everything again.
+        *(["-DUCC_RS_WERROR=ON"] if warnings_as_errors else []),
     ]
     jobs = min(len(os.sched_getaffinity(0)), _MAX_JOBS)
     _mirror_sources(source)
