@@ -144,6 +144,9 @@ def shared_jobs():
 def world(request, shared_jobs, new_job):
     """Long-lived ranks that have joined the world group. A test must leave that group healthy."""
     if request.param not in shared_jobs:
+        # A worker gets a placement's tests in one run, and idle ranks hold gigabytes.
+        while shared_jobs and hasattr(request.config, "workerinput"):
+            shared_jobs.popitem()[1].stop()
         shared_jobs[request.param] = new_job(request.param)
     return shared_jobs[request.param]
 

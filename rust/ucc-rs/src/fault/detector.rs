@@ -57,8 +57,8 @@ pub(crate) struct Detector {
     pub(super) connected: BTreeSet<usize>,
     /// Those of them that have sent `Subscribe`. They are sure to say so when they leave.
     pub(super) subscribers: BTreeSet<usize>,
-    /// Those of them to which a status query, and no call, is known to have connected.
-    pub(super) query_only: BTreeSet<usize>,
+    /// Those of them that a call or the ring has connected to, and not only a status query.
+    pub(super) in_use: BTreeSet<usize>,
     /// The ranks from which no `LeaveAck` is to be awaited.
     acknowledged: BTreeSet<usize>,
     /// The last collective that this rank completed, and so that every member has entered.
@@ -81,11 +81,14 @@ impl Detector {
 
     pub(crate) fn handle(&mut self, event: Event, now: Instant) {
         match event {
-            Event::Connected(rank) => self.connected.extend(self.is_remote(rank).then_some(rank)),
+            Event::Connected(rank) => {
+                let is_new = self.is_remote(rank) && self.connected.insert(rank);
+                self.in_use.extend(is_new.then_some(rank));
+            }
             Event::ConnectionLost(rank, reason) => {
                 self.acknowledged.insert(rank);
-                // A rank that was only queried, and never answered, may have left in good order long ago.
-                if !self.query_only.contains(&rank) || self.subscribers.contains(&rank) {
+                // A rank that was only queried, and never answered, may have left in good order.
+                if self.in_use.contains(&rank) || self.subscribers.contains(&rank) {
                     self.suspect(rank, LossReason::Unreachable(reason), now);
                 }
             }
@@ -95,7 +98,8 @@ impl Detector {
             }
             Event::Received(from, message) => self.receive(from, message, now),
             Event::Asked(from, status) => {
-                self.query_only.extend(self.is_remote(from).then_some(from));
+                // Its `Subscribe` may have been for this query alone.
+                self.in_use.remove(&from);
                 self.send(from, ControlMessage::Status(status, self.connections()));
             }
             Event::Bootstrapped => self.ring().into_iter().for_each(|rank| self.connect(rank)),
@@ -167,6 +171,7 @@ impl Detector {
 
     fn connect(&mut self, rank: usize) {
         if self.is_remote(rank) && self.connected.insert(rank) {
+            self.in_use.insert(rank);
             self.outbox.push((rank, ControlMessage::Subscribe));
         }
     }

@@ -83,17 +83,16 @@ impl Detector {
         let mut query = Query { sent: now, answers, is_present, has_seen_exit: false };
         query.merge(&self.connections());
         self.query = Some(query);
+        let in_use = self.in_use.clone();
         for rank in 0..self.roster.size() {
-            if self.is_remote(rank) && !self.connected.contains(&rank) {
-                self.query_only.insert(rank);
-            }
             self.send(rank, ControlMessage::StatusQuery);
         }
+        self.in_use = in_use;
     }
 
     pub(super) fn connections(&self) -> Connections {
         let local = self.hosts.local_ranks(self.roster.rank).iter();
-        let peers = local.chain(self.connected.difference(&self.query_only)).copied();
+        let peers = local.chain(&self.in_use).copied();
         let has_left = |rank: &usize| self.losses.get(rank).is_some_and(|l| !l.reason.is_fault());
         Connections {
             present: peers.filter(|rank| !has_left(rank)).collect(),

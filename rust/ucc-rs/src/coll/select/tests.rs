@@ -230,7 +230,9 @@ proptest! {
             (on(None), on(Some(&config)), internode(shape, &config))
         };
         let first = on_rank(0);
-        (1..case.size).try_for_each(|rank| Ok(prop_assert_eq!(on_rank(rank), first)))?;
+        for rank in 1..case.size {
+ prop_assert_eq!(on_rank(rank), first);
+ }
     }
 
     #[test]

@@ -87,8 +87,6 @@ pub(super) struct Job<'a> {
     pub(super) unfinished: usize,
     /// Whether some program has ended with no error.
     pub(super) has_any_succeeded: bool,
-    /// Whether a process has had word of an exit in good order, at first or second hand.
-    pub(super) has_heard_of_exit: Vec<bool>,
     epoch: Instant,
 }
 
@@ -114,7 +112,6 @@ impl<'a> Job<'a> {
             processes,
             unfinished: size,
             has_any_succeeded: false,
-            has_heard_of_exit: vec![false; size],
             epoch,
         };
         for process in 0..size {
@@ -243,17 +240,6 @@ impl<'a> Job<'a> {
         if self.network.is_gone[process] || is_lost || !self.network.accept(&packet) {
             return;
         }
-        if *TRACE
-            && self.settings.timeout < 1 << 50
-            && !matches!(packet.payload, Payload::Wake | Payload::Accept)
-        {
-            let t = format!("{:?}", packet.payload).replace(" (host n07, pid 5120)", "");
-            println!(
-                "{:8.1} {from}>{process} {}",
-                self.network.now as f64 / 1e6,
-                &t[..t.len().min(200)]
-            );
-        } // TRACE
         let teams = &self.program.teams;
         let sender = |team: usize| teams[team].processes.binary_search(&from).ok();
         match packet.payload {
@@ -393,17 +379,6 @@ impl<'a> Job<'a> {
     }
 
     fn end(&mut self, process: usize, error: Option<Error>) {
-        if *TRACE && self.settings.timeout < 1 << 50 {
-            println!(
-                "{:8.1} {process} ENDS {:?} {:?}",
-                self.network.now as f64 / 1e6,
-                self.processes[process]
-                    .call
-                    .map(|c| self.program.teams[self.processes[process].team].rosters[0]
-                        .call_name(c)),
-                error.as_ref().map(|e| e.to_string().replace(" (host n07, pid 5120)", ""))
-            );
-        } // TRACE
         self.has_any_succeeded |= error.is_none();
         let (at, rng) = (self.network.now, &mut self.network.rng);
         let process = &mut self.processes[process];
@@ -439,5 +414,3 @@ impl<'a> Job<'a> {
         !lingers
     }
 }
-static TRACE: std::sync::LazyLock<bool> =
-    std::sync::LazyLock::new(|| std::env::var("TRACE").is_ok()); // TRACE

@@ -3,8 +3,7 @@
 //! What one process sends to another arrives in order. Nothing else is ordered: not even the news
 //! that a connection has broken, which may overtake the last messages on it.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::BTreeMap;
 
 use fastrand::Rng;
 
@@ -14,7 +13,6 @@ use crate::fault::control::ControlMessage;
 pub(super) type Time = u64;
 pub(super) const MS: Time = 1_000_000;
 
-#[derive(Debug)] // TRACE
 pub(super) enum Payload {
     /// For the team with this index.
     Control(usize, ControlMessage),
@@ -57,8 +55,9 @@ pub(super) struct Network {
     /// While this is not empty, it gives each process's side of a partition.
     sides: Vec<bool>,
     held: Vec<Packet>,
-    queue: BinaryHeap<Reverse<(Time, usize)>>,
-    packets: Vec<Option<Packet>>,
+    /// The packets under way, by their time of arrival and then in the order of sending.
+    queue: BTreeMap<(Time, u64), Box<Packet>>,
+    sent: u64,
 }
 
 impl Network {
@@ -73,8 +72,8 @@ impl Network {
             is_gone: vec![false; size],
             sides: Vec::new(),
             held: Vec::new(),
-            queue: BinaryHeap::new(),
-            packets: Vec::new(),
+            queue: BTreeMap::new(),
+            sent: 0,
         }
     }
 
@@ -91,8 +90,8 @@ impl Network {
     }
 
     pub(super) fn deliver_at(&mut self, at: Time, from: usize, to: usize, payload: Payload) {
-        self.queue.push(Reverse((at, self.packets.len())));
-        self.packets.push(Some(Packet { from, to, payload }));
+        self.sent += 1;
+        self.queue.insert((at, self.sent), Box::new(Packet { from, to, payload }));
     }
 
     fn arrival(&mut self, from: usize, to: usize) -> Time {
@@ -155,10 +154,9 @@ impl Network {
 
     /// Moves the time to the next packet that arrives before `limit`, or to `limit`.
     pub(super) fn next(&mut self, limit: Time) -> Option<Packet> {
-        while let Some(&Reverse((at, index))) = self.queue.peek().filter(|next| next.0.0 < limit) {
-            self.queue.pop();
-            self.now = at;
-            let packet = self.packets[index].take()?;
+        while let Some(next) = self.queue.first_entry().filter(|next| next.key().0 < limit) {
+            self.now = next.key().0;
+            let packet = *next.remove();
             if !self.is_cut(packet.from, packet.to)
                 || matches!(packet.payload, Payload::ConnectionLost)
             {

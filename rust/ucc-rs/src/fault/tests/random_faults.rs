@@ -2,7 +2,11 @@
 //!
 //! The bounds are those that `docs/errors.md` promises, and not the constants of `timing.rs`.
 
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
 use fastrand::Rng;
+use parking_lot::Mutex;
 
 use super::job::{Afterwards, Ending, Job, START, Settings};
 use super::network::{MS, Time};
@@ -10,6 +14,7 @@ use super::program::Program;
 
 const FAULTS: u64 = 10_000;
 const NEVER: Time = 1 << 50;
+const SILENT: &str = "does not answer";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Fault {
@@ -23,12 +28,24 @@ enum Fault {
     Delay,
 }
 
+/// What a survivor's error says. A job counts as the last of these that any survivor has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Blame {
+    NoError,
+    /// It names a rank that waits on another team, or the victim as late once that has resumed.
+    Waiter,
+    Cause,
+    /// It is the victim, which resumed when all that could have told it were gone.
+    UninformedVictim,
+    CauseAndExitedRanks,
+}
+
 /// Most jobs are small, since those show every order of events soonest.
 fn size_of_job(seed: u64, rng: &mut Rng) -> usize {
     match seed {
-        _ if seed % 499 == 0 => 1024,
-        _ if seed % 97 == 0 => rng.usize(65..=256),
-        _ if seed % 11 == 0 => rng.usize(17..=64),
+        _ if seed.is_multiple_of(499) => 1024,
+        _ if seed.is_multiple_of(97) => rng.usize(65..=256),
+        _ if seed.is_multiple_of(11) => rng.usize(17..=64),
         _ => rng.usize(2..=16),
     }
 }
@@ -37,7 +54,7 @@ fn size_of_job(seed: u64, rng: &mut Rng) -> usize {
 fn accused(error: &str) -> Vec<(usize, &'static str)> {
     let accusation = |text: &str| {
         let (rank, rest) = text.split_once(" (host n07, pid 5120) ")?;
-        let mut words = ["died", "does not answer", "exited or destroyed"].into_iter();
+        let mut words = ["died", SILENT, "exited or destroyed"].into_iter();
         Some((rank.parse().ok()?, words.find(|words| rest.starts_with(words))?))
     };
     error.split("rank ").filter_map(accusation).collect()
@@ -162,27 +179,30 @@ impl<'a> Trial<'a> {
         }
     }
 
-    /// Whether the rank has raised an error that names the cause.
-    fn judge(&self, rank: usize, job: &Job<'_>) -> Result<bool, String> {
+    fn judge(&self, rank: usize, job: &Job<'_>) -> Result<Blame, String> {
         let Ending { at, since, error } = job.ending(rank).ok_or("it hangs")?;
-        let Some(error) = error.as_ref().map(ToString::to_string) else { return Ok(false) };
+        let Some(error) = error.as_ref().map(ToString::to_string) else {
+            return Ok(Blame::NoError);
+        };
         let mut accused = accused(&error);
         // Two limits that `docs/errors.md` states. Nobody may be left to tell a rank that resumes.
+        let listed = accused.len();
         if self.fault == Fault::Stop
             && self.is_victim[rank]
             && accused.iter().all(|&(other, _)| job.has_left(other))
         {
             accused.clear();
         }
-        // And ranks that have finished and gone cannot be told from ranks that are cut off, if they
-        // told only the victim.
-        if !job.has_heard_of_exit[rank] {
-            let first = accused.first().copied();
-            accused.retain(|&named| Some(named) == first || !job.has_succeeded(named.0));
-        }
+        let is_uninformed_victim = accused.len() < listed;
+        // And ranks that have exited look stopped, if they told only the victim. They follow it.
+        let (first, listed) = (accused.first().copied(), accused.len());
+        accused.retain(|&named @ (other, how)| {
+            let has_exited = job.has_left(other) && !self.is_victim[other];
+            Some(named) == first || !(self.fault == Fault::Stop && has_exited && how == SILENT)
+        });
         let is_guilty = |&(other, how): &(usize, &str)| match self.fault {
             Fault::Kill | Fault::KillHost => self.is_victim[other] && how != "exited or destroyed",
-            Fault::Stop => self.is_victim[other] && how == "does not answer",
+            Fault::Stop => self.is_victim[other] && how == SILENT,
             Fault::Partition => self.is_victim[other] != self.is_victim[rank],
             Fault::Delay => false,
         };
@@ -198,52 +218,61 @@ impl<'a> Trial<'a> {
                 "it is {} ms late with: {error}",
                 (at - self.deadline(job, rank, *since)) / MS
             ))
+        } else if accused.len() < listed {
+            Ok(Blame::CauseAndExitedRanks)
+        } else if is_uninformed_victim {
+            Ok(Blame::UninformedVictim)
         } else {
-            Ok(!accused.is_empty())
+            Ok(if accused.is_empty() { Blame::Waiter } else { Blame::Cause })
         }
     }
 }
 
-/// Gives how many ranks named the cause.
-fn try_seed(seed: u64) -> Result<usize, String> {
+fn try_seed(seed: u64) -> Result<Blame, String> {
     let rng = &mut Rng::with_seed(seed);
     let size = size_of_job(seed, rng);
     let program = Program::random(size, rng);
     let faults = [Fault::Kill, Fault::KillHost, Fault::Stop, Fault::Partition, Fault::Delay];
     let trial = Trial::random(&program, faults[seed as usize % faults.len()], rng);
-    if std::env::var("TRACE").is_ok() {
-        println!(
-            "hosts {:?} teams {:?} began {} ended {} timeout {} lat {}",
-            program.hosts,
-            Vec::from_iter(program.teams.iter().map(|t| &t.processes)),
-            trial.began / MS,
-            trial.ended / MS,
-            trial.settings.timeout / MS,
-            trial.settings.latency
-        );
-    } // TRACE
     let job = trial.run(rng);
     let survivors = (0..size).filter(|&rank| !(trial.is_kill() && trial.is_victim[rank]));
-    let verdicts = survivors.map(|rank| {
-        trial.judge(rank, &job).map(usize::from).map_err(|problem| {
+    let mut verdicts = survivors.map(|rank| {
+        trial.judge(rank, &job).map_err(|problem| {
             let victims = Vec::from_iter((0..size).filter(|&rank| trial.is_victim[rank]).take(16));
             let (fault, teams) = (trial.fault, program.teams.len());
             format!("seed {seed}, {fault:?} of {victims:?}, {size} ranks, {teams} teams, rank {rank}: {problem}")
         })
     });
-    verdicts.sum()
+    verdicts.try_fold(Blame::NoError, |worst, blame| Ok(worst.max(blame?)))
 }
 
 #[test]
 fn every_survivor_of_a_random_fault_ends_in_time_and_blames_the_first_cause_alone() {
-    let range = std::env::var("SEEDS").map_or(0..FAULTS, |s| {
-        let (a, b) = s.split_once("..").unwrap();
-        a.parse().unwrap()..b.parse().unwrap()
+    let faults = std::env::var("FAULT_CASES").map_or(FAULTS, |count| count.parse().unwrap());
+    let (next, results) = (AtomicU64::new(0), Mutex::new(Vec::new()));
+    std::thread::scope(|scope| {
+        for _ in 0..std::thread::available_parallelism().unwrap().get().min(4) {
+            let seeds = std::iter::repeat_with(|| next.fetch_add(1, Relaxed));
+            let tried = seeds.take_while(|&seed| seed < faults).map(try_seed);
+            scope.spawn(|| tried.for_each(|result| results.lock().push(result)));
+        }
     });
-    let results = Vec::from_iter(range.map(try_seed));
+    let results = results.into_inner();
     let problems = Vec::from_iter(results.iter().filter_map(|result| result.clone().err()));
-    assert!(problems.is_empty(), "{} problems:\n{}", problems.len(), problems.join("\n"));
-    let named = results.iter().flatten().filter(|&&ranks| ranks > 0).count();
-    println!("{named} faults were named, by {} ranks", results.iter().flatten().sum::<usize>());
-    assert!(2 * named > results.len(), "only {named} faults were noticed");
+    assert!(
+        problems.is_empty(),
+        "{} problems:
+{}",
+        problems.len(),
+        problems.join(
+            "
+"
+        )
+    );
+    let mut jobs = BTreeMap::<Blame, u64>::new();
+    results.into_iter().flatten().for_each(|blame| *jobs.entry(blame).or_default() += 1);
+    println!("{jobs:?}");
+    assert!(jobs[&Blame::Cause] > faults / 2, "few faults were noticed: {jobs:?}");
+    let excused = jobs.range(Blame::UninformedVictim..).map(|(_, count)| count).sum::<u64>();
+    assert!(excused < faults / 100, "the two limits are no longer rare: {jobs:?}");
 }
