@@ -113,7 +113,7 @@ def test_calls_in_a_forked_child_raise_and_leave_the_parent_alone(fresh, placeme
     fresh(placement).run(body)
 
 
-def holdings():
+def open_resources():
     gc.collect()
     return descriptors(), threads(), shared_mappings()
 
@@ -131,7 +131,7 @@ def test_500_groups_leave_nothing_behind(fresh, placement):
         def settled():
             # The threads that complete futures stay for two seconds.
             time.sleep(2.5)
-            return holdings(), len(Path("/proc/self/maps").read_text().splitlines())
+            return open_resources(), len(Path("/proc/self/maps").read_text().splitlines())
 
         # Connections between processes are made once, and serve every later group.
         cycle()
@@ -149,12 +149,12 @@ def test_500_groups_leave_nothing_behind(fresh, placement):
 
 def test_the_last_group_takes_the_sockets_and_threads_with_it(fresh):
     def body(rank, size):
-        before = holdings()
+        before = open_resources()
         join_world()
         check(Case("all_reduce"), style="future")
-        assert holdings() != before
+        assert open_resources() != before
         dist.destroy_process_group()
-        assert holdings() == before
+        assert open_resources() == before
 
     fresh(2, join=False).run(body)
 

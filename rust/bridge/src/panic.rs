@@ -2,12 +2,10 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use ucc_rs::engine::panic_error;
+
 pub fn catch_panic<T>(body: impl FnOnce() -> T) -> Result<T, String> {
-    catch_unwind(AssertUnwindSafe(body)).map_err(|payload| {
-        let text = payload.downcast_ref::<String>().map(String::as_str);
-        let text = text.or_else(|| payload.downcast_ref::<&str>().copied());
-        format!("internal error in ucc_rs: {}. Please report it.", text.unwrap_or("a panic"))
-    })
+    catch_unwind(AssertUnwindSafe(body)).map_err(|panic| panic_error(panic).to_string())
 }
 
 /// For a caller that has no way to raise an error.

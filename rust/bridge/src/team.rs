@@ -97,7 +97,7 @@ impl Team {
 
     /// The caller is about to raise the argument's error, so a panic is only logged.
     pub fn refuse(&self, name: &'static str, caller: ffi::Caller) {
-        log_panic(|| self.0.refuse_from(name, convert::caller(caller)));
+        log_panic(|| self.0.refuse(name, convert::caller(caller)));
     }
 
     pub fn future_root(&self, request: &Request) -> Result<Box<FutureRoot>, String> {
@@ -127,7 +127,7 @@ impl Team {
     }
 
     pub fn drain(&self, limit_ms: i64, caller: ffi::Caller) -> Result<bool, String> {
-        catch_panic(|| self.0.drain_from(millis(limit_ms), convert::caller(caller)))
+        catch_panic(|| self.0.drain(millis(limit_ms), convert::caller(caller)))
     }
 
     pub fn close_after_grace(&self, caller: ffi::Caller) -> Result<(), String> {

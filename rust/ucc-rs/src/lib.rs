@@ -52,6 +52,7 @@ pub use crate::team::bootstrap::rendezvous::Store;
 #[doc(hidden)]
 pub mod engine {
     pub use crate::base::dtype::DType;
+    pub use crate::base::error::panic_error;
     pub use crate::base::settings::{DeviceRouteSetting, Engine, Settings};
     pub use crate::call::origin::{CallbackId, Caller};
     pub use crate::call::overlap::{Operand, OverlapError, inputs_to_stage};

@@ -102,13 +102,16 @@ fn each_kind_of_bad_import_is_found() {
     let count = |module: &str, code| {
         violations(&Vec::from_iter(module.split("::").map(String::from)), code).len()
     };
-    assert_eq!(count("p2p::pair", "use crate::transport::shm::ring::{A, B}; use super::x::Y;"), 0);
+    assert_eq!(
+        count("p2p::pair", "use crate::transport::shm::ring_buffer::{A, B}; use super::x::Y;"),
+        0
+    );
     for (module, code) in [
         ("memory::buffer", "use crate::call::Step;"),
         ("memory::buffer", "fn f() { crate::call::check() }"),
         ("memory", "use super::call::Step;"),
         ("p2p::pair", "use crate::coll::select::Algorithm;"),
-        ("transport::shm::ring", "use super::super::ucx::Network;"),
+        ("transport::shm::ring_buffer", "use super::super::ucx::Network;"),
         ("group", "use crate::Error;"),
         ("group", "use crate::{base::error::Error};"),
         ("group", "use crate::base::error::*;"),

@@ -4,10 +4,10 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use serde::Serialize;
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub(crate) struct Traffic {
-    calls: u64,
-    bytes: u64,
+    pub(crate) calls: u64,
+    pub(crate) bytes: u64,
 }
 
 /// Counts the calls that this rank has made on a route, and the size of their buffers.

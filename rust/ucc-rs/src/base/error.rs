@@ -34,6 +34,16 @@ pub struct Error {
     message: String,
 }
 
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// The error that a panic carries, or else a request to report the bug.
+pub fn panic_error(payload: Box<dyn std::any::Any + Send>) -> Error {
+    let text = payload.downcast_ref::<String>().map(String::as_str);
+    let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("a panic");
+    let message = format!("internal error in ucc_rs: {text}. Please report it.");
+    payload.downcast_ref().cloned().unwrap_or(Error::new(ErrorKind::System, message))
+}
+
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self { kind, message: message.into() }

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use super::Step;
 use super::origin::Caller;
-use crate::base::error::Error;
+use crate::base::error::Result;
 use crate::memory::stream::Stream;
 
 /// How a call ended. A receive that succeeded gives the sender's rank.
-pub type Outcome = Result<Option<usize>, Error>;
+pub type Outcome = Result<Option<usize>>;
 
 /// Keeps a call's memory alive, and hears how the call ended.
 ///
@@ -42,13 +42,6 @@ pub trait Owner: Send {
     fn end(self: Box<Self>, outcome: &Outcome);
 }
 
-/// Owns nothing, and ignores the call's end.
-pub(crate) struct NoOwner;
-
-impl Owner for NoOwner {
-    fn end(self: Box<Self>, _: &Outcome) {}
-}
-
 /// An [`Owner`] that says which collectives its call consists of.
 pub trait Plan: Owner {
     /// Who posts the call.
@@ -57,6 +50,19 @@ pub trait Plan: Owner {
     }
 
     /// The next step. First asked when all earlier calls of the team have ended, and again after
-    /// each step that has more [`remaining`](Step::remaining). An error fails the team, and every rank reports it.
+    /// each step that has more [`remaining`](Step::remaining). An error fails the team.
     fn next_step(&mut self) -> Result<Step<'_>, String>;
+}
+
+/// The plan of a call whose caller keeps the memory, and has given its step, if it has one.
+pub(crate) struct NoOwner(pub(crate) Option<Step<'static>>);
+
+impl Owner for NoOwner {
+    fn end(self: Box<Self>, _: &Outcome) {}
+}
+
+impl Plan for NoOwner {
+    fn next_step(&mut self) -> Result<Step<'_>, String> {
+        self.0.take().ok_or_else(|| "a blocking call has one step.".to_owned())
+    }
 }

@@ -58,11 +58,8 @@ impl Signature {
     pub(crate) fn of(step: &Lowered, call: CallId) -> Self {
         let (shape, rank, (origin_code, origin)) = (step.shape(), step.rank, call.origin.pack());
         let add_peer = |sum: u64, peer| {
-            sum.wrapping_add(hash(rank, peer, step.send_to(peer).len())).wrapping_sub(hash(
-                peer,
-                rank,
-                step.recv_from(peer).len(),
-            ))
+            let (sent, received) = (step.send_to(peer).len(), step.recv_from(peer).len());
+            sum.wrapping_add(hash(rank, peer, sent)).wrapping_sub(hash(peer, rank, received))
         };
         let (flags, count) = match shape.is_uneven {
             true => (UNEVEN, (0..step.size).fold(0, add_peer)),

@@ -86,7 +86,7 @@ mod tests {
             let whole = scratch.buffer();
             let parts = split_buffer(whole, size, &counts, ranks);
             assert_eq!(parts.len(), ranks, "seed {seed}");
-            for (rank, part) in parts.into_iter().enumerate() {
+            for (rank, part) in parts.iter().enumerate() {
                 found[part.as_ptr().addr() - whole.as_ptr().addr()..][..part.len()].fill(rank);
             }
             assert_eq!(found, owner_of_byte, "seed {seed}");

@@ -29,6 +29,9 @@ pub(crate) enum Verdict {
     CountsDiffer,
 }
 
+/// Rounds on one host go on, or break off with the verdict of their agreement.
+pub(super) type RoundResult<T = ()> = ControlFlow<Verdict, T>;
+
 /// What one rank, or several whose signatures match, bring to the agreement.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -74,7 +77,7 @@ impl Summary {
 
 /// Waits for every rank of a host to publish a round, and tells whether any of them has more.
 /// If the round carries signatures, this is the agreement.
-pub(super) async fn collect(rounds: &mut impl Rounds) -> ControlFlow<Verdict, bool> {
+pub(super) async fn collect(rounds: &mut impl Rounds) -> RoundResult<bool> {
     let round = rounds.wait().await;
     if !round.is_signed {
         return Continue(round.has_more);

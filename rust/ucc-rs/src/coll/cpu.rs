@@ -13,7 +13,7 @@ use super::intranode::zero_copy::export::Export;
 use super::libucc::adapter::Libucc;
 use super::select::{Cpu, Intranode, Selection, select};
 use crate::base::counter::TrafficCounter;
-use crate::base::error::Error;
+use crate::base::error::Result;
 use crate::call::lower::Lowered;
 use crate::call::signature::{CallId, Signature};
 use crate::fault::blame;
@@ -47,7 +47,7 @@ impl CpuCall<'_> {
     }
 
     /// Runs a checked step, unless the verdict is `Device`: then it is still to be run.
-    pub(crate) async fn run(&mut self, step: &Lowered<'_>) -> Result<Verdict, Error> {
+    pub(crate) async fn run(&mut self, step: &Lowered<'_>) -> Result<Verdict> {
         let verdict = match self.select(step).cpu {
             Cpu::OneHost { algorithm, export_from } => {
                 self.run_on_one_host(step, algorithm, export_from).await
@@ -70,7 +70,7 @@ impl CpuCall<'_> {
         step: &Lowered<'_>,
         algorithm: Intranode,
         export_from: usize,
-    ) -> Result<Verdict, Error> {
+    ) -> Result<Verdict> {
         let slots = &mut self.team.slots;
         slots.sign(Signature::of(step, self.id));
         let mut export = Export::of(step, export_from);
@@ -96,7 +96,7 @@ impl CpuCall<'_> {
     }
 
     /// Takes part in the agreement on a step without any data, and gives it the verdict `Device`.
-    pub(super) async fn announce_device(&mut self, step: &Lowered<'_>) -> Result<(), Error> {
+    pub(super) async fn announce_device(&mut self, step: &Lowered<'_>) -> Result<()> {
         let (slots, signature) = (&mut self.team.slots, Signature::of(step, self.id).on_device());
         let verdict = if let Some(cluster) = &self.team.cluster {
             let agreed = cluster.agree(slots, Summary::new(signature, 0), None).await;
@@ -108,11 +108,7 @@ impl CpuCall<'_> {
         self.reject_mismatch(step, verdict).await.map(drop)
     }
 
-    async fn reject_mismatch(
-        &mut self,
-        step: &Lowered<'_>,
-        verdict: Verdict,
-    ) -> Result<Verdict, Error> {
+    async fn reject_mismatch(&mut self, step: &Lowered<'_>, verdict: Verdict) -> Result<Verdict> {
         match verdict {
             Verdict::Mismatch(signatures) => Err(blame::mismatch(self.roster, &signatures)),
             Verdict::CountsDiffer => {

@@ -216,11 +216,8 @@ fn hier(shape: Shape, cluster: &ClusterConfig, agrees_first: bool) -> Cpu {
         Kind::AllReduce if longest > chunk && !uses_libucc && hosts.are_alike() => {
             let stripes = size / hosts.count();
             let bytes = longest.div_ceil(stripes).min(chunk).next_multiple_of(LINE);
-            Hier::Striped(Chunks {
-                count: longest.div_ceil(bytes * stripes),
-                bytes,
-                scratch: bytes,
-            })
+            let count = longest.div_ceil(bytes * stripes);
+            Hier::Striped(Chunks { count, bytes, scratch: bytes })
         }
         _ => {
             let bytes = (chunk / parts / LINE * LINE).max(LINE);

@@ -12,7 +12,7 @@ use std::thread::{self, JoinHandle};
 use parking_lot::Mutex;
 
 use self::team_table::TeamTable;
-use crate::base::error::{Error, ErrorKind};
+use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::fork::ForkGuard;
 use crate::base::id::TeamId;
 use crate::coll::libucc::library::Library;
@@ -47,7 +47,7 @@ impl Context {
     }
 
     /// The network, started if need be, and ready to keep the frames of team `team_id`.
-    pub(crate) fn open_network(&self, team_id: TeamId) -> Result<Arc<Network>, Error> {
+    pub(crate) fn open_network(&self, team_id: TeamId) -> Result<Arc<Network>> {
         let _only_one = self.opening_network.lock();
         let spare = self.reactor.require_descriptors(NETWORK_DESCRIPTORS);
         spare.map_err(|errno| Error::os("connect to other hosts", errno))?;
@@ -61,7 +61,7 @@ impl Context {
     }
 
     /// This process's libucc, started on first use.
-    pub(crate) fn libucc(&self) -> Result<Arc<Library>, Error> {
+    pub(crate) fn libucc(&self) -> Result<Arc<Library>> {
         let mut libucc = self.libucc.lock();
         if let Some(library) = &*libucc {
             return Ok(library.clone());
@@ -94,7 +94,7 @@ pub(crate) struct ContextGuard {
 
 impl ContextGuard {
     /// This process's context, started if need be.
-    pub(crate) fn shared() -> Result<Arc<Self>, Error> {
+    pub(crate) fn shared() -> Result<Arc<Self>> {
         static CURRENT: Mutex<Weak<ContextGuard>> = Mutex::new(Weak::new());
         let mut current = CURRENT.lock();
         if let Some(guard) = current.upgrade().filter(|c| c.fork_guard.is_current()) {
@@ -104,7 +104,7 @@ impl ContextGuard {
     }
 
     /// A context of its own, which its peers cannot tell from another process.
-    pub(crate) fn start() -> Result<Arc<Self>, Error> {
+    pub(crate) fn start() -> Result<Arc<Self>> {
         let context = Arc::new(Context::new().map_err(|errno| Error::os("open a socket", errno))?);
         let shared = context.clone();
         let thread = thread::Builder::new()

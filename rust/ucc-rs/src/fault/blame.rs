@@ -46,13 +46,11 @@ pub(crate) fn uneven_counts(roster: &Roster, counts: &[Vec<(usize, usize)>]) -> 
     let ranks = || 0..counts.len();
     let mut pairs = ranks().flat_map(|from| ranks().map(move |to| (from, to)));
     let side = match pairs.find(|&(from, to)| counts[from][to].0 != counts[to][from].1) {
-        Some((from, to)) => format!(
-            "{} sends {} elements to {}, which expects {}",
-            roster.label(from),
-            counts[from][to].0,
-            roster.label(to),
-            counts[to][from].1
-        ),
+        Some((from, to)) => {
+            let (sender, sent) = (roster.label(from), counts[from][to].0);
+            let (receiver, expected) = (roster.label(to), counts[to][from].1);
+            format!("{sender} sends {sent} elements to {receiver}, which expects {expected}")
+        }
         None => "the ranks' sizes differ".to_owned(),
     };
     Error::new(ErrorKind::Mismatch, format!("{side}. Each pair of ranks must agree on its sizes."))

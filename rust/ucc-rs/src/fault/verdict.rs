@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::blame;
 use super::detector::Detector;
 use super::timing::{AFTER_FAULT_TIME, DECLINE_DELAY, DEFERRED_ERROR_TIME};
-use crate::base::error::Error;
+use crate::base::error::{Error, Result};
 use crate::call::origin::Origin;
 
 /// What a call is blocked on.
@@ -108,7 +108,7 @@ impl Detector {
         peer: usize,
         since: Instant,
         now: Instant,
-    ) -> Result<Option<Error>, Error> {
+    ) -> Result<Option<Error>> {
         match self.other_failure(peer, now) {
             Some(cause) => Err(blame::reported(&self.roster, peer, cause)),
             None => Ok((now - since >= DECLINE_DELAY).then(|| blame::declined(&self.roster, peer))),

@@ -20,11 +20,8 @@ pub struct Builder {
 
 impl Builder {
     pub(super) fn new() -> Self {
-        Self {
-            name: "world".to_owned(),
-            rank_and_size: None,
-            timeout: Duration::from_secs(30 * 60),
-        }
+        let timeout = Duration::from_secs(30 * 60);
+        Self { name: "world".to_owned(), rank_and_size: None, timeout }
     }
 
     /// This process's rank among `size`. By default both come from torchrun, srun or mpirun, and

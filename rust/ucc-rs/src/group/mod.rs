@@ -9,6 +9,7 @@ use std::fmt;
 use self::builder::Builder;
 use self::element::{Element, equal_parts, read, written};
 use crate::base::error::{Error, ErrorKind};
+use crate::call::origin::Caller;
 use crate::call::{Collective, Step};
 use crate::fault::timing::DROP_DRAIN_TIME;
 use crate::memory::buffer::{Buffer, Buffers};
@@ -147,7 +148,7 @@ impl Group {
     /// Stands in for a collective whose arguments are wrong, so that no peer waits for it.
     #[doc(hidden)]
     pub fn refuse(&self, name: &'static str, reason: &str) -> Error {
-        self.team.refuse(name);
+        self.team.refuse(name, Caller::Program);
         Error::new(ErrorKind::Invalid, reason).at(name)
     }
 
@@ -182,7 +183,7 @@ impl Group {
 
 impl Drop for Group {
     fn drop(&mut self) {
-        self.team.drain(DROP_DRAIN_TIME);
+        self.team.drain(DROP_DRAIN_TIME, Caller::Program);
     }
 }
 

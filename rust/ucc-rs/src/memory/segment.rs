@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use super::buffer::{Buffer, MemoryKind};
-use crate::base::error::Error;
+use crate::base::error::{Error, Result};
 use crate::base::fork::ForkGuard;
 
 /// The size of a huge page where pages have 4 KiB.
@@ -27,7 +27,7 @@ unsafe impl Sync for Segment {}
 
 impl Segment {
     /// A new segment of zeros, and the descriptor by which others can map it.
-    pub(crate) fn create(len: usize) -> Result<(Self, OwnedFd), Error> {
+    pub(crate) fn create(len: usize) -> Result<(Self, OwnedFd)> {
         let open = || {
             let fd = fs::memfd_create("ucc_rs", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
             fs::ftruncate(&fd, len as u64)?;
@@ -39,13 +39,13 @@ impl Segment {
         Ok((Self::map(&fd)?, fd))
     }
 
-    pub(crate) fn map(fd: impl AsFd) -> Result<Self, Error> {
+    pub(crate) fn map(fd: impl AsFd) -> Result<Self> {
         let len = fs::fstat(&fd).map_err(cannot_map)?.st_size as usize;
         Self::map_range(fd, 0, len)
     }
 
     /// Maps some whole pages of a file.
-    pub(crate) fn map_range(fd: impl AsFd, offset: u64, len: usize) -> Result<Self, Error> {
+    pub(crate) fn map_range(fd: impl AsFd, offset: u64, len: usize) -> Result<Self> {
         let start = map_shared(fd.as_fd(), offset, len).map_err(cannot_map)?;
         // Forked workers must not keep the memory alive, and a core dump must not fault it all in.
         for advice in [Advice::LinuxDontFork, Advice::LinuxDontDump] {
@@ -60,7 +60,7 @@ impl Segment {
     }
 
     /// Allocates a page-aligned range now, so that a lack of memory is an error and not a signal.
-    pub(crate) fn populate(&self, offset: usize, len: usize) -> Result<(), Error> {
+    pub(crate) fn populate(&self, offset: usize, len: usize) -> Result<()> {
         let start = self.at(offset, len).cast();
         // SAFETY: the range is inside the mapping, and populating does not change its content.
         match unsafe { mm::madvise(start, len, Advice::LinuxPopulateWrite) } {

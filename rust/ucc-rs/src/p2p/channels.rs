@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use super::frame::Frame;
-use crate::base::error::Error;
+use crate::base::error::Result;
 use crate::base::host_map::HostMap;
 use crate::memory::buffer::Buffer;
-use crate::transport::shm::ring::Rings;
+use crate::transport::shm::ring_buffer::RingBuffers;
 use crate::transport::shm::team::ShmTeam;
 use crate::transport::ucx::frames::Frames;
 use crate::transport::ucx::team::UcxTeam;
@@ -25,7 +25,7 @@ pub(super) type FrameNumber = u64;
 pub(super) struct Channels {
     rank: usize,
     hosts: Arc<HostMap>,
-    pub(super) rings: Rings,
+    pub(super) rings: RingBuffers,
     remote: Option<Frames>,
 }
 
@@ -37,7 +37,7 @@ impl Channels {
         ucx: Option<Arc<UcxTeam>>,
     ) -> Self {
         let remote = ucx.filter(|_| hosts.count() > 1).map(Frames::new);
-        Self { rank, hosts, rings: Rings::new(shm), remote }
+        Self { rank, hosts, rings: RingBuffers::new(shm), remote }
     }
 
     /// The number that the rings know `peer` by, if it is on this host.
@@ -69,7 +69,7 @@ impl Channels {
         peer: usize,
         frame: Frame,
         payload: Buffer<'_>,
-    ) -> Result<Option<FrameNumber>, Error> {
+    ) -> Result<Option<FrameNumber>> {
         Ok(match self.local_rank(peer) {
             Some(local) => self.rings.write(local, frame.to_bytes(), payload)?.then_some(0),
             None => self.remote.as_mut().and_then(|ucx| ucx.write(peer, frame.to_bytes(), payload)),

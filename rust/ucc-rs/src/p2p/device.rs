@@ -13,7 +13,7 @@ use super::frame::Frame;
 use super::matching::PendingUpload;
 use super::pair::Pair;
 use super::transfer::Transfer;
-use crate::base::error::Error;
+use crate::base::error::Result;
 use crate::memory::buffer::{Buffer, MemoryKind};
 use crate::memory::stream::{Allocation, DeviceResult, Event, Stream};
 use crate::transport::LaneKind;
@@ -80,11 +80,8 @@ impl DeviceTransfer {
     pub(super) fn absorb(&mut self, mut payload: Buffer<'_>, moved: usize) -> Option<()> {
         while !payload.is_empty() {
             let held = self.staged - moved;
-            let room = self
-                .slots
-                .get(held / SLOT_BYTES)?
-                .buffer()
-                .window(held % SLOT_BYTES, payload.len());
+            let slot = self.slots.get(held / SLOT_BYTES)?.buffer();
+            let room = slot.window(held % SLOT_BYTES, payload.len());
             (!room.is_empty()).then(|| room.copy_from(payload))?;
             self.staged += room.len();
             payload = payload.window(room.len(), usize::MAX);
@@ -132,12 +129,11 @@ impl DeviceStaging {
         Ok(match self.pools.entry(stream.id()) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                let devices = &self.state.cuda.devices;
-                let all = devices.allocate(stream, MemoryKind::Pinned, SLOTS * SLOT_BYTES)?;
+                let all =
+                    self.state.cuda.allocate(stream, MemoryKind::Pinned, SLOTS * SLOT_BYTES)?;
                 let parts = (0..SLOTS).map(|index| all.part(index * SLOT_BYTES, SLOT_BYTES));
-                entry.insert(Pool(
-                    parts.map(|memory| Slot { memory, len: 0, event: None }).collect(),
-                ))
+                let slots = parts.map(|memory| Slot { memory, len: 0, event: None });
+                entry.insert(Pool(slots.collect()))
             }
         })
     }
@@ -148,7 +144,7 @@ impl DeviceStaging {
         peer: usize,
         pair: &mut Pair,
         channels: &mut Channels,
-    ) -> Result<bool, Error> {
+    ) -> Result<bool> {
         let sent = self.send(peer, pair, channels);
         let served = sent.and_then(|sent| Ok(self.receive(peer, pair)? || sent));
         served.map_err(|reason| self.state.roster.system_error(reason))
@@ -160,16 +156,16 @@ impl DeviceStaging {
         let Some(stream) = device.stream.as_ref().filter(|_| !device.has_started) else {
             return Ok(true);
         };
-        let devices = &self.state.cuda.devices;
+        let cuda = &self.state.cuda;
         if !device.can_use_channel {
             let reason = "one end of a message was on the CPU, or on a second device of its rank";
-            devices.note_peer(peer, DeviceRoute::Staged, reason, false);
+            cuda.record_peer(peer, DeviceRoute::Staged, reason, false);
         } else if !self.device_channels.test(peer, stream)? {
             return Ok(false);
         }
         let channel = self.device_channels.to(peer).filter(|_| device.can_use_channel);
         let route = channel.as_ref().map_or(DeviceRoute::Staged, |channel| channel.route());
-        devices.count(route, data.buffer().len());
+        cuda.count(route, data.buffer().len());
         (device.can_use_channel, device.has_started) = (channel.is_some(), true);
         transfer.start().map(|()| true)
     }
@@ -293,10 +289,7 @@ impl DeviceStaging {
     }
 
     /// Stores the first of the small messages that came whole from a CPU. True if it could.
-    pub(super) fn upload_next(
-        &mut self,
-        uploads: &mut VecDeque<PendingUpload>,
-    ) -> Result<bool, Error> {
+    pub(super) fn upload_next(&mut self, uploads: &mut VecDeque<PendingUpload>) -> Result<bool> {
         let Some(upload) = uploads.front_mut() else { return Ok(false) };
         if !self.store(upload).map_err(|reason| self.state.roster.system_error(reason))? {
             return Ok(false);

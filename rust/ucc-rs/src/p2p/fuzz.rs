@@ -23,7 +23,9 @@ fn frames_write_only_into_posted_receives() {
         let transfer = |call| {
             let data = memory.buffer().part(MESSAGE, MESSAGE);
             // SAFETY: nothing polls the transfers once `memory` is dropped.
-            unsafe { Transfer::new(call, data, Duration::MAX, Box::new(NoOwner), Arc::default()) }
+            unsafe {
+                Transfer::new(call, data, Duration::MAX, Box::new(NoOwner(None)), Arc::default())
+            }
         };
         let mut all_made_sense = true;
         for sequence in 0..rng.u64(..16) {

@@ -196,7 +196,7 @@ impl Matching {
 
     pub(super) fn transfers(&self) -> impl Iterator<Item = &Transfer> + Clone {
         let uploads = self.uploads.iter().map(|upload| &upload.receive);
-        self.receives.iter().chain(self.pairs.values().flat_map(Pair::transfers)).chain(uploads)
+        self.receives.0.values().chain(self.pairs.values().flat_map(Pair::transfers)).chain(uploads)
     }
 
     pub(super) fn into_transfers(mut self) -> impl Iterator<Item = Transfer> {

@@ -25,10 +25,10 @@ use self::device::DeviceStaging;
 use self::matching::Matching;
 use self::pair::Pair;
 use self::transfer::Transfer;
-use crate::base::error::{Error, ErrorKind};
+use crate::base::error::{Error, ErrorKind, Result};
 use crate::fault::roster::CallName;
 use crate::fault::timing::CHECK_INTERVAL;
-use crate::progress::lane::{Driver, PendingCall, Progress};
+use crate::progress::lane::{Driver, PendingCall, Progress, poll};
 use crate::transport::shm::team::ShmTeam;
 use crate::transport::team::TeamState;
 
@@ -92,7 +92,7 @@ impl Messages {
     /// See [`Matching::stop_receiving`]. Messages that have already come are matched first.
     pub(crate) fn stop_receiving(&mut self) {
         let start = Instant::now();
-        while self.poll() == Progress::Advanced && start.elapsed() < CHECK_INTERVAL {}
+        while poll(self) == Progress::Advanced && start.elapsed() < CHECK_INTERVAL {}
         self.matching.stop_receiving(&self.state);
     }
 
@@ -104,7 +104,22 @@ impl Messages {
         self.fresh.iter().chain(self.matching.transfers())
     }
 
-    fn advance(&mut self) -> Result<Progress, Error> {
+    /// Asks the detector about the blocked calls, at most once in [`CHECK_INTERVAL`]. True if that
+    /// has put off a check with news in it.
+    fn check_calls(&mut self, lost: &[usize]) -> Result<bool> {
+        let (now, counts) = (Instant::now(), (self.posted, lost.len()));
+        let is_due = !lost.is_empty() || self.first_deadline.is_some_and(|first| now >= first);
+        if !is_due || now - self.checked.0 < CHECK_INTERVAL {
+            return Ok(!lost.is_empty() && counts != self.checked.1);
+        }
+        self.checked = (now, counts);
+        self.first_deadline = self.transfers().filter_map(Transfer::deadline).min();
+        self.state.monitor.check(self.transfers().map(Transfer::wait), lost, now).map(|()| false)
+    }
+}
+
+impl Driver for Messages {
+    fn advance(&mut self) -> Result<Progress> {
         // With no call to serve, the network is left to the progress thread.
         let was_idle = self.is_idle();
         let Self { state, channels, device_staging, fresh, matching, .. } = self;
@@ -155,31 +170,9 @@ impl Messages {
         Ok(if awaits_device || is_check_pending { Progress::Polling } else { Progress::Blocked })
     }
 
-    /// Asks the detector about the blocked calls, at most once in [`CHECK_INTERVAL`]. True if that
-    /// has put off a check with news in it.
-    fn check_calls(&mut self, lost: &[usize]) -> Result<bool, Error> {
-        let (now, counts) = (Instant::now(), (self.posted, lost.len()));
-        let is_due = !lost.is_empty() || self.first_deadline.is_some_and(|first| now >= first);
-        if !is_due || now - self.checked.0 < CHECK_INTERVAL {
-            return Ok(!lost.is_empty() && counts != self.checked.1);
-        }
-        self.checked = (now, counts);
-        self.first_deadline = self.transfers().filter_map(Transfer::deadline).min();
-        self.state.monitor.check(self.transfers().map(Transfer::wait), lost, now).map(|()| false)
-    }
-}
-
-impl Driver for Messages {
-    fn poll(&mut self) -> Progress {
-        self.advance().unwrap_or_else(|cause| {
-            self.fail(cause);
-            Progress::Idle
-        })
-    }
-
     fn is_idle(&self) -> bool {
         let Matching { receives, pairs, .. } = &self.matching;
-        self.fresh.is_empty() && receives.is_empty() && pairs.values().all(Pair::is_idle)
+        self.fresh.is_empty() && receives.0.is_empty() && pairs.values().all(Pair::is_idle)
     }
 
     /// An eager sender does not wait for its receive. A blocking `recv` is posted just like an
@@ -188,8 +181,8 @@ impl Driver for Messages {
         let Matching { receives, pairs, .. } = &self.matching;
         self.fresh.is_empty()
             && self.matching.uploads.is_empty()
-            && receives.len() <= 16
-            && receives.iter().all(|receive| receive.data.buffer().len() <= pair::EAGER_LIMIT)
+            && receives.0.len() <= 16
+            && receives.0.values().all(|receive| receive.data.buffer().len() <= pair::EAGER_LIMIT)
             && pairs.values().all(|pair| !pair.has_transfers() && pair.replies.is_empty())
     }
 

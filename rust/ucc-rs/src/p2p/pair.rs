@@ -7,7 +7,7 @@ use std::time::Instant;
 use super::channels::{Channels, FrameNumber};
 use super::frame::Frame;
 use super::transfer::Transfer;
-use crate::base::error::Error;
+use crate::base::error::Result;
 use crate::fault::verdict::Awaited;
 use crate::memory::buffer::Buffer;
 use crate::transport::team::TeamState;
@@ -95,7 +95,7 @@ impl Pair {
     }
 
     /// Ends the declined sends whose reason is certain. An error fails the team.
-    pub(super) fn fail_declined(&mut self, peer: usize, state: &TeamState) -> Result<(), Error> {
+    pub(super) fn fail_declined(&mut self, peer: usize, state: &TeamState) -> Result<()> {
         while let Some(send) = self.declined.front()
             && let Some(cause) = state.monitor.with(|d, now| d.declined(peer, send.since, now))?
         {
@@ -119,7 +119,7 @@ impl Pair {
         peer: usize,
         channels: &mut Channels,
         state: &TeamState,
-    ) -> Result<bool, Error> {
+    ) -> Result<bool> {
         let (fragment, mut wrote, mut is_out_of_credit) = (channels.fragment(peer), false, false);
         let mut write = |frame: Frame, payload: Buffer| {
             let number = channels.write(peer, frame, payload);

@@ -63,7 +63,7 @@ impl Transfer {
     /// Has the staging thread fill a send's buffer, if its owner has left that to do.
     pub(super) fn start_staging(&mut self, state: &TeamState) {
         if matches!(self.call, CallName::Send { .. }) && self.owner.has_long_work() {
-            let mut owner = std::mem::replace(&mut self.owner, Box::new(NoOwner));
+            let mut owner = std::mem::replace(&mut self.owner, Box::new(NoOwner(None)));
             let (sender, staging) = channel();
             self.staging = Some(staging);
             state.offload.submit(move || {

@@ -9,7 +9,7 @@ use super::transfer::Transfer;
 
 /// By peer (`None` for any), tag and age.
 #[derive(Default)]
-pub(super) struct Receives(BTreeMap<(Option<usize>, u32, u64), Transfer>);
+pub(super) struct Receives(pub(super) BTreeMap<(Option<usize>, u32, u64), Transfer>);
 
 impl Receives {
     pub(super) fn push(&mut self, receive: Transfer) {
@@ -21,18 +21,6 @@ impl Receives {
         let fitting = [Some(sender), None].into_iter().filter_map(oldest);
         let key = fitting.map(|(&key, _)| key).min_by_key(|&(.., sequence)| sequence)?;
         self.0.remove(&key)
-    }
-
-    pub(super) fn len(&self) -> usize {
-        self.0.len()
-    }
-
-    pub(super) fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    pub(super) fn iter(&self) -> impl Iterator<Item = &Transfer> + Clone {
-        self.0.values()
     }
 
     pub(super) fn drain(&mut self) -> impl Iterator<Item = Transfer> + use<> {
@@ -117,7 +105,7 @@ mod tests {
                     let expected = at.map(|at| arrived.remove(at)).map(|a| (a.0, a.2));
                     prop_assert_eq!(arrivals.take(peer, tag), expected);
                     if expected.is_none() {
-                        let (call, owner) = (CallName::Recv { sequence, peer, tag }, Box::new(NoOwner));
+                        let (call, owner) = (CallName::Recv { sequence, peer, tag }, Box::new(NoOwner(None)));
                         // SAFETY: an empty buffer has no memory.
                         receives.push(unsafe { Transfer::new(call, Buffer::EMPTY, Duration::MAX, owner, Arc::default()) });
                         posted.push((peer, tag, sequence));
@@ -132,7 +120,7 @@ mod tests {
                         arrived.push((sender, tag, sequence));
                     }
                 }
-                prop_assert_eq!(receives.len(), posted.len());
+                prop_assert_eq!(receives.0.len(), posted.len());
             }
         }
     }

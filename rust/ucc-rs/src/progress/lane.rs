@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::reactor::Reactor;
 use super::wait_policy::WaitPolicy;
-use crate::base::error::{Error, ErrorKind};
+use crate::base::error::{Error, Result, panic_error};
 use crate::base::fork::ForkGuard;
 
 /// Who drives a call that has just been posted.
@@ -50,8 +50,8 @@ pub(crate) enum Progress {
 
 /// The calls of a lane, and the logic that carries them out.
 pub(crate) trait Driver: Send {
-    /// Does a bounded amount of work.
-    fn poll(&mut self) -> Progress;
+    /// Does a bounded amount of work. An error fails the team.
+    fn advance(&mut self) -> Result<Progress>;
 
     fn is_idle(&self) -> bool;
 
@@ -188,14 +188,11 @@ fn arm(driver: &mut (impl Driver + ?Sized)) -> Progress {
     progress
 }
 
-/// Unwinding means that memory ran out, or a bug. The calls must still end.
-fn poll(driver: &mut (impl Driver + ?Sized)) -> Progress {
-    catch_unwind(AssertUnwindSafe(|| driver.poll())).unwrap_or_else(|panic| {
-        let text = panic.downcast_ref::<String>().map(String::as_str);
-        let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("a panic");
-        let message = format!("internal error in ucc_rs: {text}. Please report it.");
-        let bug = Error::new(ErrorKind::System, message);
-        driver.fail(panic.downcast_ref::<Error>().cloned().unwrap_or(bug));
+/// Advances a driver. Unwinding means that memory ran out, or a bug, and the calls must still end.
+pub(crate) fn poll(driver: &mut (impl Driver + ?Sized)) -> Progress {
+    let advanced = catch_unwind(AssertUnwindSafe(|| driver.advance()));
+    advanced.unwrap_or_else(|panic| Err(panic_error(panic))).unwrap_or_else(|cause| {
+        driver.fail(cause);
         Progress::Idle
     })
 }

@@ -5,6 +5,7 @@
 
 use std::cell::Cell;
 use std::future::poll_fn;
+use std::ops::ControlFlow::{self, Break, Continue};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -51,14 +52,14 @@ impl Poller {
     }
 
     /// The task's result, or else whether it advanced.
-    pub(crate) fn poll<T>(&self, task: &mut Task<T>) -> Result<T, Progress> {
+    pub(crate) fn poll<T>(&self, task: &mut Task<T>) -> ControlFlow<T, Progress> {
         self.advanced.0.store(false, Relaxed);
         IS_POLLING.set(false);
         match task.as_mut().poll(&mut Context::from_waker(&self.waker)) {
-            Poll::Ready(value) => Ok(value),
-            Poll::Pending if self.advanced.0.load(Relaxed) => Err(Progress::Advanced),
-            Poll::Pending if IS_POLLING.get() => Err(Progress::Polling),
-            Poll::Pending => Err(Progress::Blocked),
+            Poll::Ready(value) => Break(value),
+            Poll::Pending if self.advanced.0.load(Relaxed) => Continue(Progress::Advanced),
+            Poll::Pending if IS_POLLING.get() => Continue(Progress::Polling),
+            Poll::Pending => Continue(Progress::Blocked),
         }
     }
 }
@@ -72,8 +73,7 @@ pub(crate) fn pause() -> YieldNow {
 ///
 /// At first the thread keeps polling. Later it may sleep, but only briefly.
 pub(crate) async fn backoff(since: Instant) {
-    let is_early = since.elapsed() < EAGER_POLLING;
-    if is_early {
+    if since.elapsed() < EAGER_POLLING {
         std::thread::yield_now();
         return pause().await;
     }

@@ -14,27 +14,14 @@ use std::time::Duration;
 
 use super::Team;
 use super::collectives::Ended;
-use crate::base::error::Error;
+use crate::base::error::Result;
 use crate::call::Step;
-use crate::call::owner::{Outcome, Owner, Plan};
+use crate::call::owner::{NoOwner, Outcome};
 use crate::memory::buffer::Buffer;
 use crate::order::Posted;
 use crate::progress::lane::Mode;
 use crate::progress::request::{Completion, Request};
 use crate::progress::task::Task;
-
-/// The plan of a call whose caller keeps the memory, and has given its step, if any.
-pub(super) struct Waited(pub(super) Option<Step<'static>>);
-
-impl Owner for Waited {
-    fn end(self: Box<Self>, _: &Outcome) {}
-}
-
-impl Plan for Waited {
-    fn next_step(&mut self) -> Result<Step<'_>, String> {
-        self.0.take().ok_or_else(|| "a blocking call has one step.".to_owned())
-    }
-}
 
 fn finish(request: Request) -> Outcome {
     loop {
@@ -47,22 +34,22 @@ fn finish(request: Request) -> Outcome {
 
 impl Team {
     /// Runs a collective of one step, which errors will call `name`, after those posted before it.
-    pub fn run(&self, name: &'static str, step: &Step<'_>) -> Result<(), Error> {
+    pub fn run(&self, name: &'static str, step: &Step<'_>) -> Result<()> {
         self.admit(name)?;
         let (lane, state) = (&self.core.collectives, &*self.core.state);
         let mut driver = lane.lock();
-        let Some((mut route, call)) = driver.skip_queue(name, step) else {
+        let Some((mut dispatcher, call)) = driver.skip_queue(name, step) else {
             drop(driver);
             // SAFETY: this function returns only once the call has ended.
-            let plan = Box::new(Waited(Some(unsafe { step.clone().detach() })));
+            let plan = Box::new(NoOwner(Some(unsafe { step.clone().detach() })));
             return finish(self.post(name, plan, None, Mode::Blocking)).map(drop);
         };
-        if let Some(slots) = route.one_host() {
+        if let Some(slots) = dispatcher.one_host() {
             slots.spin_for(lane.wait_policy().spins());
         }
         let mut task = pin!(async move {
-            let result = route.run(state, Some(step), call).await;
-            (route, result)
+            let result = dispatcher.run(state, Some(step), call).await;
+            (dispatcher, result)
         });
         let polled = catch_unwind(AssertUnwindSafe(|| {
             let mut context = Context::from_waker(Waker::noop());
@@ -75,8 +62,8 @@ impl Team {
             None
         }));
         let rest: Task<Ended> = match polled {
-            Ok(Some((route, Ok(())))) => {
-                driver.end_skipped(name, route);
+            Ok(Some((dispatcher, Ok(())))) => {
+                driver.end_skipped(name, dispatcher);
                 return Ok(());
             }
             // The lane knows how to fail a team.
@@ -91,7 +78,7 @@ impl Team {
             }
         };
         let (completion, timeout) = (Arc::<Completion>::default(), *self.timeout.lock());
-        driver.adopt(Posted::new(name, Some(Box::new(Waited(None))), timeout, &completion), rest);
+        driver.adopt(Posted::new(name, Some(Box::new(NoOwner(None))), timeout, &completion), rest);
         drop(driver);
         let outcome = finish(Request::new(lane.clone(), completion));
         drop(lane.lock());
@@ -99,23 +86,18 @@ impl Team {
     }
 
     /// As [`Team::send`], and returns when `data` may be used again.
-    pub fn run_send(&self, data: Buffer<'_>, peer: usize, tag: u32) -> Result<(), Error> {
+    pub fn run_send(&self, data: Buffer<'_>, peer: usize, tag: u32) -> Result<()> {
         self.admit("send")?;
         if self.core.messages.lock().send_at_once(data, peer, tag) {
             return Ok(());
         }
+        let owner = Box::new(NoOwner(None));
         // SAFETY: this function returns only once the call has ended.
-        finish(unsafe { self.send(data, peer, tag, Box::new(Waited(None)), Mode::Blocking) })
-            .map(drop)
+        finish(unsafe { self.send(data, peer, tag, owner, Mode::Blocking) }).map(drop)
     }
 
     /// As [`Team::recv`], and returns the sender's rank when `data` holds the message.
-    pub fn run_recv(
-        &self,
-        data: Buffer<'_>,
-        peer: Option<usize>,
-        tag: u32,
-    ) -> Result<usize, Error> {
+    pub fn run_recv(&self, data: Buffer<'_>, peer: Option<usize>, tag: u32) -> Result<usize> {
         self.admit("recv")?;
         let lane = &self.core.messages;
         if let Some(peer) = peer
@@ -125,7 +107,7 @@ impl Team {
         }
         // SAFETY: this function returns only once the call has ended.
         let sender =
-            finish(unsafe { self.recv(data, peer, tag, Box::new(Waited(None)), Mode::Blocking) })?;
+            finish(unsafe { self.recv(data, peer, tag, Box::new(NoOwner(None)), Mode::Blocking) })?;
         Ok(sender.expect("a receive that succeeds has a sender"))
     }
 }

@@ -1,16 +1,16 @@
 //! Runs a team's collectives, one after another.
 
+use std::ops::ControlFlow::{Break, Continue};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
-use super::blocking::Waited;
-use super::dispatch::Route;
+use super::dispatch::Dispatcher;
 use super::queue::{CallQueue, call_of};
 use crate::base::dtype::DType;
-use crate::base::error::{Error, ErrorKind};
+use crate::base::error::{Error, ErrorKind, Result};
 use crate::call::origin::Origin;
-use crate::call::owner::Plan;
+use crate::call::owner::{NoOwner, Plan};
 use crate::call::signature::CallId;
 use crate::call::{Collective, Step};
 use crate::fault::roster::CallName;
@@ -24,10 +24,10 @@ use crate::transport::shm::team::ShmTeam;
 use crate::transport::team::TeamState;
 use crate::transport::ucx::team::NetworkDoorbell;
 
-/// What a step's task gives: the route back, and how the step went.
-pub(super) type Ended = (Route, Result<(), Error>);
+/// What a step's task gives: the dispatcher back, and how the step went.
+pub(super) type Ended = (Dispatcher, Result<()>);
 
-/// A step of the first call in the queue. It has the route, and gives it back when it ends.
+/// A step of the first call in the queue. It has the dispatcher, and gives it back when it ends.
 struct Running {
     task: Task<Ended>,
     is_last: bool,
@@ -48,7 +48,7 @@ pub(super) struct Collectives {
     /// `None` once the team has failed or closed.
     shm: Option<Arc<ShmTeam>>,
     doorbell: Option<NetworkDoorbell>,
-    route: Option<Route>,
+    dispatcher: Option<Dispatcher>,
     running: Option<Running>,
     /// An error of libucc, which stands only if no member turns out to be lost.
     deferred_error: Option<(Instant, Error)>,
@@ -64,13 +64,13 @@ impl Collectives {
         state: Arc<TeamState>,
         queue: CallQueue,
         shm: Arc<ShmTeam>,
-        route: Route,
+        dispatcher: Dispatcher,
     ) -> Self {
         Self {
             doorbell: state.monitor.control.ucx.as_deref().map(NetworkDoorbell::new),
             state,
-            uses_shm: route.uses_shm(),
-            route: Some(route),
+            uses_shm: dispatcher.uses_shm(),
+            dispatcher: Some(dispatcher),
             shm: Some(shm),
             running: None,
             deferred_error: None,
@@ -80,28 +80,29 @@ impl Collectives {
         }
     }
 
-    /// Gives the caller the route and a sequence number, if a valid step can start at once on one
+    /// Gives the caller the dispatcher and a sequence number, if a valid step can start at once on one
     /// host. Before it unlocks the lane, the caller calls [`Self::end_skipped`] or [`Self::adopt`].
     pub(super) fn skip_queue(
         &mut self,
         name: &'static str,
         step: &Step<'_>,
-    ) -> Option<(Route, CallId)> {
+    ) -> Option<(Dispatcher, CallId)> {
         let roster = &self.state.roster;
         let is_plain = self.queue.can_be_skipped()
             && self.state.monitor.is_healthy()
             && step.remaining == 0
             && step.check(roster.rank, roster.size()).is_ok();
-        let route = self.route.take_if(|route| is_plain && route.one_host().is_some())?;
+        let dispatcher =
+            self.dispatcher.take_if(|dispatcher| is_plain && dispatcher.one_host().is_some())?;
         self.state.stats.shm.count(step.lower(roster.rank, roster.size()).bytes());
-        Some((route, CallId { sequence: self.queue.number(name), origin: Origin::Program }))
+        Some((dispatcher, CallId { sequence: self.queue.number(name), origin: Origin::Program }))
     }
 
     /// The call that skipped the queue has succeeded.
-    pub(super) fn end_skipped(&mut self, name: &'static str, route: Route) {
-        self.route = Some(route);
+    pub(super) fn end_skipped(&mut self, name: &'static str, dispatcher: Dispatcher) {
+        self.dispatcher = Some(dispatcher);
         let sequence = self.queue.numbered();
-        self.state.monitor.note_completed(CallName::Collective { name, sequence });
+        self.state.monitor.record_completed(CallName::Collective { name, sequence });
     }
 
     /// Takes over the call that skipped the queue.
@@ -113,13 +114,9 @@ impl Collectives {
 
     /// Queues the barrier that ends the bootstrap. It is call 0, so the user's calls count from 1.
     pub(super) fn push_first(&mut self, timeout: Duration, completion: &Arc<Completion>) {
-        let plan = Box::new(Waited(Some(Step::new(Collective::Barrier, DType::U8))));
-        self.queue.push_numbered(Posted::new(
-            "init_process_group",
-            Some(plan),
-            timeout,
-            completion,
-        ));
+        let plan = Box::new(NoOwner(Some(Step::new(Collective::Barrier, DType::U8))));
+        let call = Posted::new("init_process_group", Some(plan), timeout, completion);
+        self.queue.push_numbered(call);
     }
 
     /// The last call that this rank has done its part to start, for the answer to a status query.
@@ -135,7 +132,7 @@ impl Collectives {
     }
 
     /// Asks the first call for its next step, and starts that. `None` if there is none to run yet.
-    fn start(&mut self) -> Result<Option<Running>, Error> {
+    fn start(&mut self) -> Result<Option<Running>> {
         let Some(head) = self.queue.calls.front_mut() else { return Ok(None) };
         let step = match &self.offloaded {
             Some(Offloaded::Finish) => return Ok(None),
@@ -167,9 +164,8 @@ impl Collectives {
         let call = CallId { sequence: head.completion.sequence(), origin: head.origin };
         if let Some(Err(reason)) = step.as_ref().map(|step| step.check(roster.rank, roster.size()))
         {
-            head.end(Err(
-                Error::new(ErrorKind::Invalid, reason).at(roster.call_on_group(call_of(head)))
-            ));
+            let call = roster.call_on_group(call_of(head));
+            head.end(Err(Error::new(ErrorKind::Invalid, reason).at(call)));
             step = None;
         }
         let stream = head.plan.as_ref().and_then(|plan| plan.stream());
@@ -177,16 +173,16 @@ impl Collectives {
             self.state.stats.shm.count(step.lower(roster.rank, roster.size()).bytes());
         }
         let is_last = step.as_ref().is_none_or(|step| step.remaining == 0);
-        let (mut route, state) = (self.route.take()?, self.state.clone());
+        let (mut dispatcher, state) = (self.dispatcher.take()?, self.state.clone());
         // Two tasks, so that a call on the CPU does not allocate room for the device's future.
         let task: Task<Ended> = match stream.and_then(|stream| Some((stream, step.take()?))) {
             Some((stream, step)) => Box::pin(async move {
-                let result = route.run_on_device(&state, &stream, &step, call).await;
-                (route, result)
+                let result = dispatcher.run_on_device(&state, &stream, &step, call).await;
+                (dispatcher, result)
             }),
             None => Box::pin(async move {
-                let result = route.run(&state, step.as_ref(), call).await;
-                (route, result)
+                let result = dispatcher.run(&state, step.as_ref(), call).await;
+                (dispatcher, result)
             }),
         };
         Some(Running { task, is_last, has_started: false, blocked_since: None })
@@ -195,7 +191,7 @@ impl Collectives {
     /// Ends the first call, all of whose steps have succeeded.
     fn complete(&mut self) {
         let Some(head) = self.queue.calls.front_mut() else { return };
-        self.state.monitor.note_completed(call_of(head));
+        self.state.monitor.record_completed(call_of(head));
         let long = head.plan.take_if(|plan| plan.has_long_work());
         if let Some(plan) = long {
             let call = Posted::new(head.name, Some(plan), head.timeout, &head.completion);
@@ -206,8 +202,10 @@ impl Collectives {
             finish(call, &self.state);
         }
     }
+}
 
-    fn advance(&mut self) -> Result<Progress, Error> {
+impl Driver for Collectives {
+    fn advance(&mut self) -> Result<Progress> {
         if let Some(cause) = self.state.monitor.failure() {
             return Err(cause.clone());
         }
@@ -239,8 +237,8 @@ impl Collectives {
         }
         running.has_started = true;
         let progress = match self.poller.poll(&mut running.task) {
-            Ok((route, result)) => {
-                self.route = Some(route);
+            Break((dispatcher, result)) => {
+                self.dispatcher = Some(dispatcher);
                 match result {
                     Err(error) if error.kind() == ErrorKind::System && self.doorbell.is_some() => {
                         self.deferred_error = Some((Instant::now(), error));
@@ -253,7 +251,7 @@ impl Collectives {
                 }
                 return Ok(Progress::Advanced);
             }
-            Err(progress) => progress,
+            Continue(progress) => progress,
         };
         if progress == Progress::Advanced {
             running.blocked_since = None;
@@ -265,15 +263,6 @@ impl Collectives {
         }
         self.running = Some(running);
         Ok(progress)
-    }
-}
-
-impl Driver for Collectives {
-    fn poll(&mut self) -> Progress {
-        self.advance().unwrap_or_else(|cause| {
-            self.fail(cause);
-            Progress::Idle
-        })
     }
 
     fn is_idle(&self) -> bool {
@@ -287,7 +276,7 @@ impl Driver for Collectives {
 
     fn fail(&mut self, cause: Error) {
         let cause = self.state.monitor.fail(cause);
-        (self.running, self.route, self.shm, self.doorbell) = (None, None, None, None);
+        (self.running, self.dispatcher, self.shm, self.doorbell) = (None, None, None, None);
         let mut offloaded = self.offloaded.take();
         for mut call in self.queue.close() {
             let outcome = Err(cause.at(self.state.roster.call_on_group(call_of(&call))));

@@ -80,7 +80,7 @@ impl Team {
             let lanes = self.core.lanes();
             let pending = lanes.iter().flat_map(|lane| lane.lock().pending(usize::MAX));
             description.pending = pending.map(|pending| pending.call).collect();
-            description.devices = state.cuda.devices.report();
+            description.devices = state.cuda.report();
             description.shared_memory.collectives = self.core.collectives.lock().shared_bytes();
             description.shared_memory.messages = self.core.messages.lock().shared_bytes();
         }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::base::error::Error;
+use crate::base::error::Result;
 use crate::call::Step;
 use crate::call::lower::Lowered;
 use crate::call::signature::CallId;
@@ -15,13 +15,13 @@ use crate::transport::shm::slots::Slots;
 use crate::transport::team::TeamState;
 
 /// All that a team's collectives keep between steps. A running step owns it.
-pub(super) struct Route {
+pub(super) struct Dispatcher {
     cpu: CpuCollectives,
     /// Made by the first step on a device.
     device: Option<Box<DeviceCollectives>>,
 }
 
-impl Route {
+impl Dispatcher {
     pub(super) fn new(cpu: CpuCollectives) -> Self {
         Self { cpu, device: None }
     }
@@ -44,7 +44,7 @@ impl Route {
         state: &TeamState,
         step: Option<&Step<'_>>,
         id: CallId,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let (rank, size) = (state.roster.rank, state.roster.size());
         let step = step.map_or(Lowered::refusal(rank, size), |step| step.lower(rank, size));
         let mut cpu = cpu_call(&mut self.cpu, state, id);
@@ -61,7 +61,7 @@ impl Route {
         stream: &Arc<dyn Stream>,
         step: &Step<'_>,
         id: CallId,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let create =
             || DeviceCollectives::new(state.cuda.clone(), self.cpu.slots.shm().clone()).into();
         let device = self.device.get_or_insert_with(create);

@@ -23,7 +23,7 @@ use self::bootstrap::rendezvous::Store;
 use self::bootstrap::{EngineChoice, Formed, Registration};
 use self::collectives::Collectives;
 use self::queue::CallQueue;
-use crate::base::error::{Error, ErrorKind};
+use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::fork::ForkGuard;
 use crate::base::settings::Engine;
 use crate::call::origin::Caller;
@@ -71,7 +71,7 @@ impl TeamSpec {
         self.global_ranks.get(rank).copied().unwrap_or(rank)
     }
 
-    fn check(&self) -> Result<(), Error> {
+    fn check(&self) -> Result<()> {
         let Self { rank, size, .. } = self;
         if rank < size {
             return Ok(());
@@ -108,17 +108,17 @@ struct Core {
 
 impl Team {
     /// Joins a team. It returns when every rank has called it with the same store.
-    pub fn form(spec: TeamSpec, store: &dyn Store) -> Result<Self, Error> {
+    pub fn form(spec: TeamSpec, store: &dyn Store) -> Result<Self> {
         Self::form_in(ContextGuard::shared(), &spec, store)
     }
 
     fn form_in(
-        context: Result<Arc<ContextGuard>, Error>,
+        context: Result<Arc<ContextGuard>>,
         spec: &TeamSpec,
         store: &dyn Store,
-    ) -> Result<Self, Error> {
+    ) -> Result<Self> {
         let forming = |error: Error| error.at(format!("forming group {:?}", spec.name));
-        let Formed { registration, state, host, route, chosen, wait_policy } =
+        let Formed { registration, state, shm, dispatcher, chosen, wait_policy } =
             bootstrap::run(spec, store, context).map_err(forming)?;
         let (state, context) = (Arc::new(state), &registration.guard.context);
         let members = state.monitor.control.members.clone();
@@ -126,10 +126,9 @@ impl Team {
             (context.order.clone(), Arc::new(Membership::new(spec.rank, members)));
         let queue = CallQueue::new(state.clone(), order.clone(), membership.clone());
         let reactor = Arc::downgrade(&context.reactor);
-        let collectives = Collectives::new(state.clone(), queue, host.clone(), route);
+        let collectives = Collectives::new(state.clone(), queue, shm.clone(), dispatcher);
         let collectives = Arc::new(Lane::new(collectives, reactor.clone(), wait_policy));
-        let messages =
-            Arc::new(Lane::new(Messages::new(state.clone(), host), reactor, wait_policy));
+        let messages = Arc::new(Lane::new(Messages::new(state.clone(), shm), reactor, wait_policy));
         let core = Arc::new(Core { state, collectives, messages });
         context.teams.attach(registration.team_id, core.clone());
         // Messages may be waiting in the inbox.
@@ -155,7 +154,7 @@ impl Team {
     ///
     /// A rank that passes it first may fail the team at once. The slower ranks then form too, and
     /// their first call raises, so that all go through the same program.
-    fn try_network(&self, store: &dyn Store) -> Result<(), Error> {
+    fn try_network(&self, store: &dyn Store) -> Result<()> {
         let (monitor, collectives) = (self.core.monitor(), &self.core.collectives);
         let Some(_) = monitor.control.ucx else { return Ok(()) };
         monitor.handle(Event::Bootstrapped);
@@ -204,12 +203,7 @@ impl Team {
     ///
     /// If every rank refuses, the team goes on. Otherwise it fails on all of them, so that the
     /// others' call never pairs up with this rank's next.
-    pub fn refuse(&self, name: &'static str) {
-        self.refuse_from(name, Caller::Program);
-    }
-
-    /// As [`Team::refuse`], on behalf of `caller`.
-    pub fn refuse_from(&self, name: &'static str, caller: Caller) {
+    pub fn refuse(&self, name: &'static str, caller: Caller) {
         if self.admit(name).is_ok() {
             let call = Posted::new(name, None, *self.timeout.lock(), &Arc::default());
             self.core.collectives.post(Mode::Background, |driver| driver.queue.push(call, caller));
@@ -277,7 +271,7 @@ impl Team {
 
     /// Whether a new call may go to its lane at all.
     #[inline]
-    fn admit(&self, name: &str) -> Result<(), Error> {
+    fn admit(&self, name: &str) -> Result<()> {
         if !self.fork_guard.is_current() {
             Err(in_forked_child().at(name))
         } else if self.is_draining.load(Relaxed) {
@@ -291,7 +285,7 @@ impl Team {
     /// Changes the timeout of later calls.
     pub fn set_timeout(&self, timeout: Duration) {
         *self.timeout.lock() = timeout;
-        *self.core.state.cuda.devices.timeout.lock() = timeout;
+        *self.core.state.cuda.timeout.lock() = timeout;
     }
 
     /// Changes what errors call the team.
@@ -314,13 +308,8 @@ impl Team {
     /// Takes no more calls, and waits at most `limit` for the pending ones. True if none is left.
     ///
     /// Callbacks first get a moment to post their calls. Receives that no message has matched by
-    /// then are cancelled.
-    pub fn drain(&self, limit: Duration) -> bool {
-        self.drain_from(limit, Caller::Program)
-    }
-
-    /// As [`Team::drain`]. A callback waits for no callbacks, since it would wait for itself.
-    pub fn drain_from(&self, limit: Duration, caller: Caller) -> bool {
+    /// then are cancelled. A callback waits for no callbacks, since it would wait for itself.
+    pub fn drain(&self, limit: Duration, caller: Caller) -> bool {
         if !self.fork_guard.is_current() {
             return true;
         }
@@ -362,12 +351,12 @@ impl Team {
     }
 
     fn is_flushed(&self) -> bool {
-        self.core.monitor().failure().is_some() || self.core.state.cuda.devices.is_flushed()
+        self.core.monitor().failure().is_some() || self.core.state.cuda.is_flushed()
     }
 
     /// Why calls on a device may have no result although they ended well, if that is so.
     pub fn async_error(&self) -> Option<&Error> {
-        self.core.state.cuda.devices.async_error.get()
+        self.core.state.cuda.async_error.get()
     }
 
     /// Leaves the team and frees its resources. Calls that are still pending fail.

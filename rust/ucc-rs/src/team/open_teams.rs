@@ -61,7 +61,7 @@ pub fn open_teams() -> Vec<Arc<Team>> {
 pub fn close_after_grace(teams: &[Arc<Team>], program_failed: bool, caller: Caller) {
     let deadline = Instant::now() + if program_failed { FAILED_EXIT_GRACE } else { EXIT_GRACE };
     for team in teams {
-        team.drain_from(deadline.saturating_duration_since(Instant::now()), caller);
+        team.drain(deadline.saturating_duration_since(Instant::now()), caller);
     }
     for team in teams {
         if !program_failed {

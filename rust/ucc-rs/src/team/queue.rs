@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
-use crate::base::error::Error;
+use crate::base::error::Result;
 use crate::call::origin::Caller;
 use crate::fault::roster::CallName;
 use crate::fault::timing::CHECK_INTERVAL;
@@ -90,11 +90,11 @@ impl CallQueue {
 
     /// Takes what the order releases. An error means that the held calls will never run.
     #[inline]
-    pub(super) fn poll(&mut self) -> Result<(), Error> {
+    pub(super) fn poll(&mut self) -> Result<()> {
         if self.has_held_calls || self.group.is_active() { self.poll_order() } else { Ok(()) }
     }
 
-    fn poll_order(&mut self) -> Result<(), Error> {
+    fn poll_order(&mut self) -> Result<()> {
         let (order, now) = (self.order.clone(), Instant::now());
         self.has_held_calls = order.lock().poll(self.group.id, self, now);
         if !(self.has_held_calls && self.calls.is_empty()) {

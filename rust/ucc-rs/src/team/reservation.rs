@@ -26,7 +26,7 @@ pub struct FutureRoot {
     fork_guard: ForkGuard,
 }
 
-/// A callback's position among the collectives. Dropping this says that the callback has returned,
+/// A callback's place among the collectives. Dropping this says that the callback has returned,
 /// and must not happen under an engine lock.
 pub struct Reservation {
     id: CallbackId,
@@ -37,19 +37,14 @@ impl Team {
     /// `request` must be a collective of this team.
     pub fn future_root(&self, request: &Request) -> FutureRoot {
         let (group, completion) = (self.membership.clone(), request.completion.clone());
-        let (order, context) = (self.order.clone(), self.context.clone());
-        FutureRoot {
-            call: CallRef { group, completion },
-            order,
-            context,
-            fork_guard: self.fork_guard,
-        }
+        let (call, context) = (CallRef { group, completion }, self.context.clone());
+        FutureRoot { call, order: self.order.clone(), context, fork_guard: self.fork_guard }
     }
 }
 
 impl FutureRoot {
-    /// Reserves a position for a callback that `caller` attaches now. If it is not `is_seen`, the
-    /// position is for completing the future.
+    /// Reserves a place for a callback that `caller` attaches now. If it is not `is_seen`, the
+    /// place is for completing the future.
     pub fn reserve(&self, is_seen: bool, caller: Caller) -> Reservation {
         static LAST_ID: AtomicU64 = AtomicU64::new(0);
         let id = LAST_ID.fetch_add(1, Relaxed) + 1;

@@ -204,10 +204,10 @@ fn a_completed_send_outlives_its_sender_and_then_the_sender_is_missed() {
 #[test]
 fn a_refusal_by_all_leaves_the_team_usable_and_one_by_some_fails_it() {
     for error in on_team(3, |rank, team| {
-        team.refuse("all_reduce");
+        team.refuse("all_reduce", Caller::Program);
         run_barrier(team).unwrap();
         if rank == 1 {
-            team.refuse("barrier");
+            team.refuse("barrier", Caller::Program);
         }
         run_barrier(team).unwrap_err()
     }) {

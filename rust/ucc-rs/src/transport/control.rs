@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::local::connection::{Connection, Packet};
 use super::ucx::team::UcxTeam;
-use crate::base::error::Error;
+use crate::base::error::Result;
 use crate::base::host_map::HostMap;
 use crate::base::id::{ProcessId, TeamId};
 use crate::fault::control::ControlMessage;
@@ -32,7 +32,7 @@ impl TeamMessage {
 /// What the progress thread has for a team. A sender's rank is not checked yet.
 pub(crate) enum Delivery {
     Message(usize, TeamMessage),
-    Segment(usize, Result<Segment, Error>),
+    Segment(usize, Result<Segment>),
     /// Some process of this host has connected.
     Connected,
     /// This process has closed its socket. All its messages were delivered before.

@@ -7,7 +7,7 @@ use std::time::Instant;
 use parking_lot::{Condvar, Mutex};
 
 use super::control::{ControlChannel, Delivery, TeamMessage};
-use crate::base::error::{Error, ErrorKind};
+use crate::base::error::{Error, ErrorKind, Result};
 use crate::fault::detector::{Detector, Event};
 use crate::fault::roster::{CallName, Roster};
 use crate::fault::verdict::Wait;
@@ -16,7 +16,7 @@ type FailureHook = Box<dyn Fn(&Error) + Send + Sync>;
 
 pub(crate) struct Monitor {
     pub(crate) control: ControlChannel,
-    roster: Arc<Roster>,
+    pub(super) roster: Arc<Roster>,
     /// It is locked after a lane, and before the sockets and the network.
     detector: Mutex<Detector>,
     changed: Condvar,
@@ -93,7 +93,7 @@ impl Monitor {
         waits: impl IntoIterator<Item = Wait<'a>, IntoIter: Clone>,
         lost: &[usize],
         now: Instant,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let waits = waits.into_iter();
         if lost.is_empty() && !waits.clone().any(|wait| wait.is_due(now)) {
             return Ok(());
@@ -101,7 +101,7 @@ impl Monitor {
         self.with(|detector, now| detector.verdict(waits, lost, now)).map_or(Ok(()), Err)
     }
 
-    pub(crate) fn note_completed(&self, collective: CallName) {
+    pub(crate) fn record_completed(&self, collective: CallName) {
         self.detector.lock().last_completed = Some(collective);
     }
 

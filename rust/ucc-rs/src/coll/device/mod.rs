@@ -16,7 +16,7 @@ use self::over_channels::OverChannels;
 use super::agree::Verdict;
 use super::cpu::CpuCall;
 use crate::base::dtype::DType;
-use crate::base::error::Error;
+use crate::base::error::{Error, Result};
 use crate::base::settings::DeviceRouteSetting;
 use crate::call::lower::{Kind, Lowered};
 use crate::call::{Collective, Step};
@@ -27,31 +27,19 @@ use crate::progress::task::until;
 use crate::reduce::op::ReduceOp;
 use crate::transport::LaneKind;
 use crate::transport::cuda::channel::DeviceChannels;
-use crate::transport::cuda::direct;
-use crate::transport::cuda::report::DeviceRoute;
+use crate::transport::cuda::report::{DeviceRoute, FORCED, NOT_ASKED_FOR};
 use crate::transport::cuda::team::CudaTeam;
 use crate::transport::shm::team::ShmTeam;
 
 /// No chunk over a device channel is larger.
 const MAX_CHUNK: usize = 32 << 20;
 
-/// What rules out the device channels for one step. Ranks report the last that any of them has.
-const OBSTACLES: [&str; 5] = [
-    direct::NOT_ASKED_FOR,
-    "the device has no arithmetic for this dtype and op",
-    "the tensor is not on the first device that the group used",
-    "the tensor is on the CPU",
-    "UCC_RS_DEVICE_ROUTE is staged",
-];
+const NO_ARITHMETIC: &str = "the device has no arithmetic for this dtype and op";
+const OTHER_DEVICE: &str = "the tensor is not on the first device that the group used";
+const ON_CPU: &str = "the tensor is on the CPU";
 
-/// An index into [`OBSTACLES`].
-enum Obstacle {
-    NotAskedFor,
-    Arithmetic,
-    OtherDevice,
-    OnCpu,
-    Forced,
-}
+/// What rules out the device channels for one step. Ranks report the last that any of them has.
+const OBSTACLES: [&str; 5] = [NOT_ASKED_FOR, NO_ARITHMETIC, OTHER_DEVICE, ON_CPU, FORCED];
 
 #[derive(Clone)]
 enum Choice {
@@ -83,7 +71,7 @@ impl DeviceCollectives {
         cpu: &mut CpuCall<'_>,
         stream: &Arc<dyn Stream>,
         step: &Lowered<'_>,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let (selected, failed) = (cpu.select(step).device, device_error(cpu.roster));
         if step.kind == Kind::Barrier {
             let event = Event::on(stream).map_err(failed)?;
@@ -94,11 +82,11 @@ impl DeviceCollectives {
         let (longest, choice) = if selected.is_announced {
             cpu.announce_device(step).await?;
             let is_served = self.channels.serves(&**stream);
-            let obstacle = match self.cuda.devices.setting {
-                DeviceRouteSetting::Staged => Some(Obstacle::Forced),
-                _ if !is_served => Some(Obstacle::OtherDevice),
-                _ if !selected.has_arithmetic => Some(Obstacle::Arithmetic),
-                DeviceRouteSetting::Auto if spans_hosts => Some(Obstacle::NotAskedFor),
+            let obstacle = match self.cuda.setting {
+                DeviceRouteSetting::Staged => Some(FORCED),
+                _ if !is_served => Some(OTHER_DEVICE),
+                _ if !selected.has_arithmetic => Some(NO_ARITHMETIC),
+                DeviceRouteSetting::Auto if spans_hosts => Some(NOT_ASKED_FOR),
                 _ => None,
             };
             match exchange_obstacles(cpu, step, obstacle).await? {
@@ -108,24 +96,27 @@ impl DeviceCollectives {
         } else {
             (step.shape().longest, Choice::Staged("a short call is staged between hosts".into()))
         };
-        let devices = &self.cuda.devices;
         match choice {
             Choice::Channels(chunk_bytes) => {
                 let route = if spans_hosts { DeviceRoute::Direct } else { DeviceRoute::CudaIpc };
                 if step.size > 1 {
-                    devices.note_collective(route, "every pair passed its self-test", step.bytes());
+                    self.cuda.record_collective(
+                        route,
+                        "every pair passed its self-test",
+                        step.bytes(),
+                    );
                 }
                 let mut over =
                     OverChannels { channels: &mut self.channels, stream, step, chunk_bytes };
                 over.run(selected.is_two_shot).await.map_err(failed)
             }
             Choice::Staged(reason) => {
-                devices.note_collective(DeviceRoute::Staged, &reason, step.bytes());
+                self.cuda.record_collective(DeviceRoute::Staged, &reason, step.bytes());
                 let pinned = match self.pinned.entry(stream.id()) {
                     Entry::Occupied(entry) => entry.into_mut(),
                     Entry::Vacant(entry) => {
                         let bytes = staged::SLOTS * selected.slot_bytes;
-                        let pinned = devices.allocate(&**stream, MemoryKind::Pinned, bytes);
+                        let pinned = self.cuda.allocate(&**stream, MemoryKind::Pinned, bytes);
                         entry.insert(pinned.map_err(failed)?)
                     }
                 };
@@ -139,7 +130,7 @@ impl DeviceCollectives {
         &mut self,
         cpu: &mut CpuCall<'_>,
         stream: &Arc<dyn Stream>,
-    ) -> Result<Choice, Error> {
+    ) -> Result<Choice> {
         if let Some(tested) = &self.tested {
             return Ok(tested.clone());
         }
@@ -166,8 +157,8 @@ impl DeviceCollectives {
 }
 
 /// Runs the side of a rank whose buffers are on the host, after the verdict `Device`.
-pub(crate) async fn run_on_cpu(cpu: &mut CpuCall<'_>, step: &Lowered<'_>) -> Result<(), Error> {
-    let (longest, _) = exchange_obstacles(cpu, step, Some(Obstacle::OnCpu)).await?;
+pub(crate) async fn run_on_cpu(cpu: &mut CpuCall<'_>, step: &Lowered<'_>) -> Result<()> {
+    let (longest, _) = exchange_obstacles(cpu, step, Some(ON_CPU)).await?;
     staged::run_on_cpu(cpu, step, longest).await
 }
 
@@ -175,12 +166,13 @@ pub(crate) async fn run_on_cpu(cpu: &mut CpuCall<'_>, step: &Lowered<'_>) -> Res
 async fn exchange_obstacles(
     cpu: &mut CpuCall<'_>,
     step: &Lowered<'_>,
-    mine: Option<Obstacle>,
-) -> Result<(usize, Option<String>), Error> {
+    mine: Option<&str>,
+) -> Result<(usize, Option<String>)> {
     let (rank, size) = (step.rank, step.size);
     let longest = step.inputs.iter().chain(step.outputs).map(|part| part.len()).max().unwrap_or(0);
     // The greatest code is that of the last obstacle, on the lowest rank that has it.
-    let code = mine.map_or(0, |obstacle| obstacle as usize * size + size - rank);
+    let index = OBSTACLES.iter().position(|&obstacle| Some(obstacle) == mine);
+    let code = index.map_or(0, |index| index * size + size - rank);
     let [longest, code] = all_reduce_max(cpu, [longest, code]).await?;
     let explain = |code: usize| {
         format!("on {}, {}", cpu.roster.label(size - 1 - code % size), OBSTACLES[code / size])
@@ -188,7 +180,7 @@ async fn exchange_obstacles(
     Ok((longest, code.checked_sub(1).map(explain)))
 }
 
-async fn all_reduce_max(cpu: &mut CpuCall<'_>, words: [usize; 2]) -> Result<[usize; 2], Error> {
+async fn all_reduce_max(cpu: &mut CpuCall<'_>, words: [usize; 2]) -> Result<[usize; 2]> {
     let memory = Scratch::new(words.map(|word| word as u64).as_bytes().to_vec());
     let (input, output, op) = (memory.buffer(), memory.buffer(), ReduceOp::Max);
     let step = Step::new(Collective::AllReduce { input, output, op }, DType::U64);
@@ -197,7 +189,7 @@ async fn all_reduce_max(cpu: &mut CpuCall<'_>, words: [usize; 2]) -> Result<[usi
 }
 
 /// Runs a step for which every rank passes host memory.
-async fn run_unannounced(cpu: &mut CpuCall<'_>, step: &Lowered<'_>) -> Result<(), Error> {
+async fn run_unannounced(cpu: &mut CpuCall<'_>, step: &Lowered<'_>) -> Result<()> {
     cpu.run(step).await.map(|verdict| assert_ne!(verdict, Verdict::Device))
 }
 

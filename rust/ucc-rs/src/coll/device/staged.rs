@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use super::{device_error, run_unannounced};
-use crate::base::error::Error;
+use crate::base::error::Result;
 use crate::call::lower::Lowered;
 use crate::coll::cpu::CpuCall;
 use crate::memory::buffer::{Buffer, Buffers};
@@ -24,7 +24,7 @@ pub(super) async fn run_on_cpu(
     cpu: &mut CpuCall<'_>,
     step: &Lowered<'_>,
     longest: usize,
-) -> Result<(), Error> {
+) -> Result<()> {
     let len = cpu.select(step).device.chunk_bytes;
     for index in 0..longest.div_ceil(len).max(1) {
         let (inputs, outputs) = (chunk(step.inputs, index, len), chunk(step.outputs, index, len));
@@ -39,7 +39,7 @@ pub(super) async fn run(
     pinned: Buffer<'_>,
     step: &Lowered<'_>,
     longest: usize,
-) -> Result<(), Error> {
+) -> Result<()> {
     let (len, failed) = (cpu.select(step).device.chunk_bytes, device_error(cpu.roster));
     // Where the parts of a chunk lie in a slot.
     let in_slot = |slot: usize, parts: &[Buffer]| {

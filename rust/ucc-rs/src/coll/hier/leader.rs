@@ -2,13 +2,13 @@
 //!
 //! A byte crosses the network once per host, not once per rank.
 
-use std::ops::ControlFlow::{self, Continue};
+use std::ops::ControlFlow::Continue;
 
 use super::LEADER;
 use super::pipeline::Schedule;
 use crate::base::host_map::HostMap;
 use crate::call::lower::{Kind, Lowered};
-use crate::coll::agree::Verdict;
+use crate::coll::agree::RoundResult;
 use crate::coll::intranode::all_gather::all_gather;
 use crate::coll::intranode::all_to_all::all_to_all;
 use crate::coll::select::Chunks;
@@ -61,12 +61,7 @@ impl Schedule for LeaderBased<'_> {
         (self.step, self.chunks)
     }
 
-    async fn fan_in(
-        &self,
-        slots: &mut Slots,
-        chunk: usize,
-        scratch: Buffer<'_>,
-    ) -> ControlFlow<Verdict> {
+    async fn fan_in(&self, slots: &mut Slots, chunk: usize, scratch: Buffer<'_>) -> RoundResult {
         let (step, packed) = (self.step, self.packed(chunk, scratch));
         let (rank, mut input) = (slots.rank(), self.window(step.input(), chunk));
         if step.kind.scatters() {
@@ -108,12 +103,7 @@ impl Schedule for LeaderBased<'_> {
         }
     }
 
-    async fn fan_out(
-        &self,
-        slots: &mut Slots,
-        chunk: usize,
-        scratch: Buffer<'_>,
-    ) -> ControlFlow<Verdict> {
+    async fn fan_out(&self, slots: &mut Slots, chunk: usize, scratch: Buffer<'_>) -> RoundResult {
         let (step, packed) = (self.step, self.packed(chunk, scratch));
         let (rank, output) = (slots.rank(), self.window(step.output(), chunk));
         let sender = (step.root.is_none() || self.local_root().is_some()).then_some(LEADER);
@@ -144,7 +134,7 @@ async fn broadcast(
     root: Option<usize>,
     input: Buffer<'_>,
     output: Buffer<'_>,
-) -> ControlFlow<Verdict> {
+) -> RoundResult {
     let input = only_if(root == Some(slots.rank()), input);
     all_gather(slots, input, |from| only_if(root == Some(from), output)).await
 }

@@ -17,7 +17,7 @@ use super::intranode::all_to_all::all_to_all;
 use super::libucc::adapter::Libucc;
 use super::select::{ClusterConfig, Hier};
 use super::{internode, select};
-use crate::base::error::Error;
+use crate::base::error::Result;
 use crate::call::lower::Lowered;
 use crate::call::signature::Signature;
 use crate::memory::buffer::{Buffer, Buffers};
@@ -44,7 +44,7 @@ impl<T: Tagged> Cluster<T> {
         algorithm: Hier,
         step: &Lowered<'_>,
         signature: Signature,
-    ) -> Result<Verdict, Error> {
+    ) -> Result<Verdict> {
         let (hosts, host) = (&*self.config.hosts, self.config.hosts.host_of(self.rank));
         let leader_based = |chunks| LeaderBased { step, hosts, chunks };
         if let Hier::LeaderBased { chunks, agrees_first: false } = algorithm {
@@ -88,9 +88,8 @@ impl<T: Tagged> Cluster<T> {
                 return self.pipeline(slots, Some(group), None, &schedule, None).await;
             }
             Hier::LeaderBased { chunks, .. } => {
-                return self
-                    .pipeline(slots, self.leaders(), libucc, &leader_based(chunks), None)
-                    .await;
+                let schedule = leader_based(chunks);
+                return self.pipeline(slots, self.leaders(), libucc, &schedule, None).await;
             }
         }
         Ok(Verdict::Run)
@@ -114,7 +113,7 @@ impl<T: Tagged> Cluster<T> {
         libucc: Option<&mut Libucc>,
         step: &Lowered<'_>,
         longest: usize,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         if let Some(libucc) = libucc {
             return Box::pin(libucc.run(&group, step, longest)).await;
         }

@@ -1,16 +1,16 @@
 //! Runs a hierarchical step in chunks. While one chunk crosses the network, each host fans the next
 //! one in and the one before out.
 
-use std::ops::ControlFlow::{self, Break, Continue};
+use std::ops::ControlFlow::{Break, Continue};
 use std::slice::from_ref as one;
 
 use futures_lite::future::try_zip;
 
 use super::Cluster;
-use crate::base::error::Error;
+use crate::base::error::Result;
 use crate::call::lower::Lowered;
 use crate::call::signature::Signature;
-use crate::coll::agree::{Summary, Verdict};
+use crate::coll::agree::{RoundResult, Summary, Verdict};
 use crate::coll::internode::subgroup::Subgroup;
 use crate::coll::libucc::adapter::Libucc;
 use crate::coll::select::Chunks;
@@ -24,24 +24,14 @@ pub(super) trait Schedule {
     fn step(&self) -> (&Lowered<'_>, Chunks);
 
     /// Brings a chunk to the ranks of this host that use the network.
-    async fn fan_in(
-        &self,
-        slots: &mut Slots,
-        chunk: usize,
-        scratch: Buffer,
-    ) -> ControlFlow<Verdict>;
+    async fn fan_in(&self, slots: &mut Slots, chunk: usize, scratch: Buffer) -> RoundResult;
 
     /// What they pass to the same collective between hosts, in place: one buffer, or one per host.
     fn blocks<'a>(&'a self, chunk: usize, scratch: Buffer<'a>) -> Buffers<'a>;
 
     /// Brings the result to the ranks that want it. Every rank takes a round, even with nothing to
     /// get, because that is how it learns that the other hosts agree.
-    async fn fan_out(
-        &self,
-        slots: &mut Slots,
-        chunk: usize,
-        scratch: Buffer,
-    ) -> ControlFlow<Verdict>;
+    async fn fan_out(&self, slots: &mut Slots, chunk: usize, scratch: Buffer) -> RoundResult;
 }
 
 impl<T: Tagged> Cluster<T> {
@@ -54,7 +44,7 @@ impl<T: Tagged> Cluster<T> {
         mut libucc: Option<&mut Libucc>,
         schedule: &impl Schedule,
         signature: Option<Signature>,
-    ) -> Result<Verdict, Error> {
+    ) -> Result<Verdict> {
         signature.inspect(|&signature| slots.sign(signature));
         let (step, Chunks { count, scratch, .. }) = schedule.step();
         let memory = Vec::from_iter((0..count.min(3)).map(|_| BounceBuffer::new(scratch)));

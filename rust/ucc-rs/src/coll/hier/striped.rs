@@ -4,11 +4,9 @@
 //! other hosts, and all-gathers the result. As many bytes cross as through a leader, but the work,
 //! which over TCP is mostly the CPU's, is spread over all cores and all network cards.
 
-use std::ops::ControlFlow;
-
 use super::pipeline::Schedule;
 use crate::call::lower::Lowered;
-use crate::coll::agree::Verdict;
+use crate::coll::agree::RoundResult;
 use crate::coll::intranode::all_gather::all_gather;
 use crate::coll::intranode::all_to_all::reduce_scatter;
 use crate::coll::select::Chunks;
@@ -38,12 +36,7 @@ impl Schedule for Striped<'_> {
         (self.step, self.chunks)
     }
 
-    async fn fan_in(
-        &self,
-        slots: &mut Slots,
-        chunk: usize,
-        scratch: Buffer<'_>,
-    ) -> ControlFlow<Verdict> {
+    async fn fan_in(&self, slots: &mut Slots, chunk: usize, scratch: Buffer<'_>) -> RoundResult {
         let send_to = |to| self.stripe(self.step.input(), chunk, to);
         reduce_scatter(slots, send_to, self.sum(chunk, scratch), self.step.partial().kernel()).await
     }
@@ -52,12 +45,7 @@ impl Schedule for Striped<'_> {
         Buffers::from_iter([self.sum(chunk, scratch)])
     }
 
-    async fn fan_out(
-        &self,
-        slots: &mut Slots,
-        chunk: usize,
-        scratch: Buffer<'_>,
-    ) -> ControlFlow<Verdict> {
+    async fn fan_out(&self, slots: &mut Slots, chunk: usize, scratch: Buffer<'_>) -> RoundResult {
         let recv_from = |from| self.stripe(self.step.output(), chunk, from);
         all_gather(slots, self.sum(chunk, scratch), recv_from).await
     }

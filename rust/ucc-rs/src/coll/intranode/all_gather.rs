@@ -2,10 +2,10 @@
 //!
 //! One round per slot of the longest buffer. A byte is copied in once, and out once per reader.
 
-use std::ops::ControlFlow::{self, Continue};
+use std::ops::ControlFlow::Continue;
 
 use super::peers;
-use crate::coll::agree::{Verdict, collect};
+use crate::coll::agree::{RoundResult, collect};
 use crate::memory::buffer::Buffer;
 use crate::transport::shm::rounds::Rounds;
 
@@ -14,7 +14,7 @@ pub(crate) async fn all_gather<'a>(
     rounds: &mut impl Rounds,
     input: Buffer<'_>,
     recv_from: impl Fn(usize) -> Buffer<'a>,
-) -> ControlFlow<Verdict> {
+) -> RoundResult {
     let (rank, size, len) = (rounds.rank(), rounds.size(), rounds.capacity());
     for offset in (0..).step_by(len) {
         let chunk = input.window(offset, len);

@@ -3,11 +3,11 @@
 //! One round per slot. Each rank writes the buffer once and reads it `size - 1` times, so this is
 //! for small buffers and for two ranks.
 
-use std::ops::ControlFlow::{self, Continue};
+use std::ops::ControlFlow::Continue;
 
 use super::part_capacity;
 use crate::call::lower::Lowered;
-use crate::coll::agree::{Verdict, collect};
+use crate::coll::agree::{RoundResult, collect};
 use crate::memory::buffer::Buffers;
 use crate::transport::shm::rounds::Rounds;
 
@@ -16,7 +16,7 @@ use crate::transport::shm::rounds::Rounds;
 /// it is written again.
 const BLOCK: usize = 4096;
 
-pub(super) async fn run(rounds: &mut impl Rounds, step: &Lowered<'_>) -> ControlFlow<Verdict> {
+pub(super) async fn run(rounds: &mut impl Rounds, step: &Lowered<'_>) -> RoundResult {
     let (input, kernel, len) = (step.input(), step.kernel(), part_capacity(rounds, 1));
     rounds.send_slot(input.len().min(len)).copy_from(input);
     let mut offset = 0;

@@ -4,15 +4,15 @@
 //! whatever the number of ranks. A slot has a part for each rank: the peers' parts hold their
 //! slices of this chunk, and the writer's own holds its sum of the chunk before.
 
-use std::ops::ControlFlow::{self, Continue};
+use std::ops::ControlFlow::Continue;
 
 use super::{part_capacity, peers};
 use crate::call::lower::Lowered;
-use crate::coll::agree::{Verdict, collect};
+use crate::coll::agree::{RoundResult, collect};
 use crate::coll::select::LINE;
 use crate::transport::shm::rounds::Rounds;
 
-pub(super) async fn run(rounds: &mut impl Rounds, step: &Lowered<'_>) -> ControlFlow<Verdict> {
+pub(super) async fn run(rounds: &mut impl Rounds, step: &Lowered<'_>) -> RoundResult {
     let (rank, size, input, kernel) = (step.rank, step.size, step.input(), step.kernel());
     let even_share = input.len().div_ceil(size).next_multiple_of(LINE).max(LINE);
     let len = part_capacity(rounds, size).min(even_share);

@@ -3,10 +3,10 @@
 //! One round per `capacity / (size - 1)` bytes of the longest part. A byte is copied twice, or once
 //! if it is reduced straight out of the peer's slot.
 
-use std::ops::ControlFlow::{self, Continue};
+use std::ops::ControlFlow::Continue;
 
 use super::{part_capacity, peers};
-use crate::coll::agree::{Verdict, collect};
+use crate::coll::agree::{RoundResult, collect};
 use crate::memory::buffer::Buffer;
 use crate::reduce::Kernel;
 use crate::transport::shm::rounds::Rounds;
@@ -16,7 +16,7 @@ pub(crate) async fn all_to_all<'a>(
     rounds: &mut impl Rounds,
     send_to: impl Fn(usize) -> Buffer<'a>,
     recv_from: impl Fn(usize) -> Buffer<'a>,
-) -> ControlFlow<Verdict> {
+) -> RoundResult {
     let (rank, size) = (rounds.rank(), rounds.size());
     let len = part_capacity(rounds, size - 1);
     for offset in (0..).step_by(len) {
@@ -40,7 +40,7 @@ pub(crate) async fn reduce_scatter<'a>(
     send_to: impl Fn(usize) -> Buffer<'a>,
     output: Buffer<'_>,
     kernel: Kernel,
-) -> ControlFlow<Verdict> {
+) -> RoundResult {
     let (rank, size) = (rounds.rank(), rounds.size());
     let len = part_capacity(rounds, size - 1);
     for offset in (0..).step_by(len) {

@@ -2,17 +2,17 @@
 //!
 //! One round per chunk. A byte is copied in once, and out once per reader.
 
-use std::ops::ControlFlow::{self, Continue};
+use std::ops::ControlFlow::Continue;
 
 use crate::call::lower::Lowered;
-use crate::coll::agree::{Verdict, collect};
+use crate::coll::agree::{RoundResult, collect};
 use crate::transport::shm::rounds::Rounds;
 
 pub(super) async fn run(
     rounds: &mut impl Rounds,
     step: &Lowered<'_>,
     chunk_bytes: usize,
-) -> ControlFlow<Verdict> {
+) -> RoundResult {
     let (data, len) = (step.data(), chunk_bytes.min(rounds.capacity()));
     let sender = step.root.filter(|&root| root != step.rank);
     for offset in (0..data.len().max(1)).step_by(len) {

@@ -12,11 +12,9 @@ mod broadcast;
 mod tests;
 pub(super) mod zero_copy;
 
-use std::ops::ControlFlow;
-
 use self::all_gather::all_gather;
 use self::all_to_all::{all_to_all, reduce_scatter};
-use super::agree::{Verdict, collect};
+use super::agree::{RoundResult, collect};
 use super::select::{Intranode, LINE};
 use crate::call::lower::Lowered;
 use crate::transport::shm::rounds::Rounds;
@@ -26,7 +24,7 @@ pub(super) async fn run(
     rounds: &mut impl Rounds,
     algorithm: Intranode,
     step: &Lowered<'_>,
-) -> ControlFlow<Verdict> {
+) -> RoundResult {
     match algorithm {
         Intranode::Barrier => barrier(rounds).await,
         Intranode::Broadcast { chunk_bytes } => broadcast::run(rounds, step, chunk_bytes).await,
@@ -43,7 +41,7 @@ pub(super) async fn run(
 }
 
 /// One round, with whatever the caller has put in its send slot.
-pub(super) async fn barrier(rounds: &mut impl Rounds) -> ControlFlow<Verdict> {
+pub(super) async fn barrier(rounds: &mut impl Rounds) -> RoundResult {
     rounds.publish(false);
     collect(rounds).await.map_continue(drop)
 }

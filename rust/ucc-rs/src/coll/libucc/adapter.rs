@@ -8,7 +8,7 @@ use super::OutOfBand;
 use super::communicator::Communicator;
 use super::library::Library;
 use crate::base::counter::TrafficCounter;
-use crate::base::error::Error;
+use crate::base::error::Result;
 use crate::call::lower::Lowered;
 use crate::reduce::op::ReduceOp;
 
@@ -30,7 +30,7 @@ impl Libucc {
         group: &impl OutOfBand,
         step: &Lowered<'_>,
         longest: usize,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         self.traffic.count(step.bytes());
         let communicator = match self.communicators.entry(group.size()) {
             Entry::Occupied(entry) => entry.into_mut(),

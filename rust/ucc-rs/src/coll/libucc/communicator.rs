@@ -13,7 +13,7 @@ use super::library::{Library, check, failure};
 use super::reduction::Reduction;
 use super::staging::Staging;
 use super::team::{Handle, Team};
-use crate::base::error::{Error, ErrorKind};
+use crate::base::error::{Error, ErrorKind, Result};
 use crate::call::lower::{Kind, Lowered, Shape};
 use crate::memory::buffer::Buffer;
 use crate::progress::task::{backoff, pause};
@@ -40,7 +40,7 @@ pub(crate) struct Communicator {
 }
 
 impl Communicator {
-    pub(crate) async fn create(library: Arc<Library>, oob: &impl OutOfBand) -> Result<Self, Error> {
+    pub(crate) async fn create(library: Arc<Library>, oob: &impl OutOfBand) -> Result<Self> {
         let team = ManuallyDrop::new(Team::form(library, oob).await?);
         Ok(Self { team, input: Staging::default(), output: Staging::default(), is_busy: false })
     }
@@ -49,7 +49,7 @@ impl Communicator {
     /// bytes of the largest part of any pair of ranks.
     ///
     /// The step's buffers are touched only while this is being polled.
-    pub(crate) async fn run(&mut self, step: &Lowered<'_>, longest: usize) -> Result<(), Error> {
+    pub(crate) async fn run(&mut self, step: &Lowered<'_>, longest: usize) -> Result<()> {
         let reduction = match step.op {
             None => Reduction::NONE,
             Some(op) => Reduction::of(op, step.dtype).ok_or_else(|| {
@@ -89,7 +89,7 @@ impl Communicator {
         reduction: Reduction,
         offset: usize,
         len: usize,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let window = |buffer: &Buffer<'a>| buffer.window(offset, len);
         // A broadcast has one buffer, which libucc calls its source. An uneven reduce-scatter
         // describes every rank's part as its destination, and writes its own at the start.
@@ -128,7 +128,7 @@ impl Communicator {
     }
 
     /// A request that fails is not finalised, as UCX may still call back into it.
-    async fn execute(&mut self, mut arguments: Arguments) -> Result<(), Error> {
+    async fn execute(&mut self, mut arguments: Arguments) -> Result<()> {
         let (library, since) = (self.team.library.clone(), Instant::now());
         let (ucc, mut request) = (library.ucc, Handle(null_mut()));
         {

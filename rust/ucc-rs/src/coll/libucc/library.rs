@@ -8,7 +8,7 @@ use std::sync::Arc;
 use parking_lot::{Mutex, MutexGuard};
 use ucc_sys::ucc::*;
 
-use crate::base::error::{Error, ErrorKind};
+use crate::base::error::{Error, ErrorKind, Result};
 
 /// libucc's transports for accelerators and for network offload, none of which serves us.
 const OTHER_TRANSPORTS: [&str; 5] = ["cuda", "nccl", "rccl", "mlx5", "sharp"];
@@ -43,7 +43,7 @@ unsafe impl Send for Context {}
 
 impl Library {
     /// Involves no other rank. libucc configures its UCX from the `UCX_*` variables alone.
-    pub(crate) fn open(ucc: &'static Ucc) -> Result<Arc<Self>, Error> {
+    pub(crate) fn open(ucc: &'static Ucc) -> Result<Arc<Self>> {
         let process = std::process::id();
         let mut spare = SPARE.lock();
         // After a fork, the parent still uses the sockets of its contexts.
@@ -83,7 +83,7 @@ impl Drop for Library {
 }
 
 impl Context {
-    fn create(ucc: &Ucc) -> Result<Self, Error> {
+    fn create(ucc: &Ucc) -> Result<Self> {
         let lib = initialise(ucc)?;
         let handle = create_context(ucc, lib).inspect_err(|_| {
             // SAFETY: `lib` is live, has no context, and is not used again.
@@ -93,7 +93,7 @@ impl Context {
     }
 }
 
-fn initialise(ucc: &Ucc) -> Result<ucc_lib_h, Error> {
+fn initialise(ucc: &Ucc) -> Result<ucc_lib_h> {
     let params = ucc_lib_params_t {
         mask: UCC_LIB_PARAM_FIELD_THREAD_MODE,
         thread_mode: UCC_THREAD_MULTIPLE,
@@ -113,7 +113,7 @@ fn initialise(ucc: &Ucc) -> Result<ucc_lib_h, Error> {
 
 /// Without an out-of-band exchange libucc's context waits for nobody, and its connections survive
 /// a peer's death.
-fn create_context(ucc: &Ucc, lib: ucc_lib_h) -> Result<ucc_context_h, Error> {
+fn create_context(ucc: &Ucc, lib: ucc_lib_h) -> Result<ucc_context_h> {
     let params = ucc_context_params_t {
         mask: UCC_CONTEXT_PARAM_FIELD_TYPE,
         r#type: UCC_CONTEXT_EXCLUSIVE,
@@ -142,7 +142,7 @@ fn create_context(ucc: &Ucc, lib: ucc_lib_h) -> Result<ucc_context_h, Error> {
 }
 
 /// Passes any status that is not a failure.
-pub(super) fn check(ucc: &Ucc, action: &str, status: ucc_status_t) -> Result<(), Error> {
+pub(super) fn check(ucc: &Ucc, action: &str, status: ucc_status_t) -> Result<()> {
     if status >= UCC_OK {
         return Ok(());
     }

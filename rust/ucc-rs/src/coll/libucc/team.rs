@@ -12,7 +12,7 @@ use ucc_sys::ucc::*;
 
 use super::OutOfBand;
 use super::library::{Library, TEAM_IDS, check, failure};
-use crate::base::error::Error;
+use crate::base::error::Result;
 use crate::memory::buffer::{Buffer, MemoryKind, Scratch};
 use crate::progress::task::backoff;
 
@@ -42,7 +42,7 @@ struct Exchange {
 }
 
 impl Team {
-    pub(super) async fn form(library: Arc<Library>, oob: &impl OutOfBand) -> Result<Self, Error> {
+    pub(super) async fn form(library: Arc<Library>, oob: &impl OutOfBand) -> Result<Self> {
         let (ucc, rank, size) = (library.ucc, oob.rank(), oob.size());
         let id = agree_on_id(&library, oob).await?;
         // libucc refuses to destroy a team that is half formed, so an early end abandons it.
@@ -116,7 +116,7 @@ impl Drop for Team {
 
 /// Finds an id that no rank's context has used. libucc's own way mixes up teams that form at the
 /// same time, and hands out ids whose old messages may still be under way.
-async fn agree_on_id(library: &Library, oob: &impl OutOfBand) -> Result<u16, Error> {
+async fn agree_on_id(library: &Library, oob: &impl OutOfBand) -> Result<u16> {
     for attempt in 0..ID_ATTEMPTS {
         let drawn = RandomState::new().hash_one(attempt) as u16;
         let draws = gather(oob, drawn.to_le_bytes().to_vec()).await;

@@ -189,7 +189,7 @@ impl<'a> Trial<'a> {
         let listed = accused.len();
         if self.fault == Fault::Stop
             && self.is_victim[rank]
-            && accused.iter().all(|&(other, _)| job.has_left(other))
+            && accused.iter().all(|&(other, _)| other != rank && job.has_left(other))
         {
             accused.clear();
         }

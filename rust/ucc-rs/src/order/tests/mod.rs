@@ -114,7 +114,7 @@ fn run_heads(ranks: &mut [Rank], members: &[usize], group: usize) -> Result<Opti
     assert!(heads.iter().all(|head| *head == heads[0]), "different calls paired up: {heads:?}");
     for &member in members {
         let call = ranks[member].groups[group].1.calls.pop_front().unwrap();
-        call.completion.end(Box::new(NoOwner), Ok(None));
+        call.completion.end(Box::new(NoOwner(None)), Ok(None));
     }
     Ok(Some(heads[0].1))
 }

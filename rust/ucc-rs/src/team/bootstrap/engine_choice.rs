@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::base::error::{Error, ErrorKind};
+use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::settings::Engine;
 use crate::fault::roster::Roster;
 
@@ -14,24 +14,18 @@ pub(crate) struct EngineConfig {
 }
 
 impl EngineConfig {
-    /// The wish of all ranks, which must be one and the same.
-    pub(crate) fn common(roster: &Roster, configs: &[Self]) -> Result<Self, Error> {
+    /// What all ranks ask for. It is an error if they differ.
+    pub(crate) fn common(roster: &Roster, configs: &[Self]) -> Result<Self> {
         let Some(odd) = configs.iter().position(|&config| config != configs[0]) else {
             return Ok(configs[0]);
         };
         let side = |rank: usize| {
             let Self { engine, is_deterministic } = configs[rank];
-            let who = roster.label(rank);
-            format!(
-                "{who} has UCC_RS_ENGINE={engine} and UCC_RS_DETERMINISTIC={}",
-                u8::from(is_deterministic)
-            )
+            let (who, flag) = (roster.label(rank), u8::from(is_deterministic));
+            format!("{who} has UCC_RS_ENGINE={engine} and UCC_RS_DETERMINISTIC={flag}")
         };
-        let message = format!(
-            "{}, but {}. Set them, or the group's options, alike everywhere.",
-            side(0),
-            side(odd)
-        );
+        let cure = "Set them, or the group's options, alike everywhere.";
+        let message = format!("{}, but {}. {cure}", side(0), side(odd));
         Err(Error::new(ErrorKind::Mismatch, message))
     }
 
@@ -50,7 +44,7 @@ impl EngineConfig {
         self,
         roster: &Roster,
         reasons: &[Option<&str>],
-    ) -> Result<Option<String>, Error> {
+    ) -> Result<Option<String>> {
         let lacking = Vec::from_iter((0..reasons.len()).filter(|&rank| reasons[rank].is_some()));
         let Some(reason) = reasons.iter().flatten().next() else { return Ok(None) };
         let is_wanted = self.engine == Engine::Ucc && !self.is_deterministic;

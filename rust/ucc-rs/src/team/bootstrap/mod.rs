@@ -18,7 +18,7 @@ use self::engine_choice::EngineConfig;
 use self::oversubscription::CpuBudget;
 use self::rendezvous::{Rendezvous, Store};
 use crate::base::counter::TrafficCounter;
-use crate::base::error::{Error, ErrorKind};
+use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::host_map::HostMap;
 use crate::base::id::TeamId;
 use crate::base::settings::{Engine, Settings};
@@ -33,9 +33,8 @@ use crate::fault::roster::{Identity, Roster};
 use crate::progress::offload::Offload;
 use crate::progress::wait_policy::WaitPolicy;
 use crate::team::TeamSpec;
-use crate::team::dispatch::Route;
+use crate::team::dispatch::Dispatcher;
 use crate::transport::control::{ControlChannel, Delivery, TeamMessage};
-use crate::transport::cuda::report::Devices;
 use crate::transport::cuda::team::CudaTeam;
 use crate::transport::local::connection::Connection;
 use crate::transport::local::listener::Address;
@@ -52,7 +51,7 @@ struct PeerInfo {
     address: Address,
     team_id: TeamId,
     cores: Cores,
-    room: CpuBudget,
+    budget: CpuBudget,
     config: EngineConfig,
     /// What the user has set of the UCX settings that must be the same everywhere.
     ucx_settings: String,
@@ -103,8 +102,8 @@ pub(super) struct EngineChoice {
 pub(super) struct Formed {
     pub(super) registration: Registration,
     pub(super) state: TeamState,
-    pub(super) host: Arc<ShmTeam>,
-    pub(super) route: Route,
+    pub(super) shm: Arc<ShmTeam>,
+    pub(super) dispatcher: Dispatcher,
     pub(super) chosen: EngineChoice,
     pub(super) wait_policy: WaitPolicy,
 }
@@ -112,16 +111,13 @@ pub(super) struct Formed {
 pub(super) fn run(
     spec: &TeamSpec,
     store: &dyn Store,
-    context: Result<Arc<ContextGuard>, Error>,
-) -> Result<Formed, Error> {
+    context: Result<Arc<ContextGuard>>,
+) -> Result<Formed> {
     spec.check()?;
     let registration = context.map(Registration::take);
     let mut rendezvous = Rendezvous::open(store, spec)?;
-    // A rank that cannot take part says why in place of its card, so that nobody waits for it.
-    let info = registration
-        .as_ref()
-        .map_err(Error::clone)
-        .and_then(|registration| info(spec, registration));
+    // A rank that cannot take part says why in place of its `PeerInfo`, so that nobody waits for it.
+    let info = registration.as_ref().map_err(Error::clone).and_then(|own| info(spec, own));
     let (members, infos): (Vec<_>, Vec<_>) =
         rendezvous.all_gather(&(identity(spec), info))?.into_iter().unzip();
     let roster =
@@ -130,7 +126,7 @@ pub(super) fn run(
     require_a_process_each(&roster, &infos)?;
     let config =
         EngineConfig::common(&roster, &Vec::from_iter(infos.iter().map(|info| info.config)))?;
-    oversubscription::warn_once(&roster, infos.iter().map(|info| (&info.cores, info.room)));
+    oversubscription::warn_once(&roster, infos.iter().map(|info| (&info.cores, info.budget)));
 
     let connectivities = rendezvous.all_gather(&reach(&registration, &roster, &infos, config));
     let connectivities = connectivities.map_err(|cause| rendezvous.give_up(cause))?;
@@ -148,40 +144,35 @@ pub(super) fn run(
     };
     let needs_ucx = hosts.count() > 1 || chosen.reason_for_native.is_none();
     let give_up = |cause| rendezvous.give_up(cause);
-    let control = ControlChannel {
-        rank: spec.rank,
-        members: infos.iter().map(|info| (info.address.id, info.team_id)).collect(),
-        sockets: connect(&mut registration, &roster, &hosts, &infos, &rendezvous)
-            .map_err(give_up)?,
-        ucx: needs_ucx
-            .then(|| ucx(&registration, &roster, &hosts, &infos, connectivities))
-            .transpose()
-            .map_err(give_up)?,
-        hosts: hosts.clone(),
-    };
+    let members = infos.iter().map(|info| (info.address.id, info.team_id)).collect();
+    let sockets =
+        connect(&mut registration, &roster, &hosts, &infos, &rendezvous).map_err(give_up)?;
+    let ucx = needs_ucx.then(|| ucx(&registration, &roster, &hosts, &infos, connectivities));
+    let ucx = ucx.transpose().map_err(give_up)?;
+    let control = ControlChannel { rank: spec.rank, hosts: hosts.clone(), members, sockets, ucx };
     let context = &registration.guard.context.clone();
     let state = state(roster, control, Arc::downgrade(context), spec.timeout)?;
 
     let machine = &infos[spec.rank].cores;
     let cores =
         Vec::from_iter(infos.iter().map(|info| &info.cores).filter(|c| c.shares_cpus(machine)));
-    // The layout is the whole host's, so it depends on the team alone. Patience is this rank's own.
+    // The host shares the layout, so that depends on the team alone. Each rank has its own policy.
     let is_oversubscribed = Cores::wait_policy(&cores, cores.len()) != WaitPolicy::SPIN;
     let wait_policy = Cores::wait_policy(&cores, context.listener.processes().max(cores.len()));
     let layout = Layout::new(hosts.local_ranks(spec.rank).len(), is_oversubscribed);
-    let routed = segments::share(&state, &mut registration, layout, &rendezvous)
+    let shared = segments::share(&state, &mut registration, layout, &rendezvous)
         .map(Arc::new)
-        .and_then(|host| Ok((route(context, &state.monitor.control, &host, &chosen)?, host)))
-        .and_then(|routed| {
+        .and_then(|shm| Ok((dispatcher(context, &state.monitor.control, &shm, &chosen)?, shm)))
+        .and_then(|shared| {
             // Other hosts have no connection yet through which to hear of a failure on this one.
             if hosts.count() > 1 {
                 rendezvous.all_gather(&())?;
             }
-            Ok(routed)
+            Ok(shared)
         });
-    let (route, host) =
-        routed.map_err(|cause| state.monitor.fail(rendezvous.give_up(cause)).clone())?;
-    Ok(Formed { registration, state, host, route, chosen, wait_policy })
+    let (dispatcher, shm) =
+        shared.map_err(|cause| state.monitor.fail(rendezvous.give_up(cause)).clone())?;
+    Ok(Formed { registration, state, shm, dispatcher, chosen, wait_policy })
 }
 
 pub(super) fn state(
@@ -189,14 +180,13 @@ pub(super) fn state(
     control: ControlChannel,
     context: Weak<Context>,
     timeout: Duration,
-) -> Result<TeamState, Error> {
+) -> Result<TeamState> {
     let reactor = context.upgrade().map(|context| Arc::downgrade(&context.reactor));
     let (roster, offload) = (Arc::new(roster), Offload::new(reactor.unwrap_or_default()).into());
     let report = move |cause: &Error| _ = context.upgrade().map(|c| c.report_failure(cause));
     let monitor = Arc::new(Monitor::new(roster.clone(), control, Box::new(report)));
-    let mut devices = Devices::default();
-    (devices.setting, devices.timeout) = (Settings::from_env()?.device_route, timeout.into());
-    let cuda = Arc::new(CudaTeam { roster: roster.clone(), monitor: monitor.clone(), devices });
+    let setting = Settings::from_env()?.device_route;
+    let cuda = Arc::new(CudaTeam::new(monitor.clone(), setting, timeout));
     Ok(TeamState { roster, monitor, cuda, offload, stats: Default::default() })
 }
 
@@ -205,7 +195,7 @@ fn identity(spec: &TeamSpec) -> Identity {
     Identity { global_rank: spec.global(spec.rank), host, pid: std::process::id() }
 }
 
-fn info(spec: &TeamSpec, registration: &Registration) -> Result<PeerInfo, Error> {
+fn info(spec: &TeamSpec, registration: &Registration) -> Result<PeerInfo> {
     let settings = Settings::from_env()?;
     let config = EngineConfig {
         engine: spec.engine.unwrap_or(settings.engine),
@@ -215,19 +205,18 @@ fn info(spec: &TeamSpec, registration: &Registration) -> Result<PeerInfo, Error>
         address: registration.guard.context.listener.address,
         team_id: registration.team_id,
         cores: Cores::mine(),
-        room: CpuBudget::mine(),
+        budget: CpuBudget::mine(),
         config,
         ucx_settings: settings_to_share(),
     })
 }
 
-fn all_or_first_error<T>(roster: &Roster, results: Vec<Result<T, Error>>) -> Result<Vec<T>, Error> {
-    let named =
-        |(rank, result): (usize, Result<T, Error>)| result.map_err(|e| e.at(roster.label(rank)));
+fn all_or_first_error<T>(roster: &Roster, results: Vec<Result<T>>) -> Result<Vec<T>> {
+    let named = |(rank, result): (usize, Result<T>)| result.map_err(|e| e.at(roster.label(rank)));
     results.into_iter().enumerate().map(named).collect()
 }
 
-fn require_a_process_each(roster: &Roster, infos: &[PeerInfo]) -> Result<(), Error> {
+fn require_a_process_each(roster: &Roster, infos: &[PeerInfo]) -> Result<()> {
     let mut seen = HashMap::new();
     for (rank, info) in infos.iter().enumerate() {
         if let Some(twin) = seen.insert(info.address.id, rank) {
@@ -245,12 +234,12 @@ fn reach(
     roster: &Roster,
     infos: &[PeerInfo],
     config: EngineConfig,
-) -> Result<Connectivity, Error> {
+) -> Result<Connectivity> {
     let (context, rank) = (&registration.guard.context, roster.rank);
     let is_near = |(other, info): (usize, &PeerInfo)| {
         Ok(other == rank || context.listener.reach(info.address)?)
     };
-    let near = infos.iter().enumerate().map(is_near).collect::<Result<Vec<bool>, Error>>()?;
+    let near = infos.iter().enumerate().map(is_near).collect::<Result<Vec<bool>>>()?;
     let leader = near.iter().position(|&is_near| is_near).unwrap_or(rank);
     let asks_for_libucc =
         config.engine == Engine::Ucc && !config.is_deterministic && infos.len() > 1;
@@ -277,14 +266,14 @@ fn pid_clash(roster: &Roster, infos: &[PeerInfo]) -> Option<String> {
     Some(format!("libucc would mistake it for {twin}. Give a machine's ranks one PID namespace."))
 }
 
-/// The sockets to this rank's neighbours, once each has called or been called.
+/// The sockets to the other ranks of this host, once each pair has connected.
 fn connect(
     registration: &mut Registration,
     roster: &Roster,
     hosts: &HostMap,
     infos: &[PeerInfo],
     rendezvous: &Rendezvous<'_>,
-) -> Result<Vec<Option<Arc<Connection>>>, Error> {
+) -> Result<Vec<Option<Arc<Connection>>>> {
     let (context, mine) = (registration.guard.context.clone(), |error| roster.own_error(error));
     let mut peers = vec![None; roster.size()];
     for &rank in hosts.local_ranks(roster.rank).iter().filter(|&&rank| rank != roster.rank) {
@@ -293,7 +282,7 @@ fn connect(
             if peers[rank].is_some() {
                 break;
             }
-            registration.receive(rendezvous.nap());
+            registration.receive(rendezvous.poll_interval());
             if !context.listener.reach(infos[rank].address).map_err(mine)? {
                 let cause = registration.inbox.iter().find_map(|delivery| match delivery {
                     Delivery::Message(_, TeamMessage::Fault(ControlMessage::Leave(left))) => {
@@ -317,7 +306,7 @@ fn ucx(
     hosts: &HostMap,
     infos: &[PeerInfo],
     connectivities: Vec<Connectivity>,
-) -> Result<Arc<UcxTeam>, Error> {
+) -> Result<Arc<UcxTeam>> {
     if let Some(odd) = infos.iter().position(|info| info.ucx_settings != infos[0].ucx_settings) {
         let side = |rank: usize| format!("{} has {}", roster.label(rank), infos[rank].ucx_settings);
         let message = format!("{}, but {}. Set them alike on every host.", side(0), side(odd));
@@ -328,22 +317,22 @@ fn ucx(
         let missed = || blame::died(roster, hosts.leaders[0]);
         Ok(Target::new(info.address.id, info.team_id, reach.address.ok_or_else(missed)?))
     };
-    let targets = infos.iter().zip(connectivities).map(target).collect::<Result<_, Error>>()?;
+    let targets = infos.iter().zip(connectivities).map(target).collect::<Result<_>>()?;
     let network = registration.guard.context.open_network(registration.team_id);
     let network = network.map_err(|error| roster.own_error(error))?;
     let greeting = TeamMessage::Fault(ControlMessage::Subscribe).encode();
     Ok(Arc::new(UcxTeam::new(network, roster.rank, targets, greeting)))
 }
 
-fn route(
+fn dispatcher(
     context: &Context,
     control: &ControlChannel,
-    host: &Arc<ShmTeam>,
+    shm: &Arc<ShmTeam>,
     chosen: &EngineChoice,
-) -> Result<Route, Error> {
-    let slots = Slots::new(host.clone());
+) -> Result<Dispatcher> {
+    let slots = Slots::new(shm.clone());
     let Some(transport) = control.ucx.clone() else {
-        return Ok(Route::new(CpuCollectives { slots, cluster: None, libucc: None }));
+        return Ok(Dispatcher::new(CpuCollectives { slots, cluster: None, libucc: None }));
     };
     // On one host, libucc gets the whole collective by treating each rank as a host.
     let hosts = match control.hosts.count() {
@@ -355,5 +344,5 @@ fn route(
     let (is_deterministic, has_libucc) = (chosen.is_deterministic, libucc.is_some());
     let config = ClusterConfig { hosts, is_deterministic, has_libucc, chunk_bytes: None };
     let cluster = Some(Box::new(Cluster { transport, rank: control.rank, config }));
-    Ok(Route::new(CpuCollectives { slots, cluster, libucc }))
+    Ok(Dispatcher::new(CpuCollectives { slots, cluster, libucc }))
 }

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use crate::base::error::{Error, ErrorKind};
+use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::id::random;
 use crate::fault::roster::Ranks;
 use crate::team::TeamSpec;
@@ -50,7 +50,7 @@ struct Entry {
 }
 
 /// The entries of a list by rank. A rank's later entry replaces its earlier one.
-fn parse(mut list: &[u8]) -> Result<BTreeMap<usize, Entry>, Error> {
+fn parse(mut list: &[u8]) -> Result<BTreeMap<usize, Entry>> {
     let mut entries = BTreeMap::new();
     while !list.is_empty() {
         let (entry, rest) = postcard::take_from_bytes::<Entry>(list).map_err(garbled)?;
@@ -89,59 +89,42 @@ pub(crate) struct Rendezvous<'a> {
 }
 
 impl<'a> Rendezvous<'a> {
-    pub(crate) fn open(store: &'a dyn Store, spec: &'a TeamSpec) -> Result<Self, Error> {
+    pub(crate) fn open(store: &'a dyn Store, spec: &'a TeamSpec) -> Result<Self> {
         let nonce = random().map_err(|errno| Error::os("get a random number", errno))?;
         let epoch = (spec.rank == 0).then(|| format!("{nonce:032x}"));
         if let Some(epoch) = &epoch {
             store.set(EPOCH_KEY, epoch.as_bytes()).map_err(store_failed)?;
         }
-        let started = Instant::now();
+        let (started, exchanges, failure_key) = (Instant::now(), 0, None);
         let failure_checked = Cell::new(started);
-        Ok(Self {
-            store,
-            spec,
-            started,
-            nonce,
-            epoch,
-            exchanges: 0,
-            failure_key: None,
-            failure_checked,
-        })
+        Ok(Self { store, spec, started, nonce, epoch, exchanges, failure_key, failure_checked })
     }
 
     /// Gives every rank's value to every rank.
-    pub(crate) fn all_gather<T>(&mut self, value: &T) -> Result<Vec<T>, Error>
+    pub(crate) fn all_gather<T>(&mut self, value: &T) -> Result<Vec<T>>
     where
         T: Serialize + for<'de> Deserialize<'de>,
     {
         let TeamSpec { rank, size, .. } = *self.spec;
-        let entry = Entry {
-            version: env!("CARGO_PKG_VERSION").to_owned(),
-            rank,
-            size,
-            nonce: self.nonce,
-            body: postcard::to_stdvec(value).map_err(garbled)?,
-        };
+        let (version, nonce) = (env!("CARGO_PKG_VERSION"), self.nonce);
+        let body = postcard::to_stdvec(value).map_err(garbled)?;
+        let entry = Entry { version: version.to_owned(), rank, size, nonce, body };
         self.exchanges += 1;
         let entries = self.exchange(&postcard::to_stdvec(&entry).map_err(garbled)?)?;
-        if let Some(other) = entries.values().find(|other| other.version != entry.version) {
-            let message = format!(
-                "rank {} runs ucc_rs {}, but rank {} runs {}. Install one version everywhere.",
-                self.spec.global(other.rank),
-                other.version,
-                self.spec.global(rank),
-                entry.version
-            );
-            return Err(Error::new(ErrorKind::Mismatch, message));
+        let mismatch = |other: &Entry, theirs: String, mine: String, cure: &str| {
+            let (other, me) = (self.spec.global(other.rank), self.spec.global(rank));
+            let message = format!("rank {other} {theirs}, but rank {me} {mine}. {cure}");
+            Err(Error::new(ErrorKind::Mismatch, message))
+        };
+        if let Some(other) = entries.values().find(|other| other.version != version) {
+            let (theirs, mine) =
+                (format!("runs ucc_rs {}", other.version), format!("runs {version}"));
+            return mismatch(other, theirs, mine, "Install one version everywhere.");
         }
         if let Some(other) = entries.values().find(|o| o.size != size || o.rank >= size) {
-            let message = format!(
-                "rank {} expects {} ranks, but rank {} expects {size}. Pass the same world size.",
-                self.spec.global(other.rank),
-                other.size,
-                self.spec.global(rank),
-            );
-            return Err(Error::new(ErrorKind::Mismatch, message));
+            let (theirs, mine) =
+                (format!("expects {} ranks", other.size), format!("expects {size}"));
+            return mismatch(other, theirs, mine, "Pass the same world size.");
         }
         if entries.len() != size {
             return Err(garbled(postcard::Error::DeserializeUnexpectedEnd));
@@ -149,7 +132,7 @@ impl<'a> Rendezvous<'a> {
         entries.values().map(|entry| postcard::from_bytes(&entry.body).map_err(garbled)).collect()
     }
 
-    fn exchange(&mut self, entry: &[u8]) -> Result<BTreeMap<usize, Entry>, Error> {
+    fn exchange(&mut self, entry: &[u8]) -> Result<BTreeMap<usize, Entry>> {
         let (store, exchange) = (self.store, self.exchanges);
         let key = |epoch: &str, what: &str| format!("ucc_rs/{epoch}/{exchange}/{what}");
         let get = |key: &str| store.get(key).map_err(store_failed);
@@ -184,13 +167,13 @@ impl<'a> Rendezvous<'a> {
             }
             if self.is_overdue()? {
                 let list = joined.map(|epoch| get(&key(&epoch, "open"))).transpose()?.flatten();
-                return Err(self.absence(&parse(&list.unwrap_or_default())?));
+                return Err(self.never_arrived(&parse(&list.unwrap_or_default())?));
             }
-            std::thread::sleep(self.nap());
+            std::thread::sleep(self.poll_interval());
         }
     }
 
-    fn absence(&self, present: &BTreeMap<usize, Entry>) -> Error {
+    fn never_arrived(&self, present: &BTreeMap<usize, Entry>) -> Error {
         let ranks = if present.contains_key(&0) { 0..self.spec.size } else { 0..1 };
         let mut missing = Vec::from_iter(ranks.filter(|rank| !present.contains_key(rank)));
         if missing.is_empty() {
@@ -201,12 +184,9 @@ impl<'a> Rendezvous<'a> {
     }
 
     pub(crate) fn timed_out(&self, finding: &str) -> Error {
-        let message = format!(
-            "timed out after {:?}: {finding}. Every member must make the group, and make its \
-             groups in the same order.",
-            self.spec.timeout
-        );
-        Error::new(ErrorKind::Timeout, message)
+        let cure = "Every member must make the group, and make its groups in the same order.";
+        let limit = self.spec.timeout;
+        Error::new(ErrorKind::Timeout, format!("timed out after {limit:?}: {finding}. {cure}"))
     }
 
     /// The first reason that any rank gave for giving up.
@@ -228,7 +208,7 @@ impl<'a> Rendezvous<'a> {
     }
 
     /// Whether the time is up. An interruption is an error, and so is another rank's giving up.
-    pub(crate) fn is_overdue(&self) -> Result<bool, Error> {
+    pub(crate) fn is_overdue(&self) -> Result<bool> {
         if self.store.interrupted() {
             let message = format!("rank {} was interrupted.", self.spec.global(self.spec.rank));
             return Err(Error::new(ErrorKind::Interrupted, message));
@@ -241,7 +221,7 @@ impl<'a> Rendezvous<'a> {
     }
 
     /// A pause that grows with the wait, so that early ranks do not flood the store.
-    pub(crate) fn nap(&self) -> Duration {
+    pub(crate) fn poll_interval(&self) -> Duration {
         (self.started.elapsed() / 8).clamp(Duration::from_micros(200), Duration::from_millis(100))
     }
 }

@@ -9,7 +9,7 @@ use ucc_rs_topology::process::keep_memory_near;
 
 use super::Registration;
 use super::rendezvous::Rendezvous;
-use crate::base::error::Error;
+use crate::base::error::Result;
 use crate::fault::verdict::{Awaited, Wait};
 use crate::memory::segment::Segment;
 use crate::transport::control::{Delivery, TeamMessage};
@@ -24,7 +24,7 @@ pub(super) fn share(
     registration: &mut Registration,
     layout: Layout,
     rendezvous: &Rendezvous<'_>,
-) -> Result<ShmTeam, Error> {
+) -> Result<ShmTeam> {
     let (control, me) = (&monitor.control, roster.rank);
     let (ranks, local_rank) = (control.hosts.local_ranks(me), control.hosts.local_rank(me));
     let mine = |error| roster.own_error(error);
@@ -63,7 +63,7 @@ pub(super) fn share(
         let (since, timeout) = (Instant::now(), Duration::MAX);
         let wait = |&rank| Wait { on: Awaited::Peer(Some(rank)), since, timeout };
         monitor.check(awaited.iter().map(wait), &monitor.lost_ranks(), since)?;
-        registration.receive(rendezvous.nap());
+        registration.receive(rendezvous.poll_interval());
         if rendezvous.is_overdue()? {
             let late = roster.label_all(&awaited);
             return Err(rendezvous.timed_out(&format!("{late} stopped half-way")));

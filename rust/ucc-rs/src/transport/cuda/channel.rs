@@ -7,7 +7,7 @@ use std::task::{Context, Poll, Waker};
 use super::direct;
 use super::ipc::signal_pad::SignalPad;
 use super::ipc::{self, handshake};
-use super::report::DeviceRoute;
+use super::report::{DeviceRoute, FORCED, NOT_ASKED_FOR};
 use crate::base::settings::DeviceRouteSetting;
 use crate::memory::buffer::Buffer;
 use crate::memory::stream::{Allocation, DeviceResult, Stream};
@@ -50,7 +50,7 @@ pub(crate) trait DeviceChannel: Send {
     }
 }
 
-/// How a self-test ends: with a device channel, or with the reason for staging. Both ranks get the same kind.
+/// A self-test's result: a device channel on both ranks, or on both a reason for staging.
 pub(super) type SelfTest = Result<Box<dyn DeviceChannel>, String>;
 
 enum Link {
@@ -64,13 +64,13 @@ pub(crate) struct DeviceChannels {
     lane: LaneKind,
     /// The first device that the lane was used with. Device channels serve no other.
     home: Option<String>,
-    ucx: BTreeMap<usize, Link>,
-    ring: Option<DeviceResult<Arc<ipc::Ring>>>,
+    links: BTreeMap<usize, Link>,
+    ring: Option<DeviceResult<Arc<ipc::RingBuffer>>>,
 }
 
 impl DeviceChannels {
     pub(crate) fn new(cuda: Arc<CudaTeam>, shm: Arc<ShmTeam>, lane: LaneKind) -> Self {
-        Self { cuda, shm, lane, home: None, ucx: BTreeMap::new(), ring: None }
+        Self { cuda, shm, lane, home: None, links: BTreeMap::new(), ring: None }
     }
 
     pub(crate) fn serves(&mut self, stream: &dyn Stream) -> bool {
@@ -81,11 +81,11 @@ impl DeviceChannels {
     /// Takes the self-test with `peer` a step on, and tells whether it has ended. The peer must
     /// be doing the same.
     pub(crate) fn test(&mut self, peer: usize, stream: &Arc<dyn Stream>) -> DeviceResult<bool> {
-        if !self.ucx.contains_key(&peer) {
+        if !self.links.contains_key(&peer) {
             let task = self.start_test(peer, stream.clone());
-            self.ucx.insert(peer, Link::Testing(task));
+            self.links.insert(peer, Link::Testing(task));
         }
-        let Some(Link::Testing(task)) = self.ucx.get_mut(&peer) else { return Ok(true) };
+        let Some(Link::Testing(task)) = self.links.get_mut(&peer) else { return Ok(true) };
         let Poll::Ready(result) = task.as_mut().poll(&mut Context::from_waker(Waker::noop()))
         else {
             return Ok(false);
@@ -96,31 +96,33 @@ impl DeviceChannels {
             Err(reason) => (DeviceRoute::Staged, reason.as_str()),
         };
         log::info!("device route to {}: {route:?}, as {reason}", self.cuda.roster.label(peer));
-        self.cuda.devices.note_peer(peer, route, reason, true);
-        self.ucx.insert(peer, Link::Tested(result));
+        self.cuda.record_peer(peer, route, reason, true);
+        self.links.insert(peer, Link::Tested(result));
         Ok(true)
     }
 
     fn start_test(&mut self, peer: usize, stream: Arc<dyn Stream>) -> Task<DeviceResult<SelfTest>> {
         let Self { cuda, shm, lane, ring, .. } = self;
-        let is_forced = cuda.devices.setting == DeviceRouteSetting::Staged;
-        let forced = || "UCC_RS_DEVICE_ROUTE is staged".to_owned();
+        let is_forced = cuda.setting == DeviceRouteSetting::Staged;
         match cuda.monitor.control.hosts.local_peer(cuda.roster.rank, peer) {
             _ if peer == cuda.roster.rank => {
                 Box::pin(async { Ok(Err("the peer is this rank".to_owned())) })
             }
             Some(local_rank) => {
-                let open = || ipc::Ring::open(cuda, shm, *lane, &*stream);
-                let ring =
-                    if is_forced { Err(forced()) } else { ring.get_or_insert_with(open).clone() };
+                let open = || ipc::RingBuffer::open(cuda, shm, *lane, &*stream);
+                let ring = if is_forced {
+                    Err(FORCED.to_owned())
+                } else {
+                    ring.get_or_insert_with(open).clone()
+                };
                 let pad = SignalPad::new(shm.clone(), *lane);
                 Box::pin(handshake::connect(cuda.clone(), pad, ring, local_rank, stream))
             }
             None => {
-                let consent = match cuda.devices.setting {
+                let consent = match cuda.setting {
                     DeviceRouteSetting::Direct => Ok(()),
-                    DeviceRouteSetting::Auto => Err(direct::NOT_ASKED_FOR.to_owned()),
-                    DeviceRouteSetting::Staged => Err(forced()),
+                    DeviceRouteSetting::Auto => Err(NOT_ASKED_FOR.to_owned()),
+                    DeviceRouteSetting::Staged => Err(FORCED.to_owned()),
                 };
                 Box::pin(direct::connect(cuda.clone(), *lane, peer, consent, stream))
             }
@@ -129,7 +131,7 @@ impl DeviceChannels {
 
     /// The device channel to `peer`, if its self-test has passed.
     pub(crate) fn to(&mut self, peer: usize) -> Option<&mut Box<dyn DeviceChannel>> {
-        match self.ucx.get_mut(&peer)? {
+        match self.links.get_mut(&peer)? {
             Link::Tested(Ok(channel)) => Some(channel),
             _ => None,
         }
@@ -137,7 +139,7 @@ impl DeviceChannels {
 
     /// Why some pair of this rank has no device channel.
     pub(crate) fn first_refusal(&self) -> Option<&str> {
-        self.ucx.values().find_map(|link| match link {
+        self.links.values().find_map(|link| match link {
             Link::Tested(Err(reason)) => Some(reason.as_str()),
             _ => None,
         })

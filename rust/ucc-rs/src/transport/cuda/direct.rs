@@ -23,9 +23,6 @@ use crate::transport::ucx::device_link::DeviceLink;
 use crate::transport::ucx::operation::Payload;
 use crate::transport::ucx::team::UcxRequest;
 
-pub(crate) const NOT_ASKED_FOR: &str =
-    "UCC_RS_DEVICE_ROUTE=direct is not set, so tensors for other hosts are staged";
-
 const SLOTS: usize = 2;
 
 /// A rank has four slots for each peer that it has used, so these make 64 MiB for up to 256 peers.
@@ -41,10 +38,10 @@ pub(super) async fn connect(
     consent: DeviceResult,
     stream: Arc<dyn Stream>,
 ) -> DeviceResult<SelfTest> {
-    let ucx = cuda.monitor.control.ucx.clone().expect("a team of several hosts has links");
+    let ucx = cuda.monitor.control.ucx.clone().expect("a team of several hosts uses UCX");
     let link = DeviceLink::new(ucx, lane, peer);
     let sent = pattern(cuda.roster.rank);
-    let allocate = |kind| cuda.devices.allocate(&*stream, kind, sent.len());
+    let allocate = |kind| cuda.allocate(&*stream, kind, sent.len());
     let prepared = consent.and_then(|()| {
         let (pinned, device) = (allocate(MemoryKind::Pinned)?, allocate(MemoryKind::Device)?);
         Ok((memory_type(&link, device.buffer())?, pinned, device))
@@ -147,11 +144,7 @@ impl Half {
     ) -> DeviceResult<Allocation> {
         let memory = match &self.memory {
             Some(memory) => memory,
-            None => self.memory.insert(cuda.devices.allocate(
-                stream,
-                MemoryKind::Device,
-                SLOTS * bytes,
-            )?),
+            None => self.memory.insert(cuda.allocate(stream, MemoryKind::Device, SLOTS * bytes)?),
         };
         self.count += 1;
         Ok(memory.part(self.count % SLOTS * bytes, bytes))
@@ -190,9 +183,8 @@ impl DeviceChannel for DirectChannel {
                 if !event.is_complete()? {
                     break;
                 }
-                *state = State::InFlight(
-                    self.link.send(Payload::Device(data.clone(), self.memory_type)),
-                );
+                let payload = Payload::Device(data.clone(), self.memory_type);
+                *state = State::InFlight(self.link.send(payload));
             }
         }
         while let Some((_, State::InFlight(request))) = slots.front_mut()

@@ -3,11 +3,11 @@
 //! The engine never touches that memory. It queues copies and reductions on a [`Stream`], and a
 //! call ends once all of its work is queued.
 //!
-//! A pair of ranks moves chunks through a [`DeviceChannel`] if one passes its self-test: CUDA IPC on one
-//! host, or UCX between hosts. Anything else is staged through pinned memory and the CPU's routes.
+//! A pair of ranks moves chunks through a device channel if one passes its self-test: CUDA IPC on
+//! one host, or UCX between hosts. Anything else is staged through pinned memory and the CPU.
 
 pub(crate) mod channel;
-pub(crate) mod direct;
+mod direct;
 pub(crate) mod driver;
 mod ipc;
 pub(crate) mod report;

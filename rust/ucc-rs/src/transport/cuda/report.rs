@@ -1,18 +1,15 @@
-//! What both lanes of a team share about devices: the settings, and the record for `describe`.
+//! The routes that device memory takes, and their record for `describe`.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock, Weak};
-use std::time::Duration;
 
-use parking_lot::Mutex;
 use serde::Serialize;
 
-use super::ipc::signal_pad::SignalPad;
-use crate::base::error::Error;
-use crate::base::settings::DeviceRouteSetting;
-use crate::memory::buffer::MemoryKind;
-use crate::memory::stream::{Allocation, DeviceResult, Stream};
+use crate::base::counter::Traffic;
+
+/// The reasons for staging that come from the setting.
+pub(crate) const FORCED: &str = "UCC_RS_DEVICE_ROUTE is staged";
+pub(crate) const NOT_ASKED_FOR: &str =
+    "UCC_RS_DEVICE_ROUTE=direct is not set, so tensors for other hosts are staged";
 
 /// A route that device memory takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -27,119 +24,24 @@ pub(crate) enum DeviceRoute {
 #[derive(Clone, Debug, Default, Serialize)]
 pub(crate) struct DeviceReport {
     /// The route of the last collective.
-    collectives: Option<Choice>,
+    pub(super) collectives: Option<Choice>,
     /// The route to each peer that has been tried.
-    peers: Vec<PeerChoice>,
-    routes: BTreeMap<DeviceRoute, Traffic>,
+    pub(super) peers: Vec<PeerChoice>,
+    pub(super) routes: BTreeMap<DeviceRoute, Traffic>,
     /// The bytes that this rank has allocated for the team.
-    device_memory: usize,
-    pinned_memory: usize,
+    pub(super) device_memory: usize,
+    pub(super) pinned_memory: usize,
 }
 
 #[derive(Clone, Debug, Serialize)]
-struct Choice {
-    route: DeviceRoute,
-    reason: String,
+pub(super) struct Choice {
+    pub(super) route: DeviceRoute,
+    pub(super) reason: String,
 }
 
 #[derive(Clone, Debug, Serialize)]
-struct PeerChoice {
-    rank: usize,
-    route: DeviceRoute,
-    reason: String,
-}
-
-#[derive(Clone, Copy, Debug, Default, Serialize)]
-struct Traffic {
-    calls: u64,
-    bytes: u64,
-}
-
-#[derive(Default)]
-pub(crate) struct Devices {
-    pub(crate) setting: DeviceRouteSetting,
-    /// How long a stream may wait for a peer's.
-    pub(crate) timeout: Mutex<Duration>,
-    /// Set before any stream is let go without its data.
-    pub(crate) async_error: OnceLock<Error>,
-    /// `None` until the first call on a device.
-    report: Mutex<Option<DeviceReport>>,
-    /// Device memory, and then pinned memory.
-    allocated: [Arc<AtomicUsize>; 2],
-    pads: Mutex<Vec<Weak<SignalPad>>>,
-}
-
-/// Counts some bytes as allocated until it is dropped.
-pub(super) struct Usage(Arc<AtomicUsize>, usize);
-
-impl Drop for Usage {
-    fn drop(&mut self) {
-        self.0.fetch_sub(self.1, Relaxed);
-    }
-}
-
-impl Devices {
-    pub(super) fn usage(&self, kind: MemoryKind, bytes: usize) -> Usage {
-        let total = &self.allocated[usize::from(kind != MemoryKind::Device)];
-        total.fetch_add(bytes, Relaxed);
-        Usage(total.clone(), bytes)
-    }
-
-    /// Allocates memory that counts in the report for as long as it lives.
-    pub(crate) fn allocate(
-        &self,
-        stream: &dyn Stream,
-        kind: MemoryKind,
-        bytes: usize,
-    ) -> DeviceResult<Allocation> {
-        Ok(stream.allocate(kind, bytes)?.keeping(self.usage(kind, bytes)))
-    }
-
-    pub(crate) fn count(&self, route: DeviceRoute, bytes: usize) {
-        let mut report = self.report.lock();
-        let traffic = report.get_or_insert_default().routes.entry(route).or_default();
-        traffic.calls += 1;
-        traffic.bytes += bytes as u64;
-    }
-
-    pub(crate) fn note_collective(&self, route: DeviceRoute, reason: &str, bytes: usize) {
-        self.count(route, bytes);
-        let choice = Choice { route, reason: reason.to_owned() };
-        self.report.lock().get_or_insert_default().collectives = Some(choice);
-    }
-
-    /// Records the route to a peer. The result of a self-test `overrides` what was there.
-    pub(crate) fn note_peer(&self, rank: usize, route: DeviceRoute, reason: &str, overrides: bool) {
-        let mut report = self.report.lock();
-        let peers = &mut report.get_or_insert_default().peers;
-        let choice = || PeerChoice { rank, route, reason: reason.to_owned() };
-        match peers.binary_search_by_key(&rank, |peer| peer.rank) {
-            Ok(at) if overrides => peers[at] = choice(),
-            Ok(_) => {}
-            Err(at) => peers.insert(at, choice()),
-        }
-    }
-
-    pub(crate) fn report(&self) -> Option<DeviceReport> {
-        let [device_memory, pinned_memory] = self.allocated.each_ref().map(|n| n.load(Relaxed));
-        let report = self.report.lock().clone()?;
-        Some(DeviceReport { device_memory, pinned_memory, ..report })
-    }
-
-    /// Calls whose work was queued have ended, so their callers may never ask again.
-    pub(super) fn set_async_error(&self, cause: &Error) {
-        if self.async_error.set(cause.at("GPU work is cut short, and its results are void")).is_ok()
-        {
-            self.async_error.get().inspect(|cause| log::error!("{cause}"));
-        }
-    }
-
-    pub(super) fn watch(&self, pad: &Arc<SignalPad>) {
-        self.pads.lock().push(Arc::downgrade(pad));
-    }
-
-    /// Whether the device has done all that peers' streams wait for. Calls end before that.
-    pub(crate) fn is_flushed(&self) -> bool {
-        self.pads.lock().iter().filter_map(Weak::upgrade).all(|pad| pad.is_flushed())
-    }
+pub(super) struct PeerChoice {
+    pub(super) rank: usize,
+    pub(super) route: DeviceRoute,
+    pub(super) reason: String,
 }

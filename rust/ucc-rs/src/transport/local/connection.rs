@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::peer_heap::PeerHeap;
 use super::socket::{self, Received};
-use crate::base::error::Error;
+use crate::base::error::{Error, Result};
 use crate::base::fork::PrivateFd;
 use crate::base::id::{ProcessId, TeamId};
 
@@ -76,7 +76,7 @@ impl Connection {
     }
 
     /// Passes a descriptor, ahead of any backlog. False means that it must be tried again.
-    pub(crate) fn pass(&self, packet: &Packet, fd: BorrowedFd<'_>) -> Result<bool, Error> {
+    pub(crate) fn pass(&self, packet: &Packet, fd: BorrowedFd<'_>) -> Result<bool> {
         match self.send_now(packet, Some(fd)) {
             // A peer that has died is noticed by the wait for its answer.
             Ok(()) | Err(Errno::PIPE | Errno::CONNRESET | Errno::NOTCONN) => Ok(true),
@@ -86,7 +86,7 @@ impl Connection {
     }
 
     /// Passes the file of this process's heap, unless the peer has it. False as in [`Self::pass`].
-    pub(crate) fn share_heap(&self, file: BorrowedFd<'_>) -> Result<bool, Error> {
+    pub(crate) fn share_heap(&self, file: BorrowedFd<'_>) -> Result<bool> {
         if !self.has_our_heap.load(Ordering::Relaxed) && self.pass(&Packet::Heap, file)? {
             self.has_our_heap.store(true, Ordering::Relaxed);
         }

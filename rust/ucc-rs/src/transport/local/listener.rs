@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::connection::{Connection, Packet};
 use super::socket::{self, Received};
-use crate::base::error::Error;
+use crate::base::error::{Error, Result};
 use crate::base::fork::PrivateFd;
 use crate::base::id::{ProcessId, TeamId, random};
 use crate::progress::reactor::{Reactor, WAKE_ONLY};
@@ -66,7 +66,7 @@ impl Listener {
     }
 
     /// The connection to a process, once it is made.
-    pub(crate) fn peer(&self, id: ProcessId) -> Result<Option<Arc<Connection>>, Error> {
+    pub(crate) fn peer(&self, id: ProcessId) -> Result<Option<Arc<Connection>>> {
         match (Self::find(&self.peers.lock(), id), *self.accept_error.lock()) {
             (None, Some(errno)) => Err(Error::os("accept a connection", errno)),
             (peer, _) => Ok(peer),
@@ -83,7 +83,7 @@ impl Listener {
     /// Whether a process shares this host. If so, [`Listener::peer`] has it now or soon.
     ///
     /// Both sides connect, but only the lower id keeps its socket, so a pair has one socket.
-    pub(crate) fn reach(&self, address: Address) -> Result<bool, Error> {
+    pub(crate) fn reach(&self, address: Address) -> Result<bool> {
         let mut peers = self.peers.lock();
         if Self::find(&peers, address.id).is_some() {
             return Ok(true);

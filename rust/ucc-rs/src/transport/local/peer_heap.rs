@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
 
-use crate::base::error::Error;
+use crate::base::error::{Error, Result};
 use crate::base::fork::PrivateFd;
 use crate::memory::segment::Segment;
 use crate::progress::task::backoff;
@@ -42,7 +42,7 @@ impl PeerHeap {
     }
 
     /// The block at `offset`. The first call waits for the progress thread to receive the file.
-    pub(crate) async fn map(&self, offset: u64, len: usize) -> Result<Arc<Segment>, Error> {
+    pub(crate) async fn map(&self, offset: u64, len: usize) -> Result<Arc<Segment>> {
         if let Some(mapping) = self.blocks.lock().by_offset.get(&offset) {
             return Ok(mapping.clone());
         }

@@ -4,7 +4,7 @@
 //! segment's two [`slots`], and messages use a [`ring`] to each peer.
 
 mod flag;
-pub(crate) mod ring;
+pub(crate) mod ring_buffer;
 pub(crate) mod rounds;
 pub(crate) mod slots;
 pub(crate) mod team;

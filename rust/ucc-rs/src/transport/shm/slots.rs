@@ -60,14 +60,8 @@ pub(crate) struct Slots {
 
 impl Slots {
     pub(crate) fn new(shm: Arc<ShmTeam>) -> Self {
-        Self {
-            shm,
-            round: 0,
-            send_len: 0.into(),
-            signature: None,
-            spins: 0,
-            copier: AdaptiveCopy::default(),
-        }
+        let copier = AdaptiveCopy::default();
+        Self { shm, round: 0, send_len: 0.into(), signature: None, spins: 0, copier }
     }
 
     /// Starts a step.

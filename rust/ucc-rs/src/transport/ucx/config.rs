@@ -9,7 +9,7 @@ use serde::Serialize;
 use ucc_sys::Libraries;
 use ucc_sys::ucp::*;
 
-use crate::base::error::{Error, ErrorKind};
+use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::settings::Settings;
 
 /// TCP's defaults suit neither large messages nor a peer that never answers.
@@ -53,7 +53,7 @@ pub(crate) fn settings_to_share() -> String {
     ["UCX_TCP_TX_SEG_SIZE", "UCX_TCP_RX_SEG_SIZE"].map(show).join(" and ")
 }
 
-pub(crate) fn libraries() -> Result<&'static Libraries, Error> {
+pub(crate) fn libraries() -> Result<&'static Libraries> {
     Ok(ucc_sys::load(&Settings::from_env()?.library_path, &FALLBACK_FOLDERS.lock()))
 }
 
@@ -90,7 +90,7 @@ pub(super) struct UcpContext {
 
 impl UcpContext {
     /// The context, its resources, and whether TCP is its only way to other hosts.
-    pub(super) fn open() -> Result<(Self, Vec<Resource>, bool), Error> {
+    pub(super) fn open() -> Result<(Self, Vec<Resource>, bool)> {
         let ucp = libraries()?.ucp.as_ref().map_err(|reason| {
             let message = format!(
                 "UCX is needed to reach the other ranks on several hosts, or with the engine `ucc`. \
@@ -118,7 +118,7 @@ impl UcpContext {
         Ok((Self::with(ucp, &settings)?, resources, is_tcp_only))
     }
 
-    fn with(ucp: &'static Ucp, settings: &[(&str, &str)]) -> Result<Self, Error> {
+    fn with(ucp: &'static Ucp, settings: &[(&str, &str)]) -> Result<Self> {
         let params = ucp_params_t {
             field_mask: UCP_PARAM_FIELD_FEATURES,
             features: UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP,
@@ -183,7 +183,7 @@ pub(super) fn status_text(ucp: &Ucp, status: ucs_status_t) -> String {
     unsafe { CStr::from_ptr((ucp.ucs_status_string)(status)) }.to_string_lossy().into_owned()
 }
 
-pub(super) fn check(ucp: &Ucp, status: ucs_status_t, action: &str) -> Result<(), Error> {
+pub(super) fn check(ucp: &Ucp, status: ucs_status_t, action: &str) -> Result<()> {
     match status {
         UCS_OK => Ok(()),
         _ => Err(setup_error(&format!("could not {action}: {}", status_text(ucp, status)))),

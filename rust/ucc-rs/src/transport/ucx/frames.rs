@@ -33,12 +33,8 @@ pub(crate) struct Frames {
 
 impl Frames {
     pub(crate) fn new(ucx: Arc<UcxTeam>) -> Self {
-        Self {
-            doorbell: NetworkDoorbell::new(&ucx),
-            ucx,
-            outgoing: BTreeMap::new(),
-            broken: BTreeSet::new(),
-        }
+        let doorbell = NetworkDoorbell::new(&ucx);
+        Self { ucx, doorbell, outgoing: BTreeMap::new(), broken: BTreeSet::new() }
     }
 
     /// Sends a frame unless too much is in flight, and gives its number for [`Frames::delivered`].

@@ -25,7 +25,7 @@ use self::config::UcpContext;
 use self::operation::Operation;
 use self::tag::{Kind, Tag};
 use self::worker::Worker;
-use crate::base::error::Error;
+use crate::base::error::{Error, Result};
 use crate::base::id::TeamId;
 use crate::memory::bounce::BounceBuffer;
 use crate::progress::reactor::{Reactor, WAKE_ONLY};
@@ -59,7 +59,7 @@ pub(crate) struct Events {
 }
 
 impl Network {
-    pub(crate) fn open(reactor: &Arc<Reactor>) -> Result<Self, Error> {
+    pub(crate) fn open(reactor: &Arc<Reactor>) -> Result<Self> {
         let (context, _, is_tcp_only) = UcpContext::open()?;
         let mut worker = Worker::new(context)?;
         let address = worker.address()?;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 use super::config::{self, Resource, UcpContext};
-use crate::base::error::Error;
+use crate::base::error::Result;
 
 /// What [`network_report`] returns. Read it by serialising it, to JSON for example.
 #[derive(Clone, Debug, Serialize)]
@@ -37,7 +37,7 @@ impl Found {
 }
 
 /// Loads UCX and libucc as a team would, and tells what was found.
-pub fn network_report() -> Result<NetworkReport, Error> {
+pub fn network_report() -> Result<NetworkReport> {
     let libraries = config::libraries()?;
     let mut report = NetworkReport {
         ucx: Found::new(libraries.ucp.as_ref().map(|ucp| (&*ucp.path, ucp.version))),

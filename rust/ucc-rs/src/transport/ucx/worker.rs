@@ -11,7 +11,7 @@ use ucc_sys::ucp::*;
 
 use super::config::{UcpContext, check, status_text};
 use super::operation::Operation;
-use crate::base::error::Error;
+use crate::base::error::Result;
 use crate::base::id::ProcessId;
 
 /// The connection to one process, which all teams share.
@@ -53,7 +53,7 @@ pub(super) struct Worker {
 unsafe impl Send for Worker {}
 
 impl Worker {
-    pub(super) fn new(context: UcpContext) -> Result<Self, Error> {
+    pub(super) fn new(context: UcpContext) -> Result<Self> {
         let params = ucp_worker_params_t {
             field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE,
             thread_mode: UCS_THREAD_MODE_SERIALIZED,
@@ -72,7 +72,7 @@ impl Worker {
         self.context.ucp
     }
 
-    pub(super) fn address(&mut self) -> Result<Vec<u8>, Error> {
+    pub(super) fn address(&mut self) -> Result<Vec<u8>> {
         let mut attr =
             ucp_worker_attr_t { field_mask: UCP_WORKER_ATTR_FIELD_ADDRESS, ..Default::default() };
         // SAFETY: on success UCX gives an address of that length, which is copied and released.
@@ -87,7 +87,7 @@ impl Worker {
     }
 
     /// The descriptor that becomes readable when an armed worker has something to do.
-    pub(super) fn descriptor(&mut self) -> Result<BorrowedFd<'_>, Error> {
+    pub(super) fn descriptor(&mut self) -> Result<BorrowedFd<'_>> {
         let mut fd = -1;
         // SAFETY: on success the descriptor stays open for as long as the worker.
         unsafe {

@@ -6,7 +6,7 @@ use std::time::Instant;
 use smallvec::SmallVec;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::base::error::{Error, ErrorKind};
+use crate::base::error::{Error, ErrorKind, Result};
 use crate::call::lower::{Kind, Lowered};
 use crate::memory::shared_heap;
 use crate::memory::shared_heap::block::Block;
@@ -71,7 +71,7 @@ impl Export {
     }
 
     /// Publishes the step's first round, with descriptors in place of data.
-    pub(crate) async fn publish(&mut self, slots: &mut Slots) -> Result<(), Error> {
+    pub(crate) async fn publish(&mut self, slots: &mut Slots) -> Result<()> {
         for peer in slots.shm().members.iter().filter_map(|other| other.peer.as_ref()) {
             let mut since = None;
             while !peer.share_heap(self.block.file())? {
@@ -85,7 +85,7 @@ impl Export {
     }
 
     /// No peer uses the memory any more. An error if what they wrote may not have reached it.
-    pub(crate) fn release(&mut self) -> Result<(), Error> {
+    pub(crate) fn release(&mut self) -> Result<()> {
         if self.written.is_some() && self.block.is_detached() {
             let message = "another call failed on the same shared tensor while this one ran, so \
                            its result is lost. Fill the tensor again, and use it on a new group.";

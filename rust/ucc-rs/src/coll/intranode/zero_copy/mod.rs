@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 
 use self::export::Descriptor;
 use super::{barrier, peers};
-use crate::base::error::Error;
+use crate::base::error::Result;
 use crate::call::lower::{Kind, Lowered};
 use crate::coll::select::LINE;
 use crate::memory::buffer::{Buffer, Buffers};
@@ -27,7 +27,7 @@ const CHUNK: usize = 512 << 10;
 const BLOCK: usize = 4096;
 
 /// Runs the rest of a step whose first round gave the verdict `ZeroCopy`.
-pub(crate) async fn run(slots: &mut Slots, step: &Lowered<'_>) -> Result<(), Error> {
+pub(crate) async fn run(slots: &mut Slots, step: &Lowered<'_>) -> Result<()> {
     let mut mappings = SmallVec::<[_; 8]>::new();
     for (rank, member) in slots.shm().members.iter().enumerate() {
         let Some(peer) = &member.peer else { continue };

@@ -3,18 +3,18 @@
 use std::sync::Arc;
 
 use super::signal_pad::{FAILED, PASSED, SignalPad, Text, Word};
-use super::{IpcChannel, Ring};
+use super::{IpcChannel, RingBuffer};
 use crate::memory::stream::{DeviceResult, Stream};
 use crate::progress::task::until;
 use crate::transport::cuda::channel::SelfTest;
 use crate::transport::cuda::pattern;
 use crate::transport::cuda::team::CudaTeam;
 
-/// Runs the self-test with the neighbour `peer`. Without a `ring`, it only tells the peer why.
+/// Runs the self-test with `peer` of this host. Without a `ring`, it only tells the peer why.
 pub(crate) async fn connect(
     cuda: Arc<CudaTeam>,
     pad: SignalPad,
-    ring: DeviceResult<Arc<Ring>>,
+    ring: DeviceResult<Arc<RingBuffer>>,
     peer: usize,
     stream: Arc<dyn Stream>,
 ) -> DeviceResult<SelfTest> {
@@ -28,14 +28,14 @@ pub(crate) async fn connect(
         Err(reason) => {
             let text = pad.text(peer, pad.me(), Text::Reason);
             text.write(&reason.as_bytes()[..reason.len().min(text.len())]);
-            pad.tell(peer, Word::SelfTest, FAILED);
+            pad.write_remote(peer, Word::SelfTest, FAILED);
             return Ok(Err(format!("on {}, {reason}", label(pad.me()))));
         }
     };
     if let Some(channel) = channel {
-        pad.tell(peer, Word::SelfTest, PASSED);
-        until(|| DeviceResult::Ok(pad.heard(peer, Word::SelfTest) != 0)).await?;
-        if pad.heard(peer, Word::SelfTest) == PASSED {
+        pad.write_remote(peer, Word::SelfTest, PASSED);
+        until(|| DeviceResult::Ok(pad.read_local(peer, Word::SelfTest) != 0)).await?;
+        if pad.read_local(peer, Word::SelfTest) == PASSED {
             return Ok(Ok(Box::new(channel)));
         }
     }
@@ -47,15 +47,15 @@ pub(crate) async fn connect(
 /// This rank's half of the test. `None` means that the peer has given up.
 async fn test(
     pad: &SignalPad,
-    ring: Arc<Ring>,
+    ring: Arc<RingBuffer>,
     peer: usize,
     stream: &Arc<dyn Stream>,
 ) -> DeviceResult<Option<IpcChannel>> {
     let me = pad.me();
-    let has_given_up = || pad.heard(peer, Word::SelfTest) == FAILED;
+    let has_given_up = || pad.read_local(peer, Word::SelfTest) == FAILED;
     pad.text(peer, me, Text::Handle).write(&ring.handle);
-    pad.tell(peer, Word::Hello, 1);
-    until(|| DeviceResult::Ok(pad.heard(peer, Word::Hello) != 0 || has_given_up())).await?;
+    pad.write_remote(peer, Word::Hello, 1);
+    until(|| DeviceResult::Ok(pad.read_local(peer, Word::Hello) != 0 || has_given_up())).await?;
     if has_given_up() {
         return Ok(None);
     }
@@ -73,7 +73,7 @@ async fn test(
         until(|| DeviceResult::Ok(has_given_up() || receive()?)).await?;
     }
     // The acknowledgement follows the copy, and so shows that it is done.
-    until(|| DeviceResult::Ok(has_given_up() || pad.told(peer, Word::Freed) != 0)).await?;
+    until(|| DeviceResult::Ok(has_given_up() || pad.read_remote(peer, Word::Freed) != 0)).await?;
     if has_given_up() {
         Ok(None)
     } else if pad.text(me, peer, Text::Probe).read::<[u8; 256]>() == pattern(peer) {

@@ -1,6 +1,6 @@
 //! CUDA IPC between the GPUs of one host.
 //!
-//! Each rank exports a ring with two slots for each neighbour. For one chunk, the sender's stream
+//! Each rank exports a ring with two slots for each peer. For one chunk, the sender's stream
 //! waits for a free slot, copies into it and writes a counter. The receiver's stream waits for that
 //! counter, uses the chunk and writes another.
 //!
@@ -33,7 +33,7 @@ const RING_BYTES: usize = 64 << 20;
 const SLOTS: u32 = 2;
 
 /// One lane's ring. Once it is dropped, its watchdog frees it after its last use.
-pub(super) struct Ring {
+pub(super) struct RingBuffer {
     resources: Arc<IpcResources>,
     handle: IpcHandle,
     slot_bytes: usize,
@@ -44,19 +44,19 @@ pub(super) struct Ring {
     streams: Mutex<BTreeMap<usize, usize>>,
 }
 
-impl Ring {
+impl RingBuffer {
     pub(super) fn open(
         cuda: &Arc<CudaTeam>,
         shm: &Arc<ShmTeam>,
         lane: LaneKind,
         stream: &dyn Stream,
     ) -> DeviceResult<Arc<Self>> {
-        let sample = cuda.devices.allocate(stream, MemoryKind::Device, 1)?;
+        let sample = cuda.allocate(stream, MemoryKind::Device, 1)?;
         let gpu = Gpu::holding(sample.buffer())?;
         let slots = SLOTS as usize * (shm.members.len() - 1);
         let slot_bytes = RING_BYTES / slots / 512 * 512;
         let pad = Arc::new(SignalPad::new(shm.clone(), lane));
-        let usage = cuda.devices.usage(MemoryKind::Device, slots * slot_bytes);
+        let usage = cuda.usage(MemoryKind::Device, slots * slot_bytes);
         let resources =
             Arc::new(IpcResources::new(gpu, pad, gpu.allocate(slots * slot_bytes)?, usage));
         let opened = (|| {
@@ -64,15 +64,9 @@ impl Ring {
             Ok((handle, page, watchdog::start(Arc::downgrade(cuda), resources.clone())?))
         })();
         let (handle, page, watchdog) = opened.inspect_err(|_: &String| resources.free_all())?;
-        cuda.devices.watch(&resources.pad);
-        Ok(Arc::new(Self {
-            resources,
-            handle,
-            slot_bytes,
-            page,
-            watchdog,
-            streams: Mutex::default(),
-        }))
+        cuda.watch(&resources.pad);
+        let streams = Mutex::default();
+        Ok(Arc::new(Self { resources, handle, slot_bytes, page, watchdog, streams }))
     }
 
     fn native(&self, stream: &Arc<dyn Stream>) -> DeviceResult<usize> {
@@ -90,17 +84,17 @@ impl Ring {
     }
 }
 
-impl Drop for Ring {
+impl Drop for RingBuffer {
     fn drop(&mut self) {
         let IpcResources { gpu, pad, .. } = &*self.resources;
         let mut words = [Word::FirstDrained, Word::SecondDrained].into_iter();
         for (&stream, word) in self.streams.get_mut().values().zip(&mut words) {
             // If this fails, the context is lost and its streams with it.
             if gpu.write(stream, self.page + at(pad.me(), word), 1).is_err() {
-                pad.note(pad.me(), word, 1);
+                pad.write_local(pad.me(), word, 1);
             }
         }
-        words.for_each(|unused| pad.note(pad.me(), unused, 1));
+        words.for_each(|unused| pad.write_local(pad.me(), unused, 1));
         self.resources.retire();
         self.watchdog.unpark();
     }
@@ -111,7 +105,7 @@ fn at(rank: usize, word: Word) -> u64 {
 }
 
 struct IpcChannel {
-    ring: Arc<Ring>,
+    ring: Arc<RingBuffer>,
     peer: usize,
     /// This GPU's addresses for the peer's ring and page.
     peer_ring: u64,
@@ -139,19 +133,19 @@ impl IpcChannel {
         let chunk = self.sent.wrapping_add(1);
         // The chunk that was last in this slot. The first ones have none, and so pass at once.
         let previous = chunk.wrapping_sub(SLOTS);
-        if !has_reached(pad.heard(peer, Word::FreedQueued), previous) {
+        if !has_reached(pad.read_local(peer, Word::FreedQueued), previous) {
             return Ok(false);
         }
         let stream = self.ring.native(stream)?;
-        pad.note(peer, Word::FreedAwaited, previous);
-        if !has_reached(pad.heard(peer, Word::Freed), previous) {
+        pad.write_local(peer, Word::FreedAwaited, previous);
+        if !has_reached(pad.read_local(peer, Word::Freed), previous) {
             gpu.wait(stream, self.ring.page + at(peer, Word::Freed), previous)?;
         }
         let slot = self.peer_ring + self.ring.slot(pad.me(), peer, chunk);
         // SAFETY: the caller vouches for `source`, and the peer's ring is open until streams drain.
         unsafe { gpu.copy(stream, slot, source, len) }?;
         gpu.write(stream, self.peer_page + at(pad.me(), Word::Filled), chunk)?;
-        pad.tell(peer, Word::FilledQueued, chunk);
+        pad.write_remote(peer, Word::FilledQueued, chunk);
         self.sent = chunk;
         Ok(true)
     }
@@ -194,13 +188,13 @@ impl DeviceChannel for IpcChannel {
     }
 
     fn has_arrived(&mut self, _: &Arc<dyn Stream>, _: usize) -> DeviceResult<bool> {
-        Ok(self.ring.resources.pad.heard(self.peer, Word::FilledQueued) != self.received)
+        Ok(self.ring.resources.pad.read_local(self.peer, Word::FilledQueued) != self.received)
     }
 
     fn take(&mut self, stream: &Arc<dyn Stream>, len: usize) -> DeviceResult<Allocation> {
         let (IpcResources { gpu, pad, ring, .. }, peer) = (&*self.ring.resources, self.peer);
         let chunk = self.received.wrapping_add(1);
-        pad.note(peer, Word::FilledAwaited, chunk);
+        pad.write_local(peer, Word::FilledAwaited, chunk);
         gpu.wait(self.ring.native(stream)?, self.ring.page + at(peer, Word::Filled), chunk)?;
         let slot = ring + self.ring.slot(peer, pad.me(), chunk);
         // SAFETY: the slot is part of the ring, which is freed only after its streams have drained.
@@ -214,7 +208,7 @@ impl DeviceChannel for IpcChannel {
         self.received = self.received.wrapping_add(1);
         let counter = self.peer_page + at(pad.me(), Word::Freed);
         gpu.write(self.ring.native(stream)?, counter, self.received)?;
-        pad.tell(self.peer, Word::FreedQueued, self.received);
+        pad.write_remote(self.peer, Word::FreedQueued, self.received);
         Ok(())
     }
 

@@ -1,7 +1,7 @@
 //! The words through which the ranks of a host, and their GPUs, signal each other.
 //!
 //! They lie in the team's shared memory, where each rank has a page per lane, with an entry for
-//! each neighbour. A rank waits only on its own page. Ranks here count from 0 within the host.
+//! each peer. A rank waits only on its own page. Ranks here count from 0 within the host.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
@@ -93,20 +93,20 @@ impl SignalPad {
     }
 
     /// Reads this rank's entry for `peer`. Every access is sequentially consistent.
-    pub(super) fn heard(&self, peer: usize, word: Word) -> u32 {
+    pub(super) fn read_local(&self, peer: usize, word: Word) -> u32 {
         self.word(self.me(), peer, word).load(SeqCst)
     }
 
-    pub(super) fn note(&self, peer: usize, word: Word, value: u32) {
+    pub(super) fn write_local(&self, peer: usize, word: Word, value: u32) {
         self.word(self.me(), peer, word).store(value, SeqCst);
     }
 
     /// Reads `peer`'s entry for this rank.
-    pub(super) fn told(&self, peer: usize, word: Word) -> u32 {
+    pub(super) fn read_remote(&self, peer: usize, word: Word) -> u32 {
         self.word(peer, self.me(), word).load(SeqCst)
     }
 
-    pub(super) fn tell(&self, peer: usize, word: Word, value: u32) {
+    pub(super) fn write_remote(&self, peer: usize, word: Word, value: u32) {
         self.word(peer, self.me(), word).store(value, SeqCst);
         self.shm.wake(self.lane, [peer]);
     }
@@ -115,7 +115,9 @@ impl SignalPad {
     pub(crate) fn is_flushed(&self) -> bool {
         let pairs = [(Word::Filled, Word::FilledQueued), (Word::Freed, Word::FreedQueued)];
         let is_made = |peer| {
-            pairs.map(|(made, queued)| has_reached(self.told(peer, made), self.told(peer, queued)))
+            pairs.map(|(made, queued)| {
+                has_reached(self.read_remote(peer, made), self.read_remote(peer, queued))
+            })
         };
         self.peers().flat_map(is_made).all(|is_made| is_made)
     }
@@ -123,9 +125,9 @@ impl SignalPad {
     /// The counters of `peer` that a stream of this rank still waits for, with the values it needs.
     pub(super) fn pending_waits(&self, peer: usize) -> impl Iterator<Item = (Word, u32)> {
         [(Word::Filled, Word::FilledAwaited), (Word::Freed, Word::FreedAwaited)]
-            .map(|(counter, awaited)| (counter, self.heard(peer, awaited)))
+            .map(|(counter, awaited)| (counter, self.read_local(peer, awaited)))
             .into_iter()
-            .filter(move |&(counter, value)| !has_reached(self.heard(peer, counter), value))
+            .filter(move |&(counter, value)| !has_reached(self.read_local(peer, counter), value))
     }
 }
 

@@ -17,8 +17,7 @@ use crate::fault::timing::WATCHDOG_TICK;
 use crate::fault::verdict::{Awaited, Wait};
 use crate::memory::stream::DeviceResult;
 use crate::transport::cuda::driver::{Gpu, IpcHandle};
-use crate::transport::cuda::report::Usage;
-use crate::transport::cuda::team::CudaTeam;
+use crate::transport::cuda::team::{CudaTeam, Usage};
 
 /// Set when the process exits, after which the driver may be half gone.
 static IS_EXITING: Mutex<bool> = Mutex::new(false);
@@ -51,24 +50,24 @@ impl IpcResources {
 
     pub(super) fn import(&self, peer: usize, handle: IpcHandle) -> DeviceResult<u64> {
         // Pairs with `is_ring_in_use`: either the peer sees this, or this rank sees its withdrawal.
-        self.pad.tell(peer, Word::Importing, 1);
-        let imported = match self.pad.heard(peer, Word::Withdrawn) {
+        self.pad.write_remote(peer, Word::Importing, 1);
+        let imported = match self.pad.read_local(peer, Word::Withdrawn) {
             0 => self.gpu.import(handle),
             _ => Err("the peer has left the group".to_owned()),
         };
         imported
             .inspect(|&address| self.imported.lock().push((peer, address)))
-            .inspect_err(|_| self.pad.tell(peer, Word::Importing, 0))
+            .inspect_err(|_| self.pad.write_remote(peer, Word::Importing, 0))
     }
 
     /// No more work will be queued.
     pub(super) fn retire(&self) {
-        self.pad.peers().for_each(|peer| self.pad.tell(peer, Word::Withdrawn, 1));
+        self.pad.peers().for_each(|peer| self.pad.write_remote(peer, Word::Withdrawn, 1));
         self.is_retired.store(true, SeqCst);
     }
 
     fn is_drained(&self) -> bool {
-        let is_set = |word| self.pad.heard(self.pad.me(), word) != 0;
+        let is_set = |word| self.pad.read_local(self.pad.me(), word) != 0;
         self.is_retired.load(SeqCst) && is_set(Word::FirstDrained) && is_set(Word::SecondDrained)
     }
 
@@ -81,21 +80,24 @@ impl IpcResources {
     }
 
     fn is_ring_in_use(&self) -> bool {
-        let is_user = |peer| self.pad.heard(peer, Word::Importing) != 0 && !self.has_hung_up(peer);
+        let is_user =
+            |peer| self.pad.read_local(peer, Word::Importing) != 0 && !self.has_hung_up(peer);
         self.pad.peers().any(is_user)
     }
 
     /// Satisfies every wait. A peer's GPU may still store a lower value, so this is repeated.
     fn release_streams(&self) {
         for peer in self.pad.peers() {
-            self.pad.pending_waits(peer).for_each(|(word, value)| self.pad.note(peer, word, value));
+            self.pad
+                .pending_waits(peer)
+                .for_each(|(word, value)| self.pad.write_local(peer, word, value));
         }
     }
 
     fn unmap_peers(&self) {
         for (peer, address) in self.imported.lock().drain(..) {
             clean_up(|| self.gpu.close(address));
-            self.pad.tell(peer, Word::Importing, 0);
+            self.pad.write_remote(peer, Word::Importing, 0);
         }
         for owner in self.registered.lock().drain(..) {
             clean_up(|| self.gpu.unregister(self.pad.page(owner)));
@@ -138,16 +140,16 @@ fn run(cuda: &Weak<CudaTeam>, resources: &IpcResources) {
             Some((cuda, None)) => {
                 let (lost, now) = (cuda.monitor.lost_ranks(), Instant::now());
                 let wait = |peer: usize| wait_on(peer, &mut stalls[peer], cuda, resources, now);
-                let peers = pad.peers().filter(|&peer| pad.heard(peer, Word::Hello) != 0);
+                let peers = pad.peers().filter(|&peer| pad.read_local(peer, Word::Hello) != 0);
                 if let Err(cause) = cuda.monitor.check(Vec::from_iter(peers.map(wait)), &lost, now)
                 {
-                    cuda.devices.set_async_error(&cause);
+                    cuda.set_async_error(&cause);
                     cuda.monitor.fail(cause);
                     continue;
                 }
             }
             Some((cuda, Some(cause))) if pad.peers().any(|peer| resources.awaits(peer)) => {
-                cuda.devices.set_async_error(cause);
+                cuda.set_async_error(cause);
                 resources.release_streams();
             }
             Some(_) => {}
@@ -171,7 +173,7 @@ fn wait_on(
     resources: &IpcResources,
     now: Instant,
 ) -> Wait<'static> {
-    let (rank, timeout) = (cuda.rank_of(peer), *cuda.devices.timeout.lock());
+    let (rank, timeout) = (cuda.rank_of(peer), *cuda.timeout.lock());
     if !resources.awaits(peer) {
         *stall = None;
         return Wait { on: Awaited::Nothing(rank), since: now, timeout };
@@ -180,7 +182,7 @@ fn wait_on(
     if resources.has_hung_up(peer) {
         cuda.monitor.handle(Event::HungUp(rank));
     }
-    let counters = [Word::Filled, Word::Freed].map(|word| resources.pad.heard(peer, word));
+    let counters = [Word::Filled, Word::Freed].map(|word| resources.pad.read_local(peer, word));
     stall.take_if(|(before, _)| *before != counters);
     Wait { on: Awaited::Peer(Some(rank)), since: stall.get_or_insert((counters, now)).1, timeout }
 }

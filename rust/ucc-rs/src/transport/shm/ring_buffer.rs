@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::team::ShmTeam;
-use crate::base::error::Error;
+use crate::base::error::Result;
 use crate::memory::adaptive_copy::AdaptiveCopy;
 use crate::memory::buffer::Buffer;
 use crate::transport::{FRAME_HEADER, LaneKind};
@@ -19,7 +19,7 @@ const INLINE_AT: usize = HEADER_AT + FRAME_HEADER;
 /// In place of a length: the next frame is at the start of the ring.
 const WRAP: u64 = u64::MAX;
 
-/// Rings get their full space until a process has used this much, and [`SMALL_RING`] after that.
+/// RingBuffers get their full space until a process has used this much, and [`SMALL_RING`] after that.
 const BUDGET: usize = 32 << 20;
 
 /// Holds two of the largest frames, so that one fits wherever the last ended.
@@ -39,7 +39,7 @@ struct Ends {
     copier: AdaptiveCopy,
 }
 
-pub(crate) struct Rings {
+pub(crate) struct RingBuffers {
     shm: Arc<ShmTeam>,
     ends: Vec<Ends>,
 }
@@ -50,7 +50,7 @@ fn frame_shape(payload: usize) -> (usize, usize) {
     (at, (at + payload).next_multiple_of(LINE))
 }
 
-impl Rings {
+impl RingBuffers {
     pub(crate) fn new(shm: Arc<ShmTeam>) -> Self {
         Self { ends: vec![Ends::default(); shm.layout.size], shm }
     }
@@ -73,7 +73,7 @@ impl Rings {
         peer: usize,
         header: [u8; FRAME_HEADER],
         payload: Buffer<'_>,
-    ) -> Result<bool, Error> {
+    ) -> Result<bool> {
         if self.ends[peer].capacity == 0 {
             self.allocate(peer)?;
         }
@@ -119,7 +119,7 @@ impl Rings {
         self.shm.segment(peer).flag(layout.ring_tail(rank)).read() != self.ends[peer].read as u64
     }
 
-    /// As [`Rings::read`], but the frame stays if `reader` gives `None`.
+    /// As [`RingBuffers::read`], but the frame stays if `reader` gives `None`.
     pub(crate) fn read_if<T>(
         &mut self,
         peer: usize,
@@ -147,7 +147,7 @@ impl Rings {
         Some(value)
     }
 
-    fn allocate(&mut self, peer: usize) -> Result<(), Error> {
+    fn allocate(&mut self, peer: usize) -> Result<()> {
         let ShmTeam { rank, layout, .. } = *self.shm;
         let (spent, space) = (ALLOCATED.load(Ordering::Relaxed), layout.ring_space());
         let capacity = if spent + space <= BUDGET { space } else { SMALL_RING };
@@ -160,7 +160,7 @@ impl Rings {
     }
 }
 
-impl Drop for Rings {
+impl Drop for RingBuffers {
     fn drop(&mut self) {
         ALLOCATED.fetch_sub(self.allocated(), Ordering::Relaxed);
     }
