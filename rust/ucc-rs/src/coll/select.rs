@@ -44,14 +44,9 @@ pub(super) struct Selection {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Cpu {
     /// A rank offers zero-copy if it has at least `export_from` bytes of shared inputs.
-    OneHost {
-        algorithm: Intranode,
-        export_from: usize,
-    },
-    Cluster {
-        algorithm: Hier,
-        uses_libucc: bool,
-    },
+    OneHost { algorithm: Intranode, export_from: usize },
+    /// With `uses_libucc`, that runs the steps between hosts.
+    Cluster { algorithm: Hier, uses_libucc: bool },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,12 +68,10 @@ pub(super) enum Hier {
     Flat,
     /// Shared memory for the parts that stay on their host, and the network for the others.
     SplitAllToAll,
+    /// Every rank takes one stripe of a long all-reduce across the network.
     Striped(Chunks),
     /// Unless the ranks agree first, the signatures travel with the first chunk.
-    LeaderBased {
-        chunks: Chunks,
-        agrees_first: bool,
-    },
+    LeaderBased { chunks: Chunks, agrees_first: bool },
 }
 
 /// How a pipeline cuts a step: `count` times `bytes` of each part, in `scratch` bytes each time.

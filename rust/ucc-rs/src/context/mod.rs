@@ -16,7 +16,7 @@ use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::fork::ForkGuard;
 use crate::base::id::TeamId;
 use crate::coll::libucc::library::Library;
-use crate::fault::detector::Event;
+use crate::fault::detector::FaultEvent;
 use crate::order::Order;
 use crate::progress::reactor::Reactor;
 use crate::transport::local::listener::Listener;
@@ -74,7 +74,7 @@ impl Context {
     /// Tells the members of the other teams, and has the failed team's other lane end its calls.
     pub(crate) fn report_failure(&self, cause: &Error) {
         for team in self.teams.all().iter().filter(|_| cause.kind() != ErrorKind::Closed) {
-            team.monitor().handle(Event::OtherTeamFailed(cause.clone()));
+            team.monitor().handle(FaultEvent::OtherTeamFailed(cause.clone()));
         }
         self.reactor.wake();
     }

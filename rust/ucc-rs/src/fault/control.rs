@@ -16,12 +16,10 @@ pub(crate) enum ControlMessage {
     /// Another team of the sender has failed, which explains it if the sender leaves soon.
     OtherTeamFailed(Error),
     /// A leader passes on the team's first fault.
-    RelayedFault {
-        rank: usize,
-        reason: LossReason,
-    },
+    RelayedFault { rank: usize, reason: LossReason },
     /// Asks for a [`ControlMessage::Status`].
     StatusQuery,
+    /// The answer to a `StatusQuery`.
     Status(Status, Connections),
 }
 

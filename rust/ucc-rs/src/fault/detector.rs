@@ -14,7 +14,7 @@ use crate::base::host_map::HostMap;
 
 /// Something that has happened to this rank. Repeating one of the first four changes nothing.
 #[derive(Clone, Debug)]
-pub(crate) enum Event {
+pub(crate) enum FaultEvent {
     /// The team has connected to this rank through UCX, and sent it `Subscribe`.
     Connected(usize),
     /// UCX has lost its connection to this rank of another host, for this reason.
@@ -79,35 +79,35 @@ impl Detector {
         std::mem::take(&mut self.outbox)
     }
 
-    pub(crate) fn handle(&mut self, event: Event, now: Instant) {
+    pub(crate) fn handle(&mut self, event: FaultEvent, now: Instant) {
         match event {
-            Event::Connected(rank) => {
+            FaultEvent::Connected(rank) => {
                 let is_new = self.is_remote(rank) && self.connected.insert(rank);
                 self.in_use.extend(is_new.then_some(rank));
             }
-            Event::ConnectionLost(rank, reason) => {
+            FaultEvent::ConnectionLost(rank, reason) => {
                 self.acknowledged.insert(rank);
                 // A rank that was only queried, and never answered, may have left in good order.
                 if self.in_use.contains(&rank) || self.subscribers.contains(&rank) {
                     self.suspect(rank, LossReason::Unreachable(reason), now);
                 }
             }
-            Event::HungUp(rank) => _ = self.suspect(rank, LossReason::Died, now),
-            Event::SocketClosed(rank) => {
+            FaultEvent::HungUp(rank) => _ = self.suspect(rank, LossReason::Died, now),
+            FaultEvent::SocketClosed(rank) => {
                 self.suspect(rank, LossReason::Died, now).counts_from = now
             }
-            Event::Received(from, message) => self.receive(from, message, now),
-            Event::Asked(from, status) => {
+            FaultEvent::Received(from, message) => self.receive(from, message, now),
+            FaultEvent::Asked(from, status) => {
                 // Its `Subscribe` may have been for this query alone.
                 self.in_use.remove(&from);
                 self.send(from, ControlMessage::Status(status, self.connections()));
             }
-            Event::Bootstrapped => self.ring().into_iter().for_each(|rank| self.connect(rank)),
-            Event::OtherTeamFailed(cause) if self.departure.is_none() => {
+            FaultEvent::Bootstrapped => self.ring().into_iter().for_each(|rank| self.connect(rank)),
+            FaultEvent::OtherTeamFailed(cause) if self.departure.is_none() => {
                 self.other_failures.insert(self.roster.rank, (now, cause.clone()));
                 self.announce(&ControlMessage::OtherTeamFailed(cause));
             }
-            Event::OtherTeamFailed(_) | Event::Tick => {}
+            FaultEvent::OtherTeamFailed(_) | FaultEvent::Tick => {}
         }
         self.relay(now);
     }
@@ -127,8 +127,8 @@ impl Detector {
                 }
             }
             ControlMessage::Leave(departure) => {
-                self.losses
-                    .insert(from, Loss { reason: LossReason::Left(departure), counts_from: now });
+                let loss = Loss { reason: LossReason::Left(departure), counts_from: now };
+                self.losses.insert(from, loss);
                 self.acknowledged.insert(from);
                 if self.departure.is_none() && self.is_remote(from) {
                     self.send(from, ControlMessage::LeaveAck);
@@ -155,7 +155,7 @@ impl Detector {
                     query.record(from, status, &connections);
                 }
             }
-            // A query comes as `Event::Asked`.
+            // A query comes as `FaultEvent::Asked`.
             ControlMessage::RelayedFault { .. } | ControlMessage::StatusQuery => {}
         }
     }

@@ -79,7 +79,7 @@ pub unsafe trait Stream: Send + Sync {
         buffers: &[Buffer<'_>],
         dtype: DType,
         op: ReduceOp,
-    ) -> Result<(), String>;
+    ) -> DeviceResult;
 
     /// Records an event behind all that is queued, and gives its number.
     fn record_event(&self) -> Result<u64, String>;

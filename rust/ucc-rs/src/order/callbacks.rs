@@ -24,7 +24,7 @@ type Start = Box<dyn FnOnce() + Send>;
 const MOST_SHORTENINGS: usize = 4;
 
 /// A callback's wait for someone else's call.
-pub(crate) struct Wait {
+pub(crate) struct CallbackWait {
     pub(crate) call: CallRef,
     /// Whether it may give up, and post something, before that call has ended.
     pub(crate) has_limit: bool,
@@ -55,7 +55,7 @@ pub(super) struct Callback {
     pub(super) shortenings: u32,
     /// Whether it has posted a call, whose end is to restart its stall time.
     pub(super) has_posted: bool,
-    wait: Option<Wait>,
+    wait: Option<CallbackWait>,
 }
 
 impl Callback {
@@ -81,7 +81,7 @@ impl Callback {
         now.saturating_duration_since(self.since) >= stall_time / 4u32.pow(self.shortenings)
     }
 
-    pub(super) fn wait_for_held_call(&self, group: TeamId) -> Option<&Wait> {
+    pub(super) fn wait_for_held_call(&self, group: TeamId) -> Option<&CallbackWait> {
         self.wait.as_ref().filter(|wait| wait.call.is_held_on(group))
     }
 
@@ -178,7 +178,7 @@ impl Order {
     }
 
     /// Notes that a running callback has begun a wait, or ended it.
-    pub(crate) fn set_wait(&mut self, id: CallbackId, wait: Option<Wait>, now: Instant) {
+    pub(crate) fn set_wait(&mut self, id: CallbackId, wait: Option<CallbackWait>, now: Instant) {
         let Some(callback) = self.callbacks.get_mut(&id) else { return };
         (callback.wait, callback.since) = (wait, now);
         let group = callback.root.group.id;

@@ -34,18 +34,11 @@ impl Vote {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) enum VoteMessage {
     /// From rank 0: another rank has voted on this call.
-    Question {
-        round: u64,
-        sequence: u64,
-    },
-    Vote {
-        round: u64,
-        vote: Vote,
-    },
-    Outcome {
-        round: u64,
-        passes: bool,
-    },
+    Question { round: u64, sequence: u64 },
+    /// To rank 0.
+    Vote { round: u64, vote: Vote },
+    /// From rank 0: whether the call passes the callbacks.
+    Outcome { round: u64, passes: bool },
 }
 
 /// One rank's part in the rounds. Its methods give the outcome when a round ends.

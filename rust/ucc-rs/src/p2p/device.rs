@@ -298,10 +298,8 @@ impl DeviceStaging {
         Ok(true)
     }
 
-    fn store(
-        &mut self,
-        PendingUpload { receive, sender, message }: &mut PendingUpload,
-    ) -> DeviceResult<bool> {
+    fn store(&mut self, upload: &mut PendingUpload) -> DeviceResult<bool> {
+        let PendingUpload { receive, sender, message } = upload;
         self.start(*sender, receive)?;
         let stream = receive.device.as_ref().and_then(|device| device.stream.as_ref());
         let stream = stream.expect("only a receive on a device is uploaded");

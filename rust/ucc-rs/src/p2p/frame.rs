@@ -2,7 +2,7 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
-use crate::transport::FRAME_HEADER;
+use crate::transport::FrameHeader;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Frame {
@@ -39,7 +39,7 @@ struct Header {
 }
 
 impl Frame {
-    pub(super) fn to_bytes(self) -> [u8; FRAME_HEADER] {
+    pub(super) fn to_bytes(self) -> FrameHeader {
         let (kind, tag, id, len) = match self {
             Self::Eager { tag } => (1, tag, 0, 0),
             Self::Offer { tag, id, len } => (2, tag, id, len),
@@ -55,7 +55,7 @@ impl Frame {
         transmute!(Header { kind, tag, id, len })
     }
 
-    pub(super) fn from_bytes(bytes: [u8; FRAME_HEADER]) -> Option<Self> {
+    pub(super) fn from_bytes(bytes: FrameHeader) -> Option<Self> {
         let Header { kind, tag, id, len } = transmute!(bytes);
         Some(match kind {
             1 => Self::Eager { tag },

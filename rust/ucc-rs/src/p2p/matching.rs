@@ -123,7 +123,7 @@ impl Matching {
         &mut self,
         sender: usize,
         tag: u32,
-        content: Content<Buffer<'_>>,
+        content: Content<Buffer>,
         state: &Arc<TeamState>,
     ) {
         if let Some(receive) = self.receives.take(sender, tag) {
@@ -139,7 +139,7 @@ impl Matching {
         &mut self,
         mut receive: Transfer,
         sender: usize,
-        content: Content<Buffer<'_>>,
+        content: Content<Buffer>,
         state: &Arc<TeamState>,
     ) {
         let (pair, wanted) = (self.pair(sender), receive.data.buffer().len());

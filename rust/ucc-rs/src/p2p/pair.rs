@@ -145,11 +145,8 @@ impl Pair {
                 }
                 false => write(Frame::Offer { tag, id, len: len as u64 }, Buffer::EMPTY)?,
             };
-            let Some((number, send)) =
-                number.and_then(|number| Some((number, self.unannounced.pop_front()?)))
-            else {
-                break;
-            };
+            let Some(number) = number else { break };
+            let send = self.unannounced.pop_front().expect("it was just written");
             if is_eager {
                 self.spend_credit(len);
                 self.written.push_back((number, send));

@@ -80,8 +80,8 @@ impl Collectives {
         }
     }
 
-    /// Gives the caller the dispatcher and a sequence number, if a valid step can start at once on one
-    /// host. Before it unlocks the lane, the caller calls [`Self::end_skipped`] or [`Self::adopt`].
+    /// Gives the dispatcher and a sequence number, if a valid step can start at once on one host.
+    /// Before it unlocks the lane, the caller calls [`Self::end_skipped`] or [`Self::adopt`].
     pub(super) fn skip_queue(
         &mut self,
         name: &'static str,

@@ -16,7 +16,7 @@ use crate::base::host_map::HostMap;
 use crate::base::settings::Engine;
 use crate::context::ContextGuard;
 use crate::fault::control::{Connections, ControlMessage, Departure, LossReason, Status};
-use crate::fault::detector::Event;
+use crate::fault::detector::FaultEvent;
 use crate::fault::roster::{Identity, Roster};
 use crate::fault::verdict::{Awaited, Wait};
 use crate::fuzz::{damage, run};
@@ -85,7 +85,7 @@ fn whatever_control_messages_come_a_blocked_call_ends() {
                 monitor.receive(Delivery::Message(from, message));
             }
         }
-        monitor.handle(Event::ConnectionLost(2, "reset".into()));
+        monitor.handle(FaultEvent::ConnectionLost(2, "reset".into()));
         monitor.with(|detector, now| {
             let mut later = (1..100).map(|step| now + step * Duration::from_millis(100));
             let lost = detector.lost_ranks(now + Duration::from_secs(1));

@@ -32,7 +32,7 @@ use crate::context::team_table::{TeamHandle, TeamTable};
 use crate::context::{Context, ContextGuard};
 use crate::fault::blame;
 use crate::fault::control::{ControlMessage, Status};
-use crate::fault::detector::Event;
+use crate::fault::detector::FaultEvent;
 use crate::fault::roster::CallName;
 use crate::memory::buffer::Buffer;
 use crate::order::membership::Membership;
@@ -69,15 +69,6 @@ pub struct TeamSpec {
 impl TeamSpec {
     fn global(&self, rank: usize) -> usize {
         self.global_ranks.get(rank).copied().unwrap_or(rank)
-    }
-
-    fn check(&self) -> Result<()> {
-        let Self { rank, size, .. } = self;
-        if rank < size {
-            return Ok(());
-        }
-        let message = format!("the rank is {rank}, but it must be less than the size, {size}.");
-        Err(Error::new(ErrorKind::Invalid, message))
     }
 }
 
@@ -157,7 +148,7 @@ impl Team {
     fn try_network(&self, store: &dyn Store) -> Result<()> {
         let (monitor, collectives) = (self.core.monitor(), &self.core.collectives);
         let Some(_) = monitor.control.ucx else { return Ok(()) };
-        monitor.handle(Event::Bootstrapped);
+        monitor.handle(FaultEvent::Bootstrapped);
         let (completion, timeout) = (Arc::<Completion>::default(), *self.timeout.lock());
         collectives.post(Mode::Blocking, |driver| driver.push_first(timeout, &completion));
         let request = Request::new(collectives.clone(), completion);
@@ -417,13 +408,13 @@ impl TeamHandle for Core {
                     self.collectives.post(Mode::Blocking, |lane| lane.queue.receive(from, vote));
                 }
                 Delivery::Message(from, TeamMessage::Fault(ControlMessage::StatusQuery)) => {
-                    self.monitor().handle(Event::Asked(from, self.status(teams)));
+                    self.monitor().handle(FaultEvent::Asked(from, self.status(teams)));
                 }
                 other => self.monitor().receive(other),
             }
         }
         if self.monitor().has_suspects() {
-            self.monitor().handle(Event::Tick);
+            self.monitor().handle(FaultEvent::Tick);
         }
     }
 }

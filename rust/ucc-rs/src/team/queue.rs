@@ -125,12 +125,8 @@ impl CallQueue {
             let reason = callback.map_or("a vote".to_owned(), |origin| origin.to_string());
             format!("{name} on group {:?}, held back behind {reason}", roster.name.lock())
         });
-        self.calls
-            .iter()
-            .map(|call| roster.call_on_group(call_of(call)))
-            .chain(held)
-            .take(count)
-            .collect()
+        let numbered = self.calls.iter().map(|call| roster.call_on_group(call_of(call)));
+        numbered.chain(held).take(count).collect()
     }
 
     /// Numbers the held calls too, and gives up all.

@@ -12,7 +12,7 @@ use crate::base::id::TeamId;
 use crate::call::origin::{CallbackId, Caller};
 use crate::context::Context;
 use crate::order::Order;
-use crate::order::callbacks::Wait;
+use crate::order::callbacks::CallbackWait;
 use crate::order::membership::CallRef;
 use crate::progress::lane::Mode;
 use crate::progress::request::Request;
@@ -88,7 +88,7 @@ impl Reservation {
 
     /// Says that it waits for a call that it did not post.
     pub fn begin_wait(&self, awaited: &FutureRoot, has_limit: bool) {
-        let wait = Wait { call: awaited.call.clone(), has_limit };
+        let wait = CallbackWait { call: awaited.call.clone(), has_limit };
         self.root.update(|order, now| order.set_wait(self.id, Some(wait), now));
         awaited.poll(awaited.call.group.id);
     }

@@ -10,6 +10,7 @@ pub(crate) mod ucx;
 
 /// The bytes of a frame that its user fills, in front of the payload.
 pub(crate) const FRAME_HEADER: usize = 24;
+pub(crate) type FrameHeader = [u8; FRAME_HEADER];
 
 /// One of a team's two lanes. Each has its own doorbell and its own GPU channels.
 #[derive(Clone, Copy)]

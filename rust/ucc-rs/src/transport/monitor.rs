@@ -8,7 +8,7 @@ use parking_lot::{Condvar, Mutex};
 
 use super::control::{ControlChannel, Delivery, TeamMessage};
 use crate::base::error::{Error, ErrorKind, Result};
-use crate::fault::detector::{Detector, Event};
+use crate::fault::detector::{Detector, FaultEvent};
 use crate::fault::roster::{CallName, Roster};
 use crate::fault::verdict::Wait;
 
@@ -37,7 +37,7 @@ impl Monitor {
     pub(crate) fn with<T>(&self, action: impl FnOnce(&mut Detector, Instant) -> T) -> T {
         let (mut detector, now) = (self.detector.lock(), Instant::now());
         for rank in self.control.ucx.iter().flat_map(|ucx| ucx.take_new_connections()) {
-            detector.handle(Event::Connected(rank), now);
+            detector.handle(FaultEvent::Connected(rank), now);
         }
         let result = action(&mut detector, now);
         // Pairs with the load in `has_suspects`.
@@ -49,7 +49,7 @@ impl Monitor {
         result
     }
 
-    pub(crate) fn handle(&self, event: Event) {
+    pub(crate) fn handle(&self, event: FaultEvent) {
         self.with(|detector, now| detector.handle(event, now));
     }
 
@@ -58,15 +58,17 @@ impl Monitor {
         let mut ranks = 0..self.roster.size();
         match delivery {
             Delivery::Message(from, TeamMessage::Fault(message)) => {
-                self.handle(Event::Received(from, message));
+                self.handle(FaultEvent::Received(from, message));
             }
             Delivery::Disconnected(process) => {
                 let rank = ranks.find(|&rank| self.control.members[rank].0 == process);
-                rank.inspect(|&rank| self.handle(Event::SocketClosed(rank)));
+                rank.inspect(|&rank| self.handle(FaultEvent::SocketClosed(rank)));
             }
             Delivery::EndpointLost => ranks.for_each(|rank| {
                 let reason = self.control.ucx_to(rank).and_then(|ucx| ucx.endpoint(rank)?.lost());
-                reason.inspect(|&reason| self.handle(Event::ConnectionLost(rank, reason.clone())));
+                reason.inspect(|&reason| {
+                    self.handle(FaultEvent::ConnectionLost(rank, reason.clone()))
+                });
             }),
             _ => {}
         }

@@ -11,7 +11,7 @@ use super::network::{MS, Network, Packet, Payload, Time};
 use super::program::{Program, Step};
 use crate::base::error::{Error, ErrorKind};
 use crate::fault::control::{ControlMessage, Status};
-use crate::fault::detector::{Detector, Event};
+use crate::fault::detector::{Detector, FaultEvent};
 use crate::fault::roster::CallName;
 use crate::fault::timing::PROGRESS_TICK;
 use crate::fault::verdict::{Awaited, Wait};
@@ -115,7 +115,7 @@ impl<'a> Job<'a> {
             epoch,
         };
         for process in 0..size {
-            job.handle_on_all_teams(process, |_| Some(Event::Bootstrapped));
+            job.handle_on_all_teams(process, |_| Some(FaultEvent::Bootstrapped));
             job.wake(process, START);
         }
         job
@@ -206,11 +206,11 @@ impl<'a> Job<'a> {
         Some(result)
     }
 
-    fn handle(&mut self, process: usize, team: usize, event: Event) {
+    fn handle(&mut self, process: usize, team: usize, event: FaultEvent) {
         self.with(process, team, |detector, now| detector.handle(event, now));
     }
 
-    fn handle_on_all_teams(&mut self, process: usize, event: impl Fn(usize) -> Option<Event>) {
+    fn handle_on_all_teams(&mut self, process: usize, event: impl Fn(usize) -> Option<FaultEvent>) {
         for team in 0..self.program.teams.len() {
             event(team).into_iter().for_each(|event| self.handle(process, team, event));
         }
@@ -223,9 +223,9 @@ impl<'a> Job<'a> {
             && self.member(process, team).is_some_and(|member| member.connected.insert(rank))
         {
             self.network.send(process, to, Payload::Control(team, ControlMessage::Subscribe));
-            self.handle(process, team, Event::Connected(rank));
+            self.handle(process, team, FaultEvent::Connected(rank));
             if self.processes[process].lost.contains(&to) {
-                self.handle(process, team, Event::ConnectionLost(rank, "reset".to_owned()));
+                self.handle(process, team, FaultEvent::ConnectionLost(rank, "reset".to_owned()));
             }
         }
         to
@@ -251,11 +251,15 @@ impl<'a> Job<'a> {
                 self.answer(process, team, sender(team).unwrap());
             }
             Payload::Control(team, message) => {
-                self.handle(process, team, Event::Received(sender(team).unwrap(), message));
+                self.handle(process, team, FaultEvent::Received(sender(team).unwrap(), message));
             }
-            Payload::HungUp => self.handle_on_all_teams(process, |t| sender(t).map(Event::HungUp)),
+            Payload::HungUp => {
+                self.handle_on_all_teams(process, |t| sender(t).map(FaultEvent::HungUp))
+            }
             Payload::SocketClosed => {
-                self.handle_on_all_teams(process, |team| sender(team).map(Event::SocketClosed));
+                self.handle_on_all_teams(process, |team| {
+                    sender(team).map(FaultEvent::SocketClosed)
+                });
             }
             Payload::ConnectionLost => {
                 self.processes[process].lost.insert(from);
@@ -263,7 +267,11 @@ impl<'a> Job<'a> {
                     if let Some(rank) = sender(team)
                         && self.member(process, team).is_some_and(|m| m.connected.contains(&rank))
                     {
-                        self.handle(process, team, Event::ConnectionLost(rank, "reset".to_owned()));
+                        self.handle(
+                            process,
+                            team,
+                            FaultEvent::ConnectionLost(rank, "reset".to_owned()),
+                        );
                     }
                 }
             }
@@ -283,12 +291,12 @@ impl<'a> Job<'a> {
         let roster = &self.program.teams[team].rosters[0];
         let last_call = member.last_call.map(|call| roster.call_name(call));
         let status = Status { posted: member.posted, last_call, waiting_in };
-        self.handle(process, team, Event::Asked(asker, status));
+        self.handle(process, team, FaultEvent::Asked(asker, status));
     }
 
     fn poll(&mut self, process: usize) {
         self.processes[process].next_wake = 0;
-        self.handle_on_all_teams(process, |_| Some(Event::Tick));
+        self.handle_on_all_teams(process, |_| Some(FaultEvent::Tick));
         let is_free = |job: &Self| job.processes[process].busy_until <= job.network.now;
         while is_free(self) && self.ending(process).is_none() && self.step(process) {}
         if is_free(self) && self.ending(process).is_some() {
@@ -372,7 +380,7 @@ impl<'a> Job<'a> {
             Some(cause)
         });
         if let Some(cause) = verdict.flatten() {
-            self.handle_on_all_teams(process, |_| Some(Event::OtherTeamFailed(cause.clone())));
+            self.handle_on_all_teams(process, |_| Some(FaultEvent::OtherTeamFailed(cause.clone())));
             self.end(process, Some(cause));
         }
         false

@@ -9,7 +9,7 @@ use super::rosters;
 use crate::base::error::{Error, ErrorKind};
 use crate::base::host_map::HostMap;
 use crate::fault::control::{Connections, ControlMessage, Departure, LossReason, Status};
-use crate::fault::detector::{Detector, Event};
+use crate::fault::detector::{Detector, FaultEvent};
 use crate::fault::verdict::{Awaited, Wait};
 use crate::progress::lane::PendingCall;
 
@@ -27,7 +27,7 @@ impl Rank {
         let uses_network = hosts.count() > 1;
         let mut rank =
             Self { detector: Detector::new(roster, hosts, uses_network), epoch: Instant::now() };
-        rank.handle(0, Event::Bootstrapped);
+        rank.handle(0, FaultEvent::Bootstrapped);
         rank.detector.take_messages();
         rank
     }
@@ -36,12 +36,12 @@ impl Rank {
         self.epoch + Duration::from_millis(time)
     }
 
-    fn handle(&mut self, time: u64, event: Event) {
+    fn handle(&mut self, time: u64, event: FaultEvent) {
         self.detector.handle(event, self.at(time));
     }
 
     fn receive(&mut self, time: u64, from: usize, message: ControlMessage) {
-        self.handle(time, Event::Received(from, message));
+        self.handle(time, FaultEvent::Received(from, message));
     }
 
     fn answer(&mut self, time: u64, from: usize, waiting_in: Option<&str>) {
@@ -83,15 +83,15 @@ fn failure_elsewhere() -> ControlMessage {
     ControlMessage::OtherTeamFailed(Error::new(ErrorKind::PeerLost, "rank 9 died."))
 }
 
-fn connection_lost(rank: usize) -> Event {
-    Event::ConnectionLost(rank, "reset".to_owned())
+fn connection_lost(rank: usize) -> FaultEvent {
+    FaultEvent::ConnectionLost(rank, "reset".to_owned())
 }
 
 #[test]
 fn a_closed_socket_counts_at_once() {
     let mut rank = Rank::new(0, &[0, 0]);
     assert_eq!(rank.verdict(5, FIRST_CALL), None);
-    rank.handle(5, Event::SocketClosed(1));
+    rank.handle(5, FaultEvent::SocketClosed(1));
     assert!(rank.verdict(5, FIRST_CALL).unwrap().starts_with("rank 1 died: it crashed"));
 }
 
@@ -99,9 +99,9 @@ fn a_closed_socket_counts_at_once() {
 fn indirect_evidence_counts_after_300_ms_unless_the_rank_turns_out_to_have_finished() {
     let relayed = ControlMessage::RelayedFault { rank: 2, reason: LossReason::Died };
     for (event, lost, words) in [
-        (Event::HungUp(1), 1, "rank 1 died: it crashed"),
+        (FaultEvent::HungUp(1), 1, "rank 1 died: it crashed"),
         (connection_lost(2), 2, "rank 2 died, or the network to it failed (UCX: reset)"),
-        (Event::Received(3, relayed), 2, "rank 2 died: it crashed"),
+        (FaultEvent::Received(3, relayed), 2, "rank 2 died: it crashed"),
     ] {
         let [mut failing, mut spared] = [(); 2].map(|()| Rank::new(0, &[0, 0, 1, 2]));
         failing.handle(10, event.clone());
@@ -115,7 +115,7 @@ fn indirect_evidence_counts_after_300_ms_unless_the_rank_turns_out_to_have_finis
 #[test]
 fn a_message_to_a_rank_that_could_leave_silently_outlasts_a_fault_by_one_second() {
     let mut rank = Rank::new(0, &[0, 0, 1, 1]);
-    rank.handle(0, Event::SocketClosed(1));
+    rank.handle(0, FaultEvent::SocketClosed(1));
     rank.receive(0, 2, ControlMessage::Subscribe);
     rank.first_fails_at(1000, Awaited::Peer(Some(3)), "rank 1 died");
     assert_eq!(rank.verdict(TIMEOUT - 1, Awaited::Peer(Some(2))), None);

@@ -27,7 +27,7 @@ pub(super) enum Op {
         only_on: Option<usize>,
     },
     /// Waits for a future, or for a call that has none.
-    Wait {
+    CallbackWait {
         label: Label,
         is_visible: bool,
     },
@@ -67,7 +67,7 @@ impl<'a> Writer<'a> {
             // Until the later call is posted, nobody can see what the callback waits for.
             let between = if sibling_body.is_empty() { self.block(0, Vec::new()) } else { vec![] };
             let (later, post_later) = self.post(0);
-            let mut body = vec![Op::Wait { label: later, is_visible }];
+            let mut body = vec![Op::CallbackWait { label: later, is_visible }];
             let only_on = self.rng.bool().then(|| self.rng.usize(..2));
             body.extend(only_on.is_none().then(|| self.post(1).1));
             ops.extend([post_root, Op::GetFuture { call: root, unseen: Vec::new() }]);
@@ -126,7 +126,7 @@ impl<'a> Writer<'a> {
                     ops.push(Op::Then { callback, parent, body, foreign, only_on });
                 }
                 (3, Some(label), _) | (4, _, Some(label)) => {
-                    ops.push(Op::Wait { label, is_visible: self.rng.bool() });
+                    ops.push(Op::CallbackWait { label, is_visible: self.rng.bool() });
                 }
                 (5..=7, _, Some(call)) => {
                     let is_foreign = self.rng.bool();

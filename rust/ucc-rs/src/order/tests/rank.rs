@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::program::{Label, Op};
 use crate::call::origin::{CallbackId, Caller};
-use crate::order::callbacks::Wait;
+use crate::order::callbacks::CallbackWait;
 use crate::order::membership::CallRef;
 use crate::order::release::Executor;
 use crate::order::vote::VoteMessage;
@@ -210,9 +210,9 @@ impl Rank {
                 self.roots.insert(callback, self.roots[&parent].clone());
                 self.has_future.insert(callback);
                 // One that waits for a later call could not run inline on any backend.
-                let waits_for_later = body
-                    .first()
-                    .is_some_and(|op| matches!(op, Op::Wait { label, .. } if *label > callback));
+                let waits_for_later = body.first().is_some_and(
+                    |op| matches!(op, Op::CallbackWait { label, .. } if *label > callback),
+                );
                 if !self.complete.contains(&parent) {
                     frame.ops.extend(foreign);
                     self.attached.entry(parent).or_default().push(frame);
@@ -224,7 +224,7 @@ impl Rank {
                     return Some(frame);
                 }
             }
-            Op::Wait { label, is_visible } => {
+            Op::CallbackWait { label, is_visible } => {
                 let is_over = match self.has_future.contains(&label) {
                     true => self.complete.contains(&label),
                     false => self.has_ended(label),
@@ -235,7 +235,7 @@ impl Rank {
                     && std::mem::replace(&mut top.is_waiting, awaited.is_some())
                         != awaited.is_some()
                 {
-                    let wait = awaited.map(|call| Wait { call, has_limit: false });
+                    let wait = awaited.map(|call| CallbackWait { call, has_limit: false });
                     self.order.set_wait(id, wait, now);
                 }
                 if !is_over {

@@ -113,10 +113,15 @@ pub(super) fn run(
     store: &dyn Store,
     context: Result<Arc<ContextGuard>>,
 ) -> Result<Formed> {
-    spec.check()?;
+    if let TeamSpec { rank, size, .. } = spec
+        && rank >= size
+    {
+        let message = format!("the rank is {rank}, but it must be less than the size, {size}.");
+        return Err(Error::new(ErrorKind::Invalid, message));
+    }
     let registration = context.map(Registration::take);
     let mut rendezvous = Rendezvous::open(store, spec)?;
-    // A rank that cannot take part says why in place of its `PeerInfo`, so that nobody waits for it.
+    // A rank that cannot take part sends its error, so that nobody waits for it.
     let info = registration.as_ref().map_err(Error::clone).and_then(|own| info(spec, own));
     let (members, infos): (Vec<_>, Vec<_>) =
         rendezvous.all_gather(&(identity(spec), info))?.into_iter().unzip();

@@ -24,7 +24,7 @@ pub(crate) enum DeviceRoute {
 #[derive(Clone, Debug, Default, Serialize)]
 pub(crate) struct DeviceReport {
     /// The route of the last collective.
-    pub(super) collectives: Option<Choice>,
+    pub(super) collectives: Option<RouteChoice>,
     /// The route to each peer that has been tried.
     pub(super) peers: Vec<PeerChoice>,
     pub(super) routes: BTreeMap<DeviceRoute, Traffic>,
@@ -34,7 +34,7 @@ pub(crate) struct DeviceReport {
 }
 
 #[derive(Clone, Debug, Serialize)]
-pub(super) struct Choice {
+pub(super) struct RouteChoice {
     pub(super) route: DeviceRoute,
     pub(super) reason: String,
 }

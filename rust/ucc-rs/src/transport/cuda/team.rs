@@ -7,7 +7,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::ipc::signal_pad::SignalPad;
-use super::report::{Choice, DeviceReport, DeviceRoute, PeerChoice};
+use super::report::{DeviceReport, DeviceRoute, PeerChoice, RouteChoice};
 use crate::base::error::Error;
 use crate::base::settings::DeviceRouteSetting;
 use crate::fault::roster::Roster;
@@ -80,23 +80,17 @@ impl CudaTeam {
 
     pub(crate) fn record_collective(&self, route: DeviceRoute, reason: &str, bytes: usize) {
         self.count(route, bytes);
-        let choice = Choice { route, reason: reason.to_owned() };
+        let choice = RouteChoice { route, reason: reason.to_owned() };
         self.report.lock().get_or_insert_default().collectives = Some(choice);
     }
 
-    /// Records the route to a peer. The result of a self-test `overrides` what was there.
-    pub(crate) fn record_peer(
-        &self,
-        rank: usize,
-        route: DeviceRoute,
-        reason: &str,
-        overrides: bool,
-    ) {
+    /// Records the route to a peer. A `tested` route replaces what was there.
+    pub(crate) fn record_peer(&self, rank: usize, route: DeviceRoute, reason: &str, tested: bool) {
         let mut report = self.report.lock();
         let peers = &mut report.get_or_insert_default().peers;
         let choice = || PeerChoice { rank, route, reason: reason.to_owned() };
         match peers.binary_search_by_key(&rank, |peer| peer.rank) {
-            Ok(at) if overrides => peers[at] = choice(),
+            Ok(at) if tested => peers[at] = choice(),
             Ok(_) => {}
             Err(at) => peers.insert(at, choice()),
         }

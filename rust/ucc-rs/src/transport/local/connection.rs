@@ -49,10 +49,8 @@ fn encode(packet: &Packet) -> Vec<u8> {
 
 impl Connection {
     pub(super) fn new(socket: PrivateFd) -> Self {
-        Self {
-            state: Mutex::new(Socket { socket: Some(socket), ..Socket::default() }),
-            ..Self::default()
-        }
+        let state = Mutex::new(Socket { socket: Some(socket), backlog: VecDeque::new() });
+        Self { state, ..Self::default() }
     }
 
     /// Whether the peer has closed its end, even if the progress thread has not noticed.

@@ -39,13 +39,15 @@ pub(crate) enum Incoming {
     Message { team_id: TeamId, from: usize, message: Vec<u8>, fd: Option<OwnedFd> },
 }
 
+/// The connections by key, each with the time at which it was made.
+type Peers = HashMap<u64, (Instant, Arc<Connection>)>;
+
 pub(crate) struct Listener {
     pub(crate) address: Address,
     reactor: Arc<Reactor>,
     socket: PrivateFd,
     next_key: AtomicU64,
-    /// By key, each with the time at which it was made.
-    peers: Mutex<HashMap<u64, (Instant, Arc<Connection>)>>,
+    peers: Mutex<Peers>,
     /// Why waiting connections cannot be accepted, while that is so.
     accept_error: Mutex<Option<Errno>>,
 }
@@ -73,10 +75,7 @@ impl Listener {
         }
     }
 
-    fn find(
-        peers: &HashMap<u64, (Instant, Arc<Connection>)>,
-        id: ProcessId,
-    ) -> Option<Arc<Connection>> {
+    fn find(peers: &Peers, id: ProcessId) -> Option<Arc<Connection>> {
         peers.values().map(|(_, peer)| peer).find(|peer| peer.id.get() == Some(&id)).cloned()
     }
 

@@ -9,7 +9,7 @@ use super::team::ShmTeam;
 use crate::base::error::Result;
 use crate::memory::adaptive_copy::AdaptiveCopy;
 use crate::memory::buffer::Buffer;
-use crate::transport::{FRAME_HEADER, LaneKind};
+use crate::transport::{FRAME_HEADER, FrameHeader, LaneKind};
 
 /// A frame starts on a cache line, with the payload's length and then the header.
 const LINE: usize = 64;
@@ -19,7 +19,7 @@ const INLINE_AT: usize = HEADER_AT + FRAME_HEADER;
 /// In place of a length: the next frame is at the start of the ring.
 const WRAP: u64 = u64::MAX;
 
-/// RingBuffers get their full space until a process has used this much, and [`SMALL_RING`] after that.
+/// Each gets its full space until a process has used this much, and [`SMALL_RING`] after that.
 const BUDGET: usize = 32 << 20;
 
 /// Holds two of the largest frames, so that one fits wherever the last ended.
@@ -71,7 +71,7 @@ impl RingBuffers {
     pub(crate) fn write(
         &mut self,
         peer: usize,
-        header: [u8; FRAME_HEADER],
+        header: FrameHeader,
         payload: Buffer<'_>,
     ) -> Result<bool> {
         if self.ends[peer].capacity == 0 {
@@ -109,7 +109,7 @@ impl RingBuffers {
     pub(crate) fn read<T>(
         &mut self,
         peer: usize,
-        reader: impl FnOnce([u8; FRAME_HEADER], Buffer<'_>) -> T,
+        reader: impl FnOnce(FrameHeader, Buffer<'_>) -> T,
     ) -> Option<T> {
         self.read_if(peer, |header, payload| Some(reader(header, payload)))
     }
@@ -123,7 +123,7 @@ impl RingBuffers {
     pub(crate) fn read_if<T>(
         &mut self,
         peer: usize,
-        reader: impl FnOnce([u8; FRAME_HEADER], Buffer<'_>) -> Option<T>,
+        reader: impl FnOnce(FrameHeader, Buffer<'_>) -> Option<T>,
     ) -> Option<T> {
         if !self.has_frame(peer) {
             return None;

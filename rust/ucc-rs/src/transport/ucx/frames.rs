@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use super::operation::Operation;
-use super::tag::Kind;
+use super::tag::TagKind;
 use super::team::{NetworkDoorbell, UcxTeam};
 use crate::memory::bounce::BounceBuffer;
 use crate::memory::buffer::Buffer;
-use crate::transport::FRAME_HEADER;
+use crate::transport::{FRAME_HEADER, FrameHeader};
 
 /// The bytes that may be on their way to one peer. A frame counts as at least 1 KiB.
 const WINDOW: usize = 768 << 10;
@@ -41,7 +41,7 @@ impl Frames {
     pub(crate) fn write(
         &mut self,
         peer: usize,
-        header: [u8; FRAME_HEADER],
+        header: FrameHeader,
         payload: Buffer<'_>,
     ) -> Option<u64> {
         let outgoing = self.outgoing.entry(peer).or_default();
@@ -53,7 +53,7 @@ impl Frames {
         bounce.buffer().part(payload.len(), FRAME_HEADER).write(&header);
         self.ucx.traffic.count(payload.len());
         let share = payload.len().max(1 << 10);
-        outgoing.in_flight.push_back((share, self.ucx.start_send(Kind::Frame, peer, bounce)?));
+        outgoing.in_flight.push_back((share, self.ucx.start_send(TagKind::Frame, peer, bounce)?));
         outgoing.bytes += share;
         Some(outgoing.delivered + outgoing.in_flight.len() as u64)
     }
@@ -75,7 +75,7 @@ impl Frames {
     /// Hands the next frame from any peer to `reader`, if there is one.
     pub(crate) fn read<T>(
         &mut self,
-        reader: impl FnOnce(usize, [u8; FRAME_HEADER], Buffer<'_>) -> T,
+        reader: impl FnOnce(usize, FrameHeader, Buffer<'_>) -> T,
     ) -> Option<T> {
         let team_id = self.ucx.team_id();
         loop {

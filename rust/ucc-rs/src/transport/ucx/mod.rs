@@ -23,7 +23,7 @@ use rustix::event::epoll::EventFlags;
 
 use self::config::UcpContext;
 use self::operation::Operation;
-use self::tag::{Kind, Tag};
+use self::tag::{Tag, TagKind};
 use self::worker::Worker;
 use crate::base::error::{Error, Result};
 use crate::base::id::TeamId;
@@ -84,7 +84,7 @@ impl Network {
     pub(crate) fn remove_team(&self, team_id: TeamId) {
         self.with(|state| {
             state.frames.remove(&team_id);
-            let pattern = Tag { kind: Kind::Control, team_id, from: 0 }.pack();
+            let pattern = Tag { kind: TagKind::Control, team_id, from: 0 }.pack();
             while let Some((_, operation)) = state.worker.probe(pattern, tag::TEAM_ID_MASK) {
                 state.worker.abandon(operation);
             }
@@ -180,7 +180,7 @@ impl State {
                 Poll::Ready(true) => self.deliver(tag, operation.into_bounce()),
                 // The sender was lost. An empty frame tells the reader to ignore its later ones.
                 Poll::Ready(false) => {
-                    self.deliver(Tag { kind: Kind::Frame, ..tag }, BounceBuffer::new(0))
+                    self.deliver(Tag { kind: TagKind::Frame, ..tag }, BounceBuffer::new(0))
                 }
                 Poll::Pending => {
                     incomplete.push(sender);
@@ -192,7 +192,7 @@ impl State {
     }
 
     fn deliver(&mut self, Tag { kind, team_id, from }: Tag, bounce: BounceBuffer) {
-        if kind == Kind::Frame {
+        if kind == TagKind::Frame {
             self.frames.entry(team_id).and_modify(|frames| frames.push_back((from, bounce)));
         } else {
             self.events.control_messages.push((team_id, from, bounce.buffer().to_vec()));

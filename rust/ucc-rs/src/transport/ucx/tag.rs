@@ -5,7 +5,7 @@ use crate::base::id::TeamId;
 use crate::transport::LaneKind;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(super) enum TagKind {
     /// Part of a collective, for which the receiver posts a receive.
     Expected(Channel),
     /// These two are unexpected messages: they are probed for, and share one order.
@@ -21,23 +21,23 @@ pub(super) const TEAM_ID_MASK: u64 = (u32::MAX as u64) << RANK_BITS;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Tag {
-    pub(super) kind: Kind,
+    pub(super) kind: TagKind,
     pub(super) team_id: TeamId,
     pub(super) from: usize,
 }
 
-const KINDS: [Kind; 4] = [
-    Kind::Expected(Channel::Signatures),
-    Kind::Expected(Channel::Data),
-    Kind::Control,
-    Kind::Frame,
+const KINDS: [TagKind; 4] = [
+    TagKind::Expected(Channel::Signatures),
+    TagKind::Expected(Channel::Data),
+    TagKind::Control,
+    TagKind::Frame,
 ];
 
 impl Tag {
     /// The tag of a lane's device memory. It takes the top two bits of the rank, which no team needs.
     pub(super) fn of_device(lane: LaneKind, team_id: TeamId, from: usize) -> u64 {
         let from = from | (lane as usize + 1) << (RANK_BITS - 2);
-        Self { kind: Kind::Expected(Channel::Data), team_id, from }.pack()
+        Self { kind: TagKind::Expected(Channel::Data), team_id, from }.pack()
     }
 
     pub(super) fn pack(self) -> u64 {

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::Network;
 use super::operation::{Operation, Payload};
-use super::tag::{Kind, Tag};
+use super::tag::{Tag, TagKind};
 use super::tagged::{Channel, Tagged};
 use super::worker::{Endpoint, Worker};
 use crate::base::counter::TrafficCounter;
@@ -87,7 +87,7 @@ impl UcxTeam {
     }
 
     pub(crate) fn send_control(&self, rank: usize, message: &[u8]) {
-        let sent = self.start_send(Kind::Control, rank, BounceBuffer::from_bytes(message));
+        let sent = self.start_send(TagKind::Control, rank, BounceBuffer::from_bytes(message));
         // UCX cannot cancel a send, so an abandoned one still goes out.
         self.network.with(|state| sent.map(|sent| state.worker.abandon(sent)));
     }
@@ -102,7 +102,7 @@ impl UcxTeam {
 
     pub(super) fn start_send(
         &self,
-        kind: Kind,
+        kind: TagKind,
         to: usize,
         data: BounceBuffer,
     ) -> Option<Operation> {
@@ -147,13 +147,13 @@ impl Tagged for Arc<UcxTeam> {
     type Transfer = UcxRequest;
 
     fn send(&self, channel: Channel, to: usize, bounce: BounceBuffer) -> UcxRequest {
-        let operation = self.start_send(Kind::Expected(channel), to, bounce);
+        let operation = self.start_send(TagKind::Expected(channel), to, bounce);
         UcxRequest { ucx: self.clone(), operation }
     }
 
     fn receive(&self, channel: Channel, from: usize, len: usize) -> UcxRequest {
         self.watch(from);
-        let tag = Tag { kind: Kind::Expected(channel), team_id: self.team_id(), from }.pack();
+        let tag = Tag { kind: TagKind::Expected(channel), team_id: self.team_id(), from }.pack();
         self.start(|worker| worker.receive(tag, Payload::Bounce(BounceBuffer::new(len))))
     }
 }

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use super::signal_pad::{SignalPad, Word};
 use crate::base::signals::block_signals;
-use crate::fault::detector::Event;
+use crate::fault::detector::FaultEvent;
 use crate::fault::timing::WATCHDOG_TICK;
 use crate::fault::verdict::{Awaited, Wait};
 use crate::memory::stream::DeviceResult;
@@ -180,7 +180,7 @@ fn wait_on(
     }
     // The progress thread would report this, unless it is held up by this very stream.
     if resources.has_hung_up(peer) {
-        cuda.monitor.handle(Event::HungUp(rank));
+        cuda.monitor.handle(FaultEvent::HungUp(rank));
     }
     let counters = [Word::Filled, Word::Freed].map(|word| resources.pad.read_local(peer, word));
     stall.take_if(|(before, _)| *before != counters);
