@@ -258,3 +258,22 @@ fn leftovers_in_the_store_do_not_disturb_a_team_of_another_size() {
         });
     }
 }
+
+#[test]
+fn at_exit_a_pending_call_may_still_finish_unless_the_program_has_failed() {
+    for program_failed in [false, true] {
+        let store = MapStore::default();
+        let teams = on_threads(2, |rank| Arc::new(join(&store, rank, 2, LONG).unwrap()));
+        let request = teams[0].post("barrier", barrier(), None, Mode::Background);
+        on_threads(2, |rank| match rank {
+            0 => open_teams::close_after_grace(&teams[..1], program_failed, Caller::Program),
+            _ if program_failed => {}
+            _ => {
+                std::thread::sleep(Duration::from_millis(300));
+                run_barrier(&teams[1]).unwrap();
+            }
+        });
+        let error = outcome(&request).err().map(|error| error.kind());
+        assert_eq!(error, program_failed.then_some(ErrorKind::Closed));
+    }
+}
