@@ -1,4 +1,4 @@
-//! RingBuffers, for long buffers. A rank talks to its two neighbours only.
+//! Rings, for long buffers. A rank talks to its two neighbours only.
 //!
 //! Reduce-scatter and all-gather take `size - 1` steps, in which a rank sends every part but one:
 //! the least that any algorithm can. The broadcast sends the buffer once from each rank but the last.
