@@ -8,7 +8,9 @@ TORCH ?= torch
 OLDEST := .venv-torch211
 # Slow tests of the engine and the tools, on which the version of PyTorch has no bearing.
 ENGINE_ONLY := callback_faults cluster cluster_commands cluster_setups containers exec_command \
-	faults_deaths faults_silence faults_soak interference limits sizes
+	faults_deaths faults_silence faults_soak interference limits sizes topo_command topology_samples
+# The same for single tests. `make oldest` builds that PyTorch's shim, and `make test-install` runs its demo.
+NEWEST_ONLY := not 500_groups and not cold_cache_build_once and not demo_trains
 # Passed on to the tests or the benchmark, as in ARGS='-k all_reduce'.
 ARGS ?=
 # Passed on to `cargo test`, as in CARGO_ARGS=--no-run.
@@ -29,6 +31,7 @@ UCX_WHEEL := .deps/ucx-wheel
 # NVIDIA's cuda.h, for checking our bindings and for the stand-in driver.
 CUDA_HEADER := .deps/cuda
 TEST_LIBRARIES = $(LIBRARIES) $(UCX_WHEEL)/.installed $(CUDA_HEADER)/.installed
+CARGO_TEST = CUDA_HEADER_PREFIX=$(abspath $(CUDA_HEADER))/nvidia/cu13 cargo test --workspace $(CARGO_ARGS)
 # With no bytecode on disk, every rank would compile the harness and its test's file again.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(VENV)/bin/python -m pytest --numprocesses auto --dist loadgroup
 RIVALS := .deps/openmpi/.installed .deps/impi/.installed
@@ -62,13 +65,14 @@ help: ## List the targets
 demo: develop ## Train a small transformer on ucc_rs and on Gloo, side by side
 	$(VENV)/bin/ucc-rs demo
 
-check: lint ## Lint, and test each area on one placement, in a few minutes
+check: lint $(TEST_LIBRARIES) ## Lint, and test each area on one placement, in a few minutes
+	$(CARGO_TEST)
 	$(MAKE) test-python ARGS="--one-placement -m 'not slow and not megatron' $(ARGS)"
 
 test: test-rust test-python ## Run every test
 
 test-rust: $(LIBRARIES) $(CUDA_HEADER)/.installed ## Run the Rust tests, and the flag protocol under loom
-	CUDA_HEADER_PREFIX=$(abspath $(CUDA_HEADER))/nvidia/cu13 cargo test --workspace $(CARGO_ARGS)
+	$(CARGO_TEST)
 	RUSTFLAGS="--cfg loom" CARGO_PROFILE_TEST_OPT_LEVEL=0 \
 		cargo test -p ucc-rs --lib --target-dir target/loom $(CARGO_ARGS) loom
 
@@ -77,7 +81,7 @@ test-python: develop $(TEST_LIBRARIES) ## Run the Python tests
 
 test-oldest: oldest ## Run the Python tests on PyTorch 2.11, with Megatron's
 	$(MAKE) test-python VENV=$(OLDEST) TORCH='torch==2.11.*' \
-		ARGS="--one-placement $(ENGINE_ONLY:%=--ignore-glob=*/test_%.py) $(ARGS)"
+		ARGS="--one-placement -k '$(NEWEST_ONLY)' $(ENGINE_ONLY:%=--ignore-glob=*/test_%.py) $(ARGS)"
 
 test-tch: $(VENV)/.dependencies ## Build and test the collectives on tch tensors, and run their example
 	$(WITH_TORCH) cargo test $(TCH)

@@ -37,6 +37,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "one_host: only worlds whose ranks share memory")
     config.addinivalue_line("markers", "every_cluster: each cluster under both engines")
     config.addinivalue_line("markers", "every_device: also with tensors on GPUs, on each route")
+    config.addinivalue_line("markers", "only(*names): the other placements share these ones' code")
     config.addinivalue_line("markers", "gpus(*routes): only with tensors on GPUs, on these routes")
     config.addinivalue_line("markers", "slow: left out of `make check`")
     config.addinivalue_line("markers", "megatron: needs megatron-core")
@@ -49,6 +50,7 @@ def _device_placements(config, routes=()):
 
 
 def pytest_generate_tests(metafunc):
+    is_on_cuda = metafunc.config.getoption("cuda")
     on_gpus = metafunc.definition.get_closest_marker("gpus")
     if on_gpus and "placement" in metafunc.fixturenames:
         placements = _device_placements(metafunc.config, on_gpus.args)
@@ -66,6 +68,9 @@ def pytest_generate_tests(metafunc):
         placements = [placement for placement in placements if placement.is_one_host]
     if metafunc.definition.get_closest_marker("every_device"):
         placements = placements + _device_placements(metafunc.config)
+    if (only := metafunc.definition.get_closest_marker("only")) and not is_on_cuda:
+        by_name = {placement.name: placement for placement in placements}
+        placements = [by_name[name] for name in only.args]
     metafunc.parametrize("world", placements, indirect=True, ids=lambda placement: placement.name)
 
 

@@ -169,6 +169,7 @@ def test_a_closed_pipe_ends_the_run_without_a_traceback(command):
     assert error.endswith("cannot write to standard output: Broken pipe")
 
 
+@pytest.mark.slow
 def test_every_collective_and_type_runs_on_an_odd_number_of_ranks(command):
     every = f"--collective {','.join(COLLECTIVES)} --data-types {','.join(DTYPES)}"
     flags = "--np 3 --root 2 --backend ucc_rs --b 1 --e 64k --f 65536 --n 1 --w 0"
@@ -390,6 +391,7 @@ def test_it_ends_when_a_rank_dies(command):
     assert "process 1 terminated with signal SIGKILL" in result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_no_rank_outlives_a_stopped_bench(stop, tmp_path):
     with subprocess.Popen(

@@ -31,6 +31,7 @@ def test_with_no_subcommand_it_lists_them():
     assert {"bench", "build", "demo", "doctor"} <= set(run(UCC_RS, status=2).stdout.split())
 
 
+@pytest.mark.slow
 def test_the_demo_trains_in_every_layout_on_both_backends():
     output = run(UCC_RS, "demo").stdout
     first, last = map(float, re.search(r"falls from (\S+) to (\S+)\.\n", output).groups())
@@ -44,11 +45,13 @@ def test_the_demo_trains_in_every_layout_on_both_backends():
     assert "gloo / ucc_rs" in output
 
 
+@pytest.mark.slow
 def test_the_demo_fails_when_gradients_are_not_averaged():
     patch = "torch.nn.parallel.DistributedDataParallel = lambda model, process_group: model"
     assert "DDP on ucc_rs strays" in run_patched(patch, "demo", status=1).stderr
 
 
+@pytest.mark.slow
 def test_the_ddp_example_learns_under_torchrun():
     torchrun = "-m torch.distributed.run --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
     ranks = "--local-addr 127.0.0.1 --nproc-per-node 2"

@@ -178,6 +178,7 @@ def test_ucx_net_devices_chooses_the_interface(fresh, engine):
     assert all(host.bytes_sent() < MIB // 10 for host in job.hosts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "setting", ["UCX_TCP_TX_SEG_SIZE=16k", "UCX_TCP_RX_SEG_SIZE=64k", "UCX_RNDV_THRESH=0"]
 )
@@ -189,6 +190,7 @@ def test_a_users_ucx_setting_works_beside_ours(fresh, setting):
                 check(Case(operation, (count,)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", ["UCX_TCP_TX_SEG_SIZE=16k", "UCX_TCP_RX_SEG_SIZE=1m"])
 def test_a_segment_size_works_on_all_hosts_and_is_refused_on_some(fresh, setting):
     variables = dict([setting.split("=")])

@@ -28,6 +28,7 @@ def doctor(**variables):
     return subprocess.run(command, env={**os.environ, **variables}, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_doctor_shows_the_versions_libraries_and_transports():
     need_libucc()
     result = doctor()
@@ -42,6 +43,7 @@ def test_doctor_shows_the_versions_libraries_and_transports():
         assert re.search(line, result.stdout), result.stdout
 
 
+@pytest.mark.slow
 def test_doctor_on_a_bare_host_builds_nothing_and_gives_the_pip_command(tmp_path):
     need_no_system("ucp")
     result = doctor(UCC_RS_LIBRARY_PATH="", UCC_RS_CACHE_DIR=str(tmp_path))
@@ -50,6 +52,7 @@ def test_doctor_on_a_bare_host_builds_nothing_and_gives_the_pip_command(tmp_path
     assert 'pip install "ucc-rs[ucx]"' in result.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "named"),
     [("UCX_TLS=no_such", "UCX_TLS=no_such"), ("UCC_RS_ENGINE=x", "native"), ("RANK=0", "WORLD")],
@@ -74,6 +77,7 @@ def test_doctors_schedule_pairs_all_hosts_in_few_rounds(hosts):
     assert sorted(met) == list(combinations(range(hosts), 2))
 
 
+@pytest.mark.slow
 @pytest.mark.alone
 def test_doctor_measures_each_link_and_finds_the_broken_one():
     def part_hosts_1_and_2(network):
@@ -91,6 +95,7 @@ def test_doctor_measures_each_link_and_finds_the_broken_one():
     assert status != 0
 
 
+@pytest.mark.slow
 def test_bench_runs_under_torchrun_across_hosts():
     flags = "bench --collective all_reduce,send_recv --b 64 --e 64k --f 1024 --n 10"
     (status, output), (other_status, other_output) = ucc_rs_on([2, 1], flags)

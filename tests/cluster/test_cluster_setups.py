@@ -110,6 +110,7 @@ def test_ranks_that_ask_for_different_engines_are_named(fresh, setting):
             join_world()
 
 
+@pytest.mark.slow
 @on_both_engines
 @pytest.mark.parametrize("fault", ["silent", "no_route"])
 def test_an_unreachable_host_is_named(fresh, engine, fault):
@@ -142,6 +143,7 @@ def test_a_host_name_may_resolve_to_loopback(fresh, engine):
         check_traffic()
 
 
+@pytest.mark.slow
 @on_both_engines
 @pytest.mark.parametrize("dead", ["eno1", "eth1"])
 @pytest.mark.parametrize("addresses", ["alike", "distinct"])

@@ -70,6 +70,7 @@ def test_every_rank_sees_both_sides_of_a_mismatch(fresh, placement, odd_rank):
     fresh(placement).run(disagree)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("hosts", [(0, 0, 0, 0), (0, 1, 0, 1), (0, 1, 2, 3)], ids=str)
 def test_a_group_that_one_rank_has_formed_forms_on_all_however_soon_it_fails(fresh, hosts, engine):

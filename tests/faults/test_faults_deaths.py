@@ -270,6 +270,7 @@ for index in range(4):
 """
 
 
+@pytest.mark.slow
 @placed(one_host(1), on_hosts(0, 1))
 def test_completed_sends_survive_a_plain_exit_of_their_sender(fresh, placement, tmp_path):
     job = fresh(placement, join=False)

@@ -101,6 +101,7 @@ def test_a_stopped_rank_is_named_even_if_it_holds_the_store(fresh, placement, vi
     job.run(stop_one, seconds=SECONDS)
 
 
+@pytest.mark.slow
 @near_and_far
 @pytest.mark.parametrize("groups", ["one_group", "two_groups"])
 def test_a_timeout_follows_a_chain_to_the_stopped_rank(fresh, placement, groups):
@@ -131,6 +132,7 @@ def start_large_call(operation, rank, tensor, group):
     return (dist.isend if rank else dist.irecv)(tensor, 1 - rank, group)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("where", ["one-host", "two-hosts"])
 @pytest.mark.parametrize("operation", ["all_reduce", "broadcast", "all_to_all", "recv"])
@@ -166,6 +168,7 @@ def test_a_stopped_rank_that_resumes_writes_nothing_into_a_failed_calls_tensor(
     job.run(stop_in_mid_call, seconds=SECONDS)
 
 
+@pytest.mark.slow
 @both_engines
 @pytest.mark.parametrize("moment", ["before_any_call", "idle", "in_traffic"])
 def test_each_side_of_a_partition_names_the_other(fresh, engine, moment):

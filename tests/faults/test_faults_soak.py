@@ -15,6 +15,7 @@ from soak.program import Chain, draw_round
 from soak.rank import ProgramEnd
 
 
+@pytest.mark.slow
 @pytest.mark.alone
 def test_random_programs_survive_random_faults():
     need_all_for(on_hosts(0, 1, engine="ucc"))

@@ -197,6 +197,7 @@ def output_of(*arguments):
     return result.stdout
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_the_job_on_a_store_that_holds_the_last_attempt(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(RESTARTED)
@@ -206,6 +207,7 @@ def test_torchrun_restarts_the_job_on_a_store_that_holds_the_last_attempt(tmp_pa
     assert output.splitlines() == ["3 in attempt 1"] * 2
 
 
+@pytest.mark.slow
 def test_the_example_finishes_training_without_its_rank_0():
     output = output_of(EXAMPLES / "survive_a_failure.py", "--victim=0")
     assert re.search(r"rank 0 \(.*\) died", output)

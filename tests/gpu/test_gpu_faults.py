@@ -105,6 +105,7 @@ def test_a_mismatch_is_an_error_on_every_rank(fresh, placement):
         assert_the_device_works()
 
 
+@pytest.mark.slow
 @pytest.mark.gpus("2gpus-cuda_ipc", "2gpus-staged")
 @pytest.mark.parametrize("way", ["destroy", "exit"])
 def test_a_message_survives_its_senders_leaving(fresh, placement, way):

@@ -49,6 +49,7 @@ def test_describe_names_the_route_and_counts_its_traffic(world):
         dist.destroy_process_group(group)
 
 
+@pytest.mark.slow
 @pytest.mark.gpus
 def test_tensors_larger_than_all_buffers_pass_through_bounded_memory(world):
     @world.run
@@ -155,6 +156,7 @@ def test_between_hosts_direct_needs_consent_and_fit_memory(fresh, variables, rea
         assert reason in report()["peers"][0]["reason"]
 
 
+@pytest.mark.slow
 def test_a_job_on_the_cpu_never_loads_the_driver(tmp_path):
     need_fake_gpu()
     # The driver appears after PyTorch's import, which would load it.
@@ -174,6 +176,7 @@ assert has_driver() or torch.cuda.is_available()
     subprocess.run(command, env={**os.environ, "LD_LIBRARY_PATH": str(tmp_path)}, check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "verdict"),
     [("", "cuda_ipc, as the route passed its self-test"), ("refuse", "staged, as .*MAP_FAILED")],

@@ -54,6 +54,7 @@ def device_of_gather(tensor, out=None):
     return gather.call_args.kwargs["tensor"].device
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("root", [0, 1])
 @pytest.mark.parametrize("owners", [[0, 1], [0]], ids=["both", "one"])
 def test_shards_on_the_cpu_are_gathered(world, owners, root):
@@ -140,6 +141,7 @@ def test_tensors_on_an_accelerator_stay_there(fresh):
                 assert held_by_rank_0_on("cuda:0").device == torch.device("cuda:3")
 
 
+@pytest.mark.slow
 def test_sharded_tensors_may_be_imported_after_the_group_is_made():
     script = """
 import torch, torch.distributed as dist, ucc_rs

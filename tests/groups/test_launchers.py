@@ -45,6 +45,7 @@ def assert_script_runs(tmp_path, launcher, arguments, *, imports):
     assert result.stdout.splitlines() == ["3 by shm"] * 2
 
 
+@pytest.mark.slow
 def test_torchrun_needs_no_import_where_pytorch_reads_entry_points(tmp_path):
     assert "ucc_rs" in entry_points(group="torch.distributed.backends").names
     port = free_port()
@@ -53,5 +54,6 @@ def test_torchrun_needs_no_import_where_pytorch_reads_entry_points(tmp_path):
     assert_script_runs(tmp_path, torchrun, [], imports=not FINDS_PLUGINS)
 
 
+@pytest.mark.slow
 def test_multiprocessing_spawn(tmp_path):
     assert_script_runs(tmp_path, [], [tmp_path / "store"], imports=True)

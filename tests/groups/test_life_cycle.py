@@ -32,6 +32,7 @@ ENDINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.alone
 @everywhere(2)
 def test_a_script_that_never_destroys_its_group_exits_promptly(fresh, placement, tmp_path):
@@ -118,6 +119,7 @@ def open_resources():
     return descriptors(), threads(), shared_mappings()
 
 
+@pytest.mark.slow
 @everywhere(3)
 def test_500_groups_leave_nothing_behind(fresh, placement):
     def body(rank, size):
@@ -159,6 +161,7 @@ def test_the_last_group_takes_the_sockets_and_threads_with_it(fresh):
     fresh(2, join=False).run(body)
 
 
+@pytest.mark.slow
 @pytest.mark.deadline
 @everywhere(3)
 def test_a_waiting_rank_uses_under_2_percent_of_a_core(fresh, placement):
@@ -214,6 +217,7 @@ def test_signal_handlers_and_the_environment_stay_as_they_were(fresh, placement)
     fresh(placement, join=False).run(body)
 
 
+@pytest.mark.slow
 def test_an_exit_handler_registered_before_the_group_can_still_use_it():
     script = """
 import atexit, torch, torch.distributed as dist

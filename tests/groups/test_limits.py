@@ -146,6 +146,7 @@ def test_a_file_store_without_a_descriptor_names_the_limit(fresh):
     fresh(1).run(body)
 
 
+@pytest.mark.slow
 @everywhere(8)
 def test_64_groups_of_8_ranks_fit_under_1024_descriptors(fresh, placement):
     def body(rank, size):

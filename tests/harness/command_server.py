@@ -1,5 +1,6 @@
 """Runs the ucc-rs command in forks of one process, which saves importing PyTorch each time."""
 
+import gc
 import json
 import os
 import signal
@@ -74,6 +75,7 @@ def _serve():
     import ucc_rs
     from ucc_rs._cli import main
 
+    gc.freeze()
     for line in sys.stdin:
         words, patch, environments, folder, cwd = json.loads(line)
         children = []

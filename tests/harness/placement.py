@@ -77,6 +77,8 @@ def on_hosts(*hosts, engine="native", one_kernel=False):
     return placement.with_environment({"UCC_RS_ENGINE": engine})
 
 
+# For what the shim does to a tensor: on a CPU, between hosts, on a GPU's stream, and staged.
+EACH_MEMORY = ("3ranks", "1+1+1-native", "3gpus-cuda_ipc", "3mixed-staged")
 ENGINES = ("native", "ucc")
 CLUSTERS = [
     on_hosts(*hosts, engine=engine)

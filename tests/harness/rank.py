@@ -3,6 +3,7 @@
 import ctypes
 import faulthandler
 import functools
+import gc
 import os
 import pickle
 import signal
@@ -37,6 +38,8 @@ _me = None
 def serve(connection, placement, hosts, rank, backend, folder):
     """Runs each function that arrives, and answers (succeeded, result or traceback)."""
     global _me
+    # A collection would otherwise walk all of PyTorch's objects, and so copy their pages.
+    gc.freeze()
     size = placement.size
     _me = _Identity(rank, size, backend, folder, placement)
     placement.ranks[rank].apply(hosts)

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from harness.calls import Case, check
 from harness.model import OPS_OF, dtype_name
 from harness.operations import REDUCTIONS
+from harness.placement import EACH_MEMORY
 
 # A quantized tensor is more than its bytes, and cannot be made as a view of them.
 EVERY_DTYPE = sorted(
@@ -21,6 +22,7 @@ EVERY_DTYPE = sorted(
 
 @pytest.mark.every_device
 @pytest.mark.every_cluster
+@pytest.mark.only("1ranks", "2ranks", "2+2-native", "3+1-ucc", "1+1+1-ucc", *EACH_MEMORY)
 @pytest.mark.parametrize("dtype", OPS_OF, ids=dtype_name)
 def test_every_reduce_op(world, dtype):
     @world.run
@@ -32,7 +34,7 @@ def test_every_reduce_op(world, dtype):
 
 
 @pytest.mark.every_device
-@pytest.mark.ranks(3)
+@pytest.mark.only(*EACH_MEMORY)
 @pytest.mark.parametrize("operation", REDUCTIONS)
 def test_every_reduction_honours_its_op(world, operation):
     @world.run
@@ -43,7 +45,7 @@ def test_every_reduction_honours_its_op(world, operation):
 
 
 @pytest.mark.every_device
-@pytest.mark.ranks(3)
+@pytest.mark.only(*EACH_MEMORY)
 @pytest.mark.parametrize("dtype", EVERY_DTYPE, ids=dtype_name)
 def test_moving_data_keeps_every_bit(world, dtype):
     @world.run

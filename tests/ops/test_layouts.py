@@ -7,6 +7,7 @@ import torch.distributed as dist
 from harness.calls import Case, check
 from harness.layouts import LAYOUTS, Watched
 from harness.operations import NEED_A_DIMENSION, OPERATIONS
+from harness.placement import EACH_MEMORY
 
 WITH_TENSORS = [name for name in OPERATIONS if name != "barrier"]
 
@@ -24,6 +25,7 @@ def test_every_layout(world, operation):
 
 
 @pytest.mark.every_device
+@pytest.mark.only("1ranks", *EACH_MEMORY)
 @pytest.mark.parametrize("operation", WITH_TENSORS)
 def test_ranks_and_arguments_may_differ_in_layout(world, operation):
     @world.run

@@ -176,6 +176,7 @@ def test_a_coalescing_region_on_a_device_waits_for_its_calls(world, async_ops):
         check_usable()
 
 
+@pytest.mark.slow
 def test_64_ranks_fit_in_1024_descriptors(fresh):
     def smoke(rank, size):
         resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))

@@ -123,6 +123,7 @@ def execute(program, order_seed, rank):
         watched.assert_holds(expected, f"the carried tensor of group {members}")
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(SIZE)
 @settings(
     max_examples=150,

@@ -88,6 +88,7 @@ def test_buffers_need_no_alignment(world, operation, layout):
                 check(Case(operation, (count,), dtype, input_layout=layout, output_layout=mine))
 
 
+@pytest.mark.slow
 def test_a_tensor_above_2_gib_and_2_to_the_31_elements(fresh):
     # A prime period, so that an offset which wrapped at 2^31 lands on other values.
     period, rows = 1_000_003, 2148

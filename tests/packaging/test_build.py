@@ -59,6 +59,7 @@ def warm_cache(built_shim, cold_cache, monkeypatch):
     return cold_cache
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "imports",
     [
@@ -89,6 +90,7 @@ def test_importing_loads_no_pytorch_and_starts_no_thread():
     """)
 
 
+@pytest.mark.slow
 def test_we_do_not_become_the_default_of_an_accelerator_that_has_none():
     run_python("""
         import torch
@@ -100,6 +102,7 @@ def test_we_do_not_become_the_default_of_an_accelerator_that_has_none():
     """)
 
 
+@pytest.mark.slow
 def test_the_entry_point_alone_makes_the_name_work():
     run_python("""
         from importlib.metadata import entry_points
@@ -112,6 +115,7 @@ def test_the_entry_point_alone_makes_the_name_work():
     """)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("debug", ["OFF", "DETAIL"])
 def test_describe_finds_our_backend_in_mixed_groups_and_refuses_other_groups(debug):
     run_python(
@@ -138,6 +142,7 @@ def test_describe_finds_our_backend_in_mixed_groups_and_refuses_other_groups(deb
     )
 
 
+@pytest.mark.slow
 def test_a_group_takes_our_options_and_passes_over_another_backends():
     run_python("""
         import pytest, ucc_rs
@@ -153,6 +158,7 @@ def test_a_group_takes_our_options_and_passes_over_another_backends():
     """)
 
 
+@pytest.mark.slow
 def test_eight_ranks_on_a_cold_cache_build_once(cold_cache, tmp_path):
     result = run_python(f"""
         import torch, ucc_rs
@@ -284,6 +290,7 @@ def test_a_cache_that_is_not_a_folder_is_named(cold_cache):
         cache.ensure_built()
 
 
+@pytest.mark.slow
 def test_a_damaged_shim_says_how_to_replace_it(warm_cache):
     library = cache.ensure_built()
     library.write_bytes(b"")

@@ -37,6 +37,7 @@ def added(*flags, **variables):
     return ours - plain
 
 
+@pytest.mark.slow
 def test_ranks_that_torchrun_left_on_one_cpu_spread_out_and_learn_their_parallel_ranks():
     command = [*EXEC, "--bind", "--mesh", "pp=-1,tp=1", "--", sys.executable, "-c", REPORT]
     output = run("taskset", "-c", two_cpus()[0], *torchrun(2), *command).stdout
@@ -48,6 +49,7 @@ def test_ranks_that_torchrun_left_on_one_cpu_spread_out_and_learn_their_parallel
     assert [child["cpus"] for child in ranks] == [each["cpus"] for each in json.loads(plan)["plan"]]
 
 
+@pytest.mark.slow
 def test_what_is_divided_is_torchruns_affinity_and_torchrun_gets_the_exit_status():
     wrappers = ["taskset", "-c", two_cpus()[0], "timeout", 100]
     command = [*EXEC, "--bind", "--", sys.executable, "-c", REPORT + "exit(37)"]
@@ -56,6 +58,7 @@ def test_what_is_divided_is_torchruns_affinity_and_torchrun_gets_the_exit_status
     assert "exitcode: 37" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_signal_to_torchrun_reaches_the_children():
     script = "trap 'echo got TERM; exit' TERM; echo ready; while sleep 0.05 & wait; do :; done"
     command = [*torchrun(2), *EXEC, "--bind", "--", "sh", "-c", script]

@@ -58,6 +58,7 @@ def devices(text):
     return [(index, *device) for index, device in enumerate(found)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", XML + SYSFS)
 def test_each_machine_has_its_known_facts(machines, name):
     counts = {row[0]: row[1:] for row in table("Machine", "CPUs")}

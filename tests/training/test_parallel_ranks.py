@@ -166,6 +166,7 @@ def test_running_and_later_traces_of_pytorchs_profiler_carry_the_ranks(fresh, tm
             assert [event.get("name") for event in trace["traceEvents"]].count(label) == 1
 
 
+@pytest.mark.slow
 def test_a_tool_that_listens_to_nvtx_or_itt_gets_the_ranks_that_exec_gave(tmp_path):
     collector = tmp_path / "collector.so"
     source = Path(__file__).with_name("collector.cpp")

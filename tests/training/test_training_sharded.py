@@ -185,6 +185,7 @@ def test_dlrm_style_uneven_all_to_all(world):
         assert_same_parameters(top, whole_top)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("save", ["save", "async_save"])
 def test_training_resumes_from_a_distributed_checkpoint_on_fewer_ranks(fresh, tmp_path, save):
     def state_of(model, optimizer):
@@ -216,6 +217,7 @@ def test_training_resumes_from_a_distributed_checkpoint_on_fewer_ranks(fresh, tm
         assert_same_parameters(model, train(reference, 0, 1, optimizer=whole, steps=[STEPS]))
 
 
+@pytest.mark.slow
 def test_functional_collectives_under_torch_compile(fresh):
     def compiled_training(rank, size):
         group = dist.group.WORLD

@@ -201,6 +201,7 @@ def test_callbacks_of_two_groups_that_no_peer_shares_keep_their_order(world):
             dist.destroy_process_group(group)
 
 
+@pytest.mark.slow
 @everywhere(2)
 @pytest.mark.parametrize("kind", ["seen", "unseen"])
 def test_a_call_behind_a_callback_that_never_returns_times_out_and_names_it(fresh, placement, kind):
@@ -221,6 +222,7 @@ def test_a_call_behind_a_callback_that_never_returns_times_out_and_names_it(fres
         check_usable()
 
 
+@pytest.mark.slow
 @everywhere(3)
 @pytest.mark.parametrize("absent", [0, 2])
 def test_a_vote_that_a_late_rank_holds_up_times_out_and_names_that_rank(fresh, placement, absent):

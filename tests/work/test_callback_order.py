@@ -135,6 +135,7 @@ def test_callbacks_that_stall_on_every_rank_pair_up_while_the_program_goes_on_po
         dist.destroy_process_group(group)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_rank_that_is_stopped_in_its_callback_keeps_its_place(fresh, victim):
     job = fresh(2)
@@ -225,6 +226,7 @@ def test_power_sgd_gives_the_same_model_although_a_rank_stalls(world):
         dist.destroy_process_group(group)
 
 
+@pytest.mark.slow
 @on_two
 @pytest.mark.parametrize(
     ("kind", "way", "ranks"),
@@ -336,6 +338,7 @@ def test_an_unseen_callback_keeps_the_place_of_get_future(world, way, stall):
         dist.destroy_process_group(group)
 
 
+@pytest.mark.slow
 @on_two
 @pytest.mark.parametrize("way", ["collect_all", "own-future"])
 @pytest.mark.parametrize("later", ["program", "unseen"])

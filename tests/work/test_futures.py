@@ -88,6 +88,7 @@ def most_threads_while(futures):
     return max(most, threads())
 
 
+@pytest.mark.slow
 @pytest.mark.alone
 @pytest.mark.parametrize("main_thread", ["runs-python", "holds-the-gil"])
 def test_a_hundred_thousand_callbacks_need_under_16_threads(fresh, main_thread):

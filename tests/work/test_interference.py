@@ -116,6 +116,7 @@ def test_long_strided_calls_are_exact_and_keep_their_order(world, operation):
         check(Case(operation, LONG, seed=1, **strided))
 
 
+@pytest.mark.slow
 @pytest.mark.alone
 @pytest.mark.parametrize("fault", ["abort", "death"])
 @pytest.mark.parametrize("phase", ["copying-in", "copying-out"])
