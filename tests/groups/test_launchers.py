@@ -4,6 +4,7 @@ import subprocess
 import sys
 from importlib.metadata import entry_points
 
+import pytest
 import torch.distributed as dist
 
 from harness.commands import free_port
