@@ -220,7 +220,7 @@ RootPtr Call::awaited_root() const {
 FuturePtr Call::future() {
   // Destroyed after the unlock, if it is not needed after all.
   std::shared_ptr<FutureCallback> completion;
-  // The test hands a small receive to the progress thread, as the user may never wait for it.
+  // test() hands a small receive to the progress thread, as the user may never wait for it.
   // Only Python's callbacks post collectives, so only a caller with the GIL makes a reservation.
   // That spares DDP's built-in reducer a switch of threads between its buckets.
   if (!ended() && !(*request_)->test() && team_ && holds_gil()) {

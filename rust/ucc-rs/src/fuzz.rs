@@ -19,7 +19,7 @@ use crate::coll::internode::agreement::agree;
 use crate::coll::internode::subgroup::Subgroup;
 use crate::memory::bounce::BounceBuffer;
 use crate::testing::{Case, OPERATIONS};
-use crate::transport::ucx::tagged::{Channel, Tagged};
+use crate::transport::ucx::tagged::{TagClass, Tagged};
 
 /// Runs `case` many times. It returns whether its input was accepted, and both must happen.
 pub(crate) fn run(mut case: impl FnMut(&mut Rng) -> bool) {
@@ -101,12 +101,12 @@ struct Tape {
 impl Tagged for Tape {
     type Transfer = Ready<BounceBuffer>;
 
-    fn send(&self, _: Channel, _: usize, bounce: BounceBuffer) -> Self::Transfer {
+    fn send(&self, _: TagClass, _: usize, bounce: BounceBuffer) -> Self::Transfer {
         *self.sent.lock() = bounce.buffer().to_vec();
         ready(bounce)
     }
 
-    fn receive(&self, _: Channel, _: usize, _: usize) -> Self::Transfer {
+    fn receive(&self, _: TagClass, _: usize, _: usize) -> Self::Transfer {
         ready(BounceBuffer::from_bytes(self.reply.as_ref().unwrap_or(&self.sent.lock())))
     }
 }
@@ -118,9 +118,9 @@ fn an_agreement_record_is_never_read_past_its_end() {
         let case = any_case(rng);
         let meet = |rank: usize, reply: Option<Vec<u8>>| {
             let (posed, transport) = (case.pose(rank), Tape { sent: Mutex::default(), reply });
-            let (step, channel) = (posed.lowered(), Channel::Signatures);
+            let (step, class) = (posed.lowered(), TagClass::Signatures);
             let summary = Summary::new(posed.signature(1), 0);
-            let subgroup = Subgroup { transport: &transport, channel, members: &[0, 1], rank };
+            let subgroup = Subgroup { transport: &transport, class, members: &[0, 1], rank };
             let inline = transport.reply.as_ref().map(|_| &step);
             let outcome = catch_unwind(AssertUnwindSafe(|| {
                 let agreement = pin!(agree(subgroup, summary, inline));

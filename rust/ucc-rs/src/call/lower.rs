@@ -80,7 +80,7 @@ pub(crate) struct Shape {
 
 impl Step<'_> {
     /// The side of `rank`, in a team of `size` ranks.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn lower(&self, rank: usize, size: usize) -> Lowered<'_> {
         use Collective as C;
         let (kind, inputs, outputs, op, root): (_, &[_], &[_], _, _) = match &self.collective {
@@ -120,7 +120,7 @@ impl<'a> Lowered<'a> {
     }
 
     /// The same step on other buffers, less those that this rank's role does not use.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn with(self, inputs: &'a [Buffer<'a>], outputs: &'a [Buffer<'a>]) -> Self {
         match (self.kind, self.root == Some(self.rank)) {
             (Kind::Broadcast, true) | (Kind::Reduce | Kind::Gather, false) => {
@@ -172,7 +172,7 @@ impl<'a> Lowered<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn shape(&self) -> Shape {
         let Self { kind, size, op, dtype, .. } = *self;
         let parts = if kind.has_parts() { size } else { 1 };

@@ -54,7 +54,7 @@ pub(crate) struct Signature {
 
 impl Signature {
     /// The signature of a checked step.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn of(step: &Lowered, call: CallId) -> Self {
         let (shape, rank, (origin_code, origin)) = (step.shape(), step.rank, call.origin.pack());
         let add_peer = |sum: u64, peer| {

@@ -79,7 +79,7 @@ impl Summary {
 /// If the round carries signatures, this is the agreement.
 pub(super) async fn collect(rounds: &mut impl Rounds) -> RoundResult<bool> {
     let round = rounds.wait().await;
-    if !round.is_signed {
+    if !round.has_signatures {
         return Continue(round.has_more);
     }
     let all = Summary::merge(rounds.size(), |rank| Summary::new(rounds.signature(rank), 0));
@@ -124,7 +124,11 @@ mod tests {
                 is_exact: true,
             };
             let (signature, mut slots) = (case.pose(shm.rank).signature(1), Slots::new(shm));
-            slots.sign(if first == First::OnDevice { signature.on_device() } else { signature });
+            slots.set_signature(if first == First::OnDevice {
+                signature.on_device()
+            } else {
+                signature
+            });
             slots.send_slot(if matches!(first, First::Data | First::Export) { 8 } else { 0 });
             if first == First::Export {
                 slots.publish_export()

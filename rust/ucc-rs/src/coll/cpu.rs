@@ -1,5 +1,6 @@
-//! Runs a step on host memory: signs it, selects its algorithm, and acts on the agreement's verdict.
+//! Runs a step on host memory: selects its algorithm, and acts on the agreement's verdict.
 
+use std::ops::ControlFlow::Break;
 use std::sync::Arc;
 
 use super::agree::{Summary, Verdict, collect};
@@ -20,7 +21,7 @@ use crate::fault::blame;
 use crate::fault::roster::Roster;
 use crate::memory::buffer::Scratch;
 use crate::transport::shm::slots::Slots;
-use crate::transport::ucx::tagged::Channel;
+use crate::transport::ucx::tagged::TagClass;
 use crate::transport::ucx::team::UcxTeam;
 
 /// What a team keeps for its collectives on host memory.
@@ -47,10 +48,23 @@ impl CpuCall<'_> {
     }
 
     /// Runs a checked step, unless the verdict is `Device`: then it is still to be run.
+    // One host's usual case stays in here, as each nested future costs an 8-byte call about 5%.
     pub(crate) async fn run(&mut self, step: &Lowered<'_>) -> Result<Verdict> {
+        let own = |error| self.roster.own_error(error);
         let verdict = match self.select(step).cpu {
             Cpu::OneHost { algorithm, export_from } => {
-                self.run_on_one_host(step, algorithm, export_from).await
+                let slots = &mut self.team.slots;
+                slots.set_signature(Signature::of(step, self.id));
+                let mut export = Export::of(step, export_from);
+                let agreed = match &mut export {
+                    None => intranode::run(slots, algorithm, step).await,
+                    Some(export) => {
+                        export.publish(slots).await.map_err(own)?;
+                        collect(slots).await.map_continue(drop)
+                    }
+                };
+                let Break(verdict) = agreed else { return Ok(Verdict::Run) };
+                Box::pin(self.follow_verdict(step, algorithm, export, verdict)).await
             }
             Cpu::Cluster { algorithm, uses_libucc } => {
                 let CpuCollectives { slots, cluster, libucc } = self.team;
@@ -61,29 +75,20 @@ impl CpuCall<'_> {
                 Box::pin(cluster.run(slots, libucc, algorithm, step, signature)).await
             }
         };
-        let verdict = verdict.map_err(|error| error.at(self.roster.label(step.rank)))?;
-        self.reject_mismatch(step, verdict).await
+        self.reject_mismatch(step, verdict.map_err(own)?).await
     }
 
-    async fn run_on_one_host(
+    /// Completes a step on one host whose agreement has broken its algorithm off.
+    async fn follow_verdict(
         &mut self,
         step: &Lowered<'_>,
         algorithm: Intranode,
-        export_from: usize,
+        mut export: Option<Export>,
+        verdict: Verdict,
     ) -> Result<Verdict> {
         let slots = &mut self.team.slots;
-        slots.sign(Signature::of(step, self.id));
-        let mut export = Export::of(step, export_from);
-        let stopped = match &mut export {
-            None => intranode::run(slots, algorithm, step).await.break_value(),
-            Some(export) => {
-                export.publish(slots).await?;
-                collect(slots).await.break_value()
-            }
-        };
-        let Some(verdict) = stopped else { return Ok(Verdict::Run) };
         if verdict == Verdict::ZeroCopy {
-            Box::pin(zero_copy::run(slots, step)).await?;
+            zero_copy::run(slots, step).await?;
         }
         // Every rank has the same verdict, so with any other no peer has touched the memory.
         export.as_mut().map_or(Ok(()), Export::release)?;
@@ -102,7 +107,7 @@ impl CpuCall<'_> {
             let agreed = cluster.agree(slots, Summary::new(signature, 0), None).await;
             agreed.map_or_else(Verdict::Mismatch, |(all, _)| all.verdict())
         } else {
-            slots.sign(signature);
+            slots.set_signature(signature);
             intranode::barrier(slots).await.break_value().unwrap_or(Verdict::Run)
         };
         self.reject_mismatch(step, verdict).await.map(drop)
@@ -128,7 +133,7 @@ impl CpuCall<'_> {
             |rank: usize| all.buffer().part(rank * pair_len * step.size, pair_len * step.size);
         row(step.rank).write(&Vec::from_iter(ranks.clone().map(counts))[..]);
         if let Some(cluster) = &self.team.cluster {
-            let world = Subgroup { channel: Channel::Signatures, ..cluster.world() };
+            let world = Subgroup { class: TagClass::Signatures, ..cluster.world() };
             bruck::all_gather(world, row(step.rank), row).await;
         } else {
             _ = all_gather(&mut self.team.slots, row(step.rank), row).await;

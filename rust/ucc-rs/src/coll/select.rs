@@ -224,10 +224,13 @@ fn hier(shape: Shape, cluster: &ClusterConfig, agrees_first: bool) -> Cpu {
 pub(super) fn internode(shape: Shape, cluster: &ClusterConfig) -> Internode {
     let (size, total, is_short) = (shape.size, shape.total, shape.total <= SHORT);
     // A sum in rank order has no partial sums, and those of 16-bit floats would each be rounded.
-    let sums_each_hop = !needs_rank_order(shape, cluster)
+    let allows_partial_sums = !needs_rank_order(shape, cluster)
         && !matches!(shape.dtype, DType::F16 | DType::BF16 | DType::Complex32);
-    let scatter =
-        if sums_each_hop || size <= 2 { ReduceScatter::Ring } else { ReduceScatter::Pairwise };
+    let scatter = if allows_partial_sums || size <= 2 {
+        ReduceScatter::Ring
+    } else {
+        ReduceScatter::Pairwise
+    };
     let gather = if is_short && size > 3 { AllGather::Bruck } else { AllGather::Ring };
     match shape.kind {
         Kind::Broadcast if is_short => Internode::BinomialTree,
@@ -235,10 +238,12 @@ pub(super) fn internode(shape: Shape, cluster: &ClusterConfig) -> Internode {
         Kind::Reduce if size == 2 => Internode::ReduceScatter(scatter),
         Kind::Reduce if !is_short => Internode::ReduceScatterGather(scatter),
         Kind::AllReduce if size == 2 => Internode::RecursiveDoubling,
-        Kind::AllReduce | Kind::Reduce if is_short && sums_each_hop => Internode::RecursiveDoubling,
+        Kind::AllReduce | Kind::Reduce if is_short && allows_partial_sums => {
+            Internode::RecursiveDoubling
+        }
         Kind::AllReduce | Kind::Reduce if total * size <= SHORT => Internode::OneShot,
         Kind::AllReduce | Kind::Reduce => Internode::TwoShot(scatter, gather),
-        Kind::ReduceScatter if is_short && sums_each_hop && size > 3 => {
+        Kind::ReduceScatter if is_short && allows_partial_sums && size > 3 => {
             Internode::RecursiveDoubling
         }
         Kind::ReduceScatter => Internode::ReduceScatter(scatter),

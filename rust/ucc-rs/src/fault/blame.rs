@@ -84,10 +84,10 @@ pub(crate) fn left_early(roster: &Roster) -> Error {
     Error::new(ErrorKind::Closed, message)
 }
 
-/// `witness` has left after `cause` failed another of its groups.
-pub(super) fn reported(roster: &Roster, witness: usize, cause: &Error) -> Error {
-    let witness = roster.label(witness);
-    Error::new(cause.kind(), format!("{cause} (Reported by {witness} before it left.)"))
+/// `reporter` has left after `cause` failed another of its groups.
+pub(super) fn reported(roster: &Roster, reporter: usize, cause: &Error) -> Error {
+    let reporter = roster.label(reporter);
+    Error::new(cause.kind(), format!("{cause} (Reported by {reporter} before it left.)"))
 }
 
 pub(crate) fn aborted(roster: &Roster) -> Error {

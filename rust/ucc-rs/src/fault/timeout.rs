@@ -111,7 +111,7 @@ impl Detector {
         let mut missing: Vec<usize> = match awaited {
             Awaited::Collective(sequence)
             | Awaited::Vote(sequence)
-            | Awaited::Explanation(sequence, _) => {
+            | Awaited::DeferredError(sequence, _) => {
                 let has_posted =
                     |rank: &usize| answers.get(rank).is_some_and(|s| s.posted >= sequence);
                 others().filter(|rank| !has_posted(rank)).collect()
@@ -120,7 +120,7 @@ impl Detector {
             Awaited::Callback(_) => return [silent, vec![roster.rank]].concat(),
             Awaited::Device => Vec::new(),
             Awaited::Peer(None) => others().collect(),
-            Awaited::Peer(Some(peer)) | Awaited::Nothing(peer) => vec![peer],
+            Awaited::Peer(Some(peer)) | Awaited::PeerFailure(peer) => vec![peer],
         };
         // A rank may be late only because it waits for another.
         let by_global: HashMap<_, _> = others().map(|rank| (roster.global(rank), rank)).collect();

@@ -14,7 +14,7 @@ pub(crate) const CHECK_INTERVAL: Duration = Duration::from_millis(10);
 
 /// How long a declined send waits to hear that its peer is leaving because of another rank's fault,
 /// since control messages and frames take different paths. Trades a later error against blaming a
-/// witness.
+/// rank that only saw the fault.
 pub(super) const DECLINE_DELAY: Duration = Duration::from_millis(200);
 
 /// How long indirect evidence of a loss is held back. A broken connection or a relayed fault may
@@ -23,8 +23,8 @@ pub(super) const DECLINE_DELAY: Duration = Duration::from_millis(200);
 pub(super) const SUSPICION_TIME: Duration = Duration::from_millis(300);
 
 /// How long a call stays blocked once a fault is known, if it cannot be sure of hearing from the
-/// ranks that it needs. Only the first fault is relayed, so a rank of another host that left because
-/// of it, before this one connected, says nothing. Trades a later error against failing a slow call.
+/// ranks that it needs: a rank of another host may have left before this one connected to it.
+/// Trades a later error against failing a slow call.
 pub(super) const AFTER_FAULT_TIME: Duration = Duration::from_secs(1);
 
 /// How long an error of libucc is held back. It can fail on a broken connection before the team
@@ -54,8 +54,8 @@ pub(super) const LEAVE_ACK_TIME: Duration = Duration::from_secs(1);
 /// How long a dropped `Group` waits for its last messages to go, before it leaves. The same trade.
 pub(crate) const DROP_DRAIN_TIME: Duration = Duration::from_secs(2);
 
-/// How long a rank's failure on another team explains its leaving this one. Trades blaming a witness
-/// that cleans up slowly against citing a failure that the job has got over.
+/// How long a rank's failure on another team explains its leaving this one. Trades blaming a rank
+/// that only cleans up slowly against citing a failure from which the job has recovered.
 pub(super) const OTHER_FAILURE_TIME: Duration = Duration::from_secs(60);
 
 const _: () = {

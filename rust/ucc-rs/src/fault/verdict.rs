@@ -18,14 +18,14 @@ pub(crate) enum Awaited<'a> {
     /// The return of this callback, which holds this rank's calls back.
     Callback(Origin),
     /// A lost rank that would explain this error of libucc, in the collective with this number.
-    Explanation(u64, &'a Error),
+    DeferredError(u64, &'a Error),
     /// One rank, or with `None` any other: for a message, its memory or its GPU's work.
     Peer(Option<usize>),
     /// This rank's own GPU.
     Device,
-    /// Nothing, unless this rank reports a failure. It has declined a send, or queued GPU work has
-    /// used its data: a failed team lets its streams run on with whatever data they have.
-    Nothing(usize),
+    /// No data: this never times out, and fails only if that rank leaves with an error. It is for a
+    /// declined send, and for finished GPU work, whose data may be wrong if the peer has failed.
+    PeerFailure(usize),
 }
 
 #[derive(Clone, Copy)]
@@ -40,8 +40,8 @@ impl Wait<'_> {
     /// Whether the call's time is up. Until then, only a lost rank can end it.
     pub(crate) fn is_due(&self, now: Instant) -> bool {
         match self.on {
-            Awaited::Explanation(..) => now - self.since >= DEFERRED_ERROR_TIME,
-            Awaited::Nothing(_) => false,
+            Awaited::DeferredError(..) => now - self.since >= DEFERRED_ERROR_TIME,
+            Awaited::PeerFailure(_) => false,
             _ => now - self.since >= self.timeout,
         }
     }
@@ -64,7 +64,7 @@ impl Detector {
         }
         let wait = waits.filter(|wait| wait.is_due(now)).min_by_key(|wait| wait.since)?;
         match wait.on {
-            Awaited::Explanation(_, error) => Some(error.clone()),
+            Awaited::DeferredError(_, error) => Some(error.clone()),
             _ => self.timed_out(wait, now),
         }
     }
@@ -78,11 +78,11 @@ impl Detector {
         fault: Option<usize>,
         now: Instant,
     ) -> Option<usize> {
-        // A shorter timeout must not pass a known fault over, and blame a rank that it drove away.
+        // Even a short timeout reports a known fault, and not a rank that left because of it.
         let is_long = now - wait.since >= AFTER_FAULT_TIME.min(wait.timeout);
         let if_lost = |rank: usize| lost.binary_search(&rank).is_ok().then_some(rank);
         match wait.on {
-            Awaited::Collective(sequence) | Awaited::Explanation(sequence, _) => {
+            Awaited::Collective(sequence) | Awaited::DeferredError(sequence, _) => {
                 let is_needed = |rank: &usize| !self.losses[rank].reason.has_finished(sequence);
                 let fault = fault.filter(|_| is_long && self.uses_network);
                 self.likeliest(lost.iter().copied().filter(is_needed).chain(fault), now)
@@ -94,7 +94,7 @@ impl Detector {
                 let may_leave_silently = self.is_remote(peer) && !self.subscribers.contains(&peer);
                 if_lost(peer).or(fault.filter(|_| is_long && may_leave_silently))
             }
-            Awaited::Nothing(peer) => if_lost(peer).filter(|peer| {
+            Awaited::PeerFailure(peer) => if_lost(peer).filter(|peer| {
                 self.losses[peer].reason.departure().is_some_and(|left| left.cause.is_some())
             }),
             Awaited::Device => None,

@@ -106,21 +106,21 @@ impl Pool {
     }
 }
 
-pub(super) struct DeviceStaging {
+pub(super) struct DeviceMessages {
     state: Arc<TeamState>,
     device_channels: DeviceChannels,
     /// By stream.
     pools: BTreeMap<usize, Pool>,
 }
 
-impl DeviceStaging {
+impl DeviceMessages {
     pub(super) fn new(state: Arc<TeamState>, shm: Arc<ShmTeam>) -> Self {
         let device_channels = DeviceChannels::new(state.cuda.clone(), shm, LaneKind::Messages);
         Self { state, device_channels, pools: BTreeMap::new() }
     }
 
     /// Notes whether a transfer that was just posted could use a device channel.
-    pub(super) fn admit(&mut self, device: &mut DeviceTransfer) {
+    pub(super) fn offer_channel(&mut self, device: &mut DeviceTransfer) {
         device.can_use_channel =
             device.stream.as_deref().is_some_and(|stream| self.device_channels.serves(stream));
     }

@@ -65,7 +65,7 @@ impl Messages {
             return false;
         }
         let pair = self.matching.pair(peer);
-        pair.repay(data.len());
+        pair.return_credit(data.len());
         // Only credit is due. With no room for it, the next call or the progress thread sends it.
         if let Some(&reply) = pair.replies.front()
             && channels.rings.write(local, reply.to_bytes(), Buffer::EMPTY) == Ok(true)

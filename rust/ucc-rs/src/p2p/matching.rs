@@ -145,7 +145,7 @@ impl Matching {
         let (pair, wanted) = (self.pair(sender), receive.data.buffer().len());
         let len = match content {
             Content::Whole(payload) => {
-                pair.repay(payload.len());
+                pair.return_credit(payload.len());
                 if payload.len() == wanted {
                     if let Some(device) = &mut receive.device {
                         (device.can_use_channel, receive.awaited) = (false, Awaited::Device);

@@ -21,7 +21,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use self::channels::Channels;
-use self::device::DeviceStaging;
+use self::device::DeviceMessages;
 use self::matching::Matching;
 use self::pair::Pair;
 use self::transfer::Transfer;
@@ -37,7 +37,7 @@ pub(crate) struct Messages {
     /// `None` once the team has failed or closed.
     channels: Option<Channels>,
     /// Goes with the channels.
-    device_staging: Option<DeviceStaging>,
+    devices: Option<DeviceMessages>,
     /// Calls that were posted since the last poll.
     fresh: VecDeque<Transfer>,
     matching: Matching,
@@ -53,7 +53,7 @@ impl Messages {
     pub(crate) fn new(state: Arc<TeamState>, shm: Arc<ShmTeam>) -> Self {
         let (hosts, ucx) = (state.monitor.control.hosts.clone(), state.monitor.control.ucx.clone());
         Self {
-            device_staging: Some(DeviceStaging::new(state.clone(), shm.clone())),
+            devices: Some(DeviceMessages::new(state.clone(), shm.clone())),
             channels: Some(Channels::new(state.roster.rank, hosts, shm, ucx)),
             state,
             fresh: VecDeque::new(),
@@ -74,12 +74,12 @@ impl Messages {
         }
         self.last_call = Some(transfer.call);
         self.state.stats.was_last_call_a_message.store(true, Relaxed);
-        if let Some(device_staging) = &mut self.device_staging {
+        if let Some(devices) = &mut self.devices {
             let (control, peer) = (&self.state.monitor.control, transfer.call.peer());
             // Connects, so that this rank hears of it if the peer is lost.
             let ucx = peer.and_then(|peer| control.ucx_to(peer).inspect(|ucx| ucx.watch(peer)));
             if let Some(device) = &mut transfer.device {
-                device_staging.admit(device);
+                devices.offer_channel(device);
             } else if peer.map_or(control.hosts.count() == 1, |_| ucx.is_none()) {
                 self.state.stats.shm.count(transfer.data.buffer().len());
             }
@@ -104,8 +104,8 @@ impl Messages {
         self.fresh.iter().chain(self.matching.transfers())
     }
 
-    /// Asks the detector about the blocked calls, at most once in [`CHECK_INTERVAL`]. True if that
-    /// has put off a check with news in it.
+    /// Asks the detector about the blocked calls, at most once in [`CHECK_INTERVAL`]. True if it
+    /// skipped the check although a call was posted, or a rank lost, since the last one.
     fn check_calls(&mut self, lost: &[usize]) -> Result<bool> {
         let (now, counts) = (Instant::now(), (self.posted, lost.len()));
         let is_due = !lost.is_empty() || self.first_deadline.is_some_and(|first| now >= first);
@@ -122,9 +122,9 @@ impl Driver for Messages {
     fn advance(&mut self) -> Result<Progress> {
         // With no call to serve, the network is left to the progress thread.
         let was_idle = self.is_idle();
-        let Self { state, channels, device_staging, fresh, matching, .. } = self;
-        let (channels, device_staging) = match (state.monitor.failure(), channels, device_staging) {
-            (None, Some(channels), Some(device_staging)) => (channels, device_staging),
+        let Self { state, channels, devices, fresh, matching, .. } = self;
+        let (channels, devices) = match (state.monitor.failure(), channels, devices) {
+            (None, Some(channels), Some(devices)) => (channels, devices),
             (cause, ..) => return Err(cause.cloned().expect("only a failure takes the channels")),
         };
         while let Some(transfer) = fresh.pop_front() {
@@ -147,12 +147,12 @@ impl Driver for Messages {
         // A device rings no doorbell.
         let mut awaits_device = !matching.uploads.is_empty();
         if awaits_device {
-            advanced |= device_staging.upload_next(&mut matching.uploads)?;
+            advanced |= devices.upload_next(&mut matching.uploads)?;
         }
         for (&peer, pair) in &mut matching.pairs {
             if pair.is_next_on_device() {
                 awaits_device = true;
-                advanced |= device_staging.serve(peer, pair, channels)?;
+                advanced |= devices.serve(peer, pair, channels)?;
             }
             if lost.binary_search(&peer).is_ok() {
                 pair.replies.clear();
@@ -160,7 +160,7 @@ impl Driver for Messages {
                 advanced |= pair.write(peer, channels, state)?;
             }
             pair.fail_declined(peer, state)?;
-            advanced |= pair.settle(channels.delivered(peer), state);
+            advanced |= pair.end_delivered(channels.delivered(peer), state);
         }
         if advanced || self.is_idle() {
             return Ok(if advanced { Progress::Advanced } else { Progress::Idle });
@@ -192,7 +192,7 @@ impl Driver for Messages {
 
     fn fail(&mut self, cause: Error) {
         let cause = self.state.monitor.fail(cause);
-        (self.channels, self.device_staging) = (None, None);
+        (self.channels, self.devices) = (None, None);
         let matched = std::mem::take(&mut self.matching).into_transfers();
         self.fresh.drain(..).chain(matched).for_each(|t| t.fail(&self.state, cause));
     }

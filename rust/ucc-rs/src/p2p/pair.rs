@@ -89,7 +89,7 @@ impl Pair {
     /// `None` if no such send was offered.
     pub(super) fn decline(&mut self, id: u64) -> Option<()> {
         let mut send = self.offered.remove(&id)?;
-        (send.awaited, send.since) = (Awaited::Nothing(send.call.peer()?), Instant::now());
+        (send.awaited, send.since) = (Awaited::PeerFailure(send.call.peer()?), Instant::now());
         self.declined.push_back(send);
         Some(())
     }
@@ -105,7 +105,7 @@ impl Pair {
     }
 
     /// Notes that an eager message of `len` bytes takes no more memory here.
-    pub(super) fn repay(&mut self, len: usize) {
+    pub(super) fn return_credit(&mut self, len: usize) {
         self.credit_owed += cost(len);
         if self.credit_owed >= CREDIT_BATCH {
             let bytes = std::mem::take(&mut self.credit_owed) as u64;
@@ -171,7 +171,7 @@ impl Pair {
     }
 
     /// Ends the sends whose frames are all delivered. True if the channel has moved on.
-    pub(super) fn settle(&mut self, delivered: FrameNumber, state: &Arc<TeamState>) -> bool {
+    pub(super) fn end_delivered(&mut self, delivered: FrameNumber, state: &Arc<TeamState>) -> bool {
         while self.written.front().is_some_and(|&(number, _)| number <= delivered) {
             self.written.pop_front().into_iter().for_each(|(_, send)| send.succeed(state, None));
         }

@@ -13,7 +13,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use super::Team;
-use super::collectives::Ended;
+use super::dispatch::Ended;
 use crate::base::error::Result;
 use crate::call::Step;
 use crate::call::owner::{NoOwner, Outcome};
@@ -47,10 +47,7 @@ impl Team {
         if let Some(slots) = dispatcher.one_host() {
             slots.spin_for(lane.wait_policy().spins());
         }
-        let mut task = pin!(async move {
-            let result = dispatcher.run(state, Some(step), call).await;
-            (dispatcher, result)
-        });
+        let mut task = pin!(dispatcher.run(state, Some(step), call));
         let polled = catch_unwind(AssertUnwindSafe(|| {
             let mut context = Context::from_waker(Waker::noop());
             for _ in 0..lane.wait_policy().spins() {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
-use super::dispatch::Dispatcher;
+use super::dispatch::{Dispatcher, Ended};
 use super::queue::{CallQueue, call_of};
 use crate::base::dtype::DType;
 use crate::base::error::{Error, ErrorKind, Result};
@@ -23,9 +23,6 @@ use crate::transport::LaneKind;
 use crate::transport::shm::team::ShmTeam;
 use crate::transport::team::TeamState;
 use crate::transport::ucx::team::NetworkDoorbell;
-
-/// What a step's task gives: the dispatcher back, and how the step went.
-pub(super) type Ended = (Dispatcher, Result<()>);
 
 /// A step of the first call in the queue. It has the dispatcher, and gives it back when it ends.
 struct Running {
@@ -173,17 +170,15 @@ impl Collectives {
             self.state.stats.shm.count(step.lower(roster.rank, roster.size()).bytes());
         }
         let is_last = step.as_ref().is_none_or(|step| step.remaining == 0);
-        let (mut dispatcher, state) = (self.dispatcher.take()?, self.state.clone());
+        let (dispatcher, state) = (self.dispatcher.take()?, self.state.clone());
         // Two tasks, so that a call on the CPU does not allocate room for the device's future.
         let task: Task<Ended> = match stream.and_then(|stream| Some((stream, step.take()?))) {
-            Some((stream, step)) => Box::pin(async move {
-                let result = dispatcher.run_on_device(&state, &stream, &step, call).await;
-                (dispatcher, result)
-            }),
-            None => Box::pin(async move {
-                let result = dispatcher.run(&state, step.as_ref(), call).await;
-                (dispatcher, result)
-            }),
+            Some((stream, step)) => {
+                Box::pin(
+                    async move { dispatcher.run_on_device(&state, &stream, &step, call).await },
+                )
+            }
+            None => Box::pin(async move { dispatcher.run(&state, step.as_ref(), call).await }),
         };
         Some(Running { task, is_last, has_started: false, blocked_since: None })
     }
@@ -218,7 +213,7 @@ impl Driver for Collectives {
         self.queue.poll()?;
         if let Some((since, error)) = &self.deferred_error {
             let (head, monitor) = (&self.queue.calls[0], &self.state.monitor);
-            let on = Awaited::Explanation(head.completion.sequence(), error);
+            let on = Awaited::DeferredError(head.completion.sequence(), error);
             let wait = Wait { on, since: *since, timeout: head.timeout };
             monitor.check([wait], &monitor.lost_ranks(), Instant::now())?;
             return Ok(Progress::Blocked);

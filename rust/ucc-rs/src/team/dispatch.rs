@@ -21,6 +21,9 @@ pub(super) struct Dispatcher {
     device: Option<Box<DeviceCollectives>>,
 }
 
+/// What a step gives: the dispatcher back, and how the step went.
+pub(super) type Ended = (Dispatcher, Result<()>);
+
 impl Dispatcher {
     pub(super) fn new(cpu: CpuCollectives) -> Self {
         Self { cpu, device: None }
@@ -40,33 +43,35 @@ impl Dispatcher {
     /// Runs a checked step on host memory. With none, tells the peers that this rank rejected its
     /// arguments.
     pub(super) async fn run(
-        &mut self,
+        mut self,
         state: &TeamState,
         step: Option<&Step<'_>>,
         id: CallId,
-    ) -> Result<()> {
+    ) -> Ended {
         let (rank, size) = (state.roster.rank, state.roster.size());
         let step = step.map_or(Lowered::refusal(rank, size), |step| step.lower(rank, size));
         let mut cpu = cpu_call(&mut self.cpu, state, id);
-        if cpu.run(&step).await? == Verdict::Device {
-            Box::pin(device::run_on_cpu(&mut cpu, &step)).await?;
-        }
-        Ok(())
+        let result = match cpu.run(&step).await {
+            Ok(Verdict::Device) => Box::pin(device::run_on_cpu(&mut cpu, &step)).await,
+            verdict => verdict.map(drop),
+        };
+        (self, result)
     }
 
     /// Runs a checked step whose buffers are on the device of `stream`.
     pub(super) async fn run_on_device(
-        &mut self,
+        mut self,
         state: &TeamState,
         stream: &Arc<dyn Stream>,
         step: &Step<'_>,
         id: CallId,
-    ) -> Result<()> {
+    ) -> Ended {
         let create =
             || DeviceCollectives::new(state.cuda.clone(), self.cpu.slots.shm().clone()).into();
         let device = self.device.get_or_insert_with(create);
         let step = step.lower(state.roster.rank, state.roster.size());
-        device.run(&mut cpu_call(&mut self.cpu, state, id), stream, &step).await
+        let result = device.run(&mut cpu_call(&mut self.cpu, state, id), stream, &step).await;
+        (self, result)
     }
 }
 

@@ -23,7 +23,7 @@ use crate::transport::team::TeamState;
 pub(super) struct CallQueue {
     state: Arc<TeamState>,
     order: Arc<Mutex<Order>>,
-    group: Arc<Membership>,
+    membership: Arc<Membership>,
     /// The numbered calls, which run in this order.
     pub(super) calls: VecDeque<Posted>,
     pub(super) last_numbered: Option<CallName>,
@@ -40,25 +40,25 @@ impl CallQueue {
     pub(super) fn new(
         state: Arc<TeamState>,
         order: Arc<Mutex<Order>>,
-        group: Arc<Membership>,
+        membership: Arc<Membership>,
     ) -> Self {
-        order.lock().open(group.clone());
+        order.lock().open(membership.clone());
         let (calls, last_numbered, has_held_calls, held_since) = Default::default();
-        Self { state, order, group, calls, last_numbered, has_held_calls, held_since }
+        Self { state, order, membership, calls, last_numbered, has_held_calls, held_since }
     }
 
     pub(super) fn push(&mut self, call: Posted, caller: Caller) {
-        if caller == Caller::Program && !self.group.is_active() {
+        if caller == Caller::Program && !self.membership.is_active() {
             return self.release(call);
         }
-        let posted = self.order.lock().post(self.group.id, call, caller, Instant::now());
+        let posted = self.order.lock().post(self.membership.id, call, caller, Instant::now());
         // The team has failed, and the next poll says so.
         posted.unwrap_or_else(|call| self.release(call));
     }
 
     /// Whether a call of the program would be the next to run.
     pub(super) fn can_be_skipped(&self) -> bool {
-        self.calls.is_empty() && !self.group.is_active()
+        self.calls.is_empty() && !self.membership.is_active()
     }
 
     pub(super) fn number(&mut self, name: &'static str) -> u64 {
@@ -85,18 +85,18 @@ impl CallQueue {
 
     pub(super) fn receive(&mut self, from: usize, message: VoteMessage) {
         let order = self.order.clone();
-        order.lock().receive(self.group.id, from, message, self, Instant::now());
+        order.lock().receive(self.membership.id, from, message, self, Instant::now());
     }
 
     /// Takes what the order releases. An error means that the held calls will never run.
     #[inline]
     pub(super) fn poll(&mut self) -> Result<()> {
-        if self.has_held_calls || self.group.is_active() { self.poll_order() } else { Ok(()) }
+        if self.has_held_calls || self.membership.is_active() { self.poll_order() } else { Ok(()) }
     }
 
     fn poll_order(&mut self) -> Result<()> {
         let (order, now) = (self.order.clone(), Instant::now());
-        self.has_held_calls = order.lock().poll(self.group.id, self, now);
+        self.has_held_calls = order.lock().poll(self.membership.id, self, now);
         if !(self.has_held_calls && self.calls.is_empty()) {
             return Ok(());
         }
@@ -115,13 +115,13 @@ impl CallQueue {
     }
 
     fn first_hold(&self) -> Option<Hold> {
-        self.has_held_calls.then(|| self.order.lock().holds(self.group.id).next()).flatten()
+        self.has_held_calls.then(|| self.order.lock().holds(self.membership.id).next()).flatten()
     }
 
     /// What errors call the first `count` calls.
     pub(super) fn names(&self, count: usize) -> Vec<String> {
         let (roster, order) = (&self.state.roster, self.order.lock());
-        let held = order.holds(self.group.id).map(|Hold { name, callback, .. }| {
+        let held = order.holds(self.membership.id).map(|Hold { name, callback, .. }| {
             let reason = callback.map_or("a vote".to_owned(), |origin| origin.to_string());
             format!("{name} on group {:?}, held back behind {reason}", roster.name.lock())
         });
@@ -131,7 +131,7 @@ impl CallQueue {
 
     /// Numbers the held calls too, and gives up all.
     pub(super) fn close(&mut self) -> VecDeque<Posted> {
-        let held = self.order.lock().close(self.group.id, Instant::now());
+        let held = self.order.lock().close(self.membership.id, Instant::now());
         held.into_iter().for_each(|call| self.release(call));
         self.has_held_calls = false;
         std::mem::take(&mut self.calls)

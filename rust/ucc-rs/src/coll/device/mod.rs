@@ -38,8 +38,8 @@ const NO_ARITHMETIC: &str = "the device has no arithmetic for this dtype and op"
 const OTHER_DEVICE: &str = "the tensor is not on the first device that the group used";
 const ON_CPU: &str = "the tensor is on the CPU";
 
-/// What rules out the device channels for one step. Ranks report the last that any of them has.
-const OBSTACLES: [&str; 5] = [NOT_ASKED_FOR, NO_ARITHMETIC, OTHER_DEVICE, ON_CPU, FORCED];
+/// Why a step is staged. If the ranks have different reasons, all report the one listed last.
+const STAGING_REASONS: [&str; 5] = [NOT_ASKED_FOR, NO_ARITHMETIC, OTHER_DEVICE, ON_CPU, FORCED];
 
 #[derive(Clone)]
 enum Choice {
@@ -76,20 +76,20 @@ impl DeviceCollectives {
         if step.kind == Kind::Barrier {
             let event = Event::on(stream).map_err(failed)?;
             until(|| event.is_complete()).await.map_err(failed)?;
-            return run_unannounced(cpu, step).await;
+            return run_on_host_buffers(cpu, step).await;
         }
         let spans_hosts = self.cuda.monitor.control.hosts.count() > 1;
         let (longest, choice) = if selected.is_announced {
             cpu.announce_device(step).await?;
             let is_served = self.channels.serves(&**stream);
-            let obstacle = match self.cuda.setting {
+            let reason = match self.cuda.setting {
                 DeviceRouteSetting::Staged => Some(FORCED),
                 _ if !is_served => Some(OTHER_DEVICE),
                 _ if !selected.has_arithmetic => Some(NO_ARITHMETIC),
                 DeviceRouteSetting::Auto if spans_hosts => Some(NOT_ASKED_FOR),
                 _ => None,
             };
-            match exchange_obstacles(cpu, step, obstacle).await? {
+            match exchange_reasons(cpu, step, reason).await? {
                 (longest, Some(reason)) => (longest, Choice::Staged(reason)),
                 (longest, None) => (longest, self.test_channels(cpu, stream).await?),
             }
@@ -142,10 +142,10 @@ impl DeviceCollectives {
 
         let capacities = peers().map(|peer| channels.to(peer).map_or(0, |to| to.capacity()));
         let capacity = capacities.fold(MAX_CHUNK, usize::min);
-        // Both are counted downwards, so that the maximum finds the least capacity and lowest rank.
+        // Both are inverted, so that MAX finds the least capacity, and the first rank with none.
         let lacking = if capacity == 0 { size - rank } else { 0 };
         let [shortfall, lacking] = all_reduce_max(cpu, [MAX_CHUNK - capacity, lacking]).await?;
-        let tested = match (lacking, channels.first_refusal()) {
+        let tested = match (lacking, channels.first_staging_reason()) {
             (0, _) => Choice::Channels(MAX_CHUNK - shortfall),
             (_, Some(reason)) => Choice::Staged(reason.to_owned()),
             _ => {
@@ -158,24 +158,24 @@ impl DeviceCollectives {
 
 /// Runs the side of a rank whose buffers are on the host, after the verdict `Device`.
 pub(crate) async fn run_on_cpu(cpu: &mut CpuCall<'_>, step: &Lowered<'_>) -> Result<()> {
-    let (longest, _) = exchange_obstacles(cpu, step, Some(ON_CPU)).await?;
+    let (longest, _) = exchange_reasons(cpu, step, Some(ON_CPU)).await?;
     staged::run_on_cpu(cpu, step, longest).await
 }
 
 /// Tells all ranks the longest buffer of any, and the reason for staging if there is one.
-async fn exchange_obstacles(
+async fn exchange_reasons(
     cpu: &mut CpuCall<'_>,
     step: &Lowered<'_>,
     mine: Option<&str>,
 ) -> Result<(usize, Option<String>)> {
     let (rank, size) = (step.rank, step.size);
     let longest = step.inputs.iter().chain(step.outputs).map(|part| part.len()).max().unwrap_or(0);
-    // The greatest code is that of the last obstacle, on the lowest rank that has it.
-    let index = OBSTACLES.iter().position(|&obstacle| Some(obstacle) == mine);
+    // The greatest code is that of the last reason, on the lowest rank that has it.
+    let index = STAGING_REASONS.iter().position(|&reason| Some(reason) == mine);
     let code = index.map_or(0, |index| index * size + size - rank);
     let [longest, code] = all_reduce_max(cpu, [longest, code]).await?;
     let explain = |code: usize| {
-        format!("on {}, {}", cpu.roster.label(size - 1 - code % size), OBSTACLES[code / size])
+        format!("on {}, {}", cpu.roster.label(size - 1 - code % size), STAGING_REASONS[code / size])
     };
     Ok((longest, code.checked_sub(1).map(explain)))
 }
@@ -184,12 +184,12 @@ async fn all_reduce_max(cpu: &mut CpuCall<'_>, words: [usize; 2]) -> Result<[usi
     let memory = Scratch::new(words.map(|word| word as u64).as_bytes().to_vec());
     let (input, output, op) = (memory.buffer(), memory.buffer(), ReduceOp::Max);
     let step = Step::new(Collective::AllReduce { input, output, op }, DType::U64);
-    run_unannounced(cpu, &step.lower(cpu.roster.rank, cpu.roster.size())).await?;
+    run_on_host_buffers(cpu, &step.lower(cpu.roster.rank, cpu.roster.size())).await?;
     Ok(output.read::<[u64; 2]>().map(|word| word as usize))
 }
 
 /// Runs a step for which every rank passes host memory.
-async fn run_unannounced(cpu: &mut CpuCall<'_>, step: &Lowered<'_>) -> Result<()> {
+async fn run_on_host_buffers(cpu: &mut CpuCall<'_>, step: &Lowered<'_>) -> Result<()> {
     cpu.run(step).await.map(|verdict| assert_ne!(verdict, Verdict::Device))
 }
 

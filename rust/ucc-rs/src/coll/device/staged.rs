@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use super::{device_error, run_unannounced};
+use super::{device_error, run_on_host_buffers};
 use crate::base::error::Result;
 use crate::call::lower::Lowered;
 use crate::coll::cpu::CpuCall;
@@ -28,7 +28,7 @@ pub(super) async fn run_on_cpu(
     let len = cpu.select(step).device.chunk_bytes;
     for index in 0..longest.div_ceil(len).max(1) {
         let (inputs, outputs) = (chunk(step.inputs, index, len), chunk(step.outputs, index, len));
-        run_unannounced(cpu, &step.with(&inputs, &outputs)).await?;
+        run_on_host_buffers(cpu, &step.with(&inputs, &outputs)).await?;
     }
     Ok(())
 }
@@ -64,7 +64,7 @@ pub(super) async fn run(
         until(|| fetched.is_complete()).await.map_err(failed)?;
         let outputs = chunk(step.outputs, index, len);
         let staged = in_slot(2 + index % 2, &outputs);
-        run_unannounced(cpu, &step.with(&inputs, &staged)).await?;
+        run_on_host_buffers(cpu, &step.with(&inputs, &staged)).await?;
         copy(&outputs, &staged)?;
         index += 1;
     }

@@ -16,7 +16,7 @@ use crate::transport::ucx::tagged::Tagged;
 
 impl<T: Tagged> Cluster<T> {
     /// Gives every rank the summary of all. Where every host has one rank, this may also complete
-    /// the `inline` step, and says so.
+    /// the `inline` step, and then gives true.
     pub(crate) async fn agree(
         &self,
         slots: &mut Slots,
@@ -26,7 +26,7 @@ impl<T: Tagged> Cluster<T> {
         if self.config.hosts.is_one_rank_each() {
             return self.agree_between(self.world(), mine, inline).await;
         }
-        slots.sign(mine.signature);
+        slots.set_signature(mine.signature);
         slots.send_slot(size_of::<u64>()).write(&mine.longest);
         // Any other verdict is about this host alone, and so is not yet the team's.
         if let Break(Verdict::Mismatch(mismatch)) = barrier(slots).await {

@@ -22,7 +22,7 @@ use crate::call::lower::Lowered;
 use crate::call::signature::Signature;
 use crate::memory::buffer::{Buffer, Buffers};
 use crate::transport::shm::slots::Slots;
-use crate::transport::ucx::tagged::{Channel, Tagged};
+use crate::transport::ucx::tagged::{TagClass, Tagged};
 
 /// The leader's local rank. It sends and receives for its whole host.
 const LEADER: usize = 0;
@@ -97,7 +97,7 @@ impl<T: Tagged> Cluster<T> {
 
     pub(super) fn world(&self) -> Subgroup<'_, T> {
         let Self { transport, rank, config } = self;
-        Subgroup { transport, channel: Channel::Data, members: &config.hosts.everyone, rank: *rank }
+        Subgroup { transport, class: TagClass::Data, members: &config.hosts.everyone, rank: *rank }
     }
 
     /// The subgroup of the leaders, if this rank is one.

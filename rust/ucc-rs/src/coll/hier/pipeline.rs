@@ -45,7 +45,7 @@ impl<T: Tagged> Cluster<T> {
         schedule: &impl Schedule,
         signature: Option<Signature>,
     ) -> Result<Verdict> {
-        signature.inspect(|&signature| slots.sign(signature));
+        signature.inspect(|&signature| slots.set_signature(signature));
         let (step, Chunks { count, scratch, .. }) = schedule.step();
         let memory = Vec::from_iter((0..count.min(3)).map(|_| BounceBuffer::new(scratch)));
         let scratch = |chunk: usize| memory[chunk % 3].buffer();

@@ -16,7 +16,7 @@ use crate::memory::bounce::BounceBuffer;
 use crate::testing::{Case, OPERATIONS, host_views, run_shuffled, seeded};
 use crate::transport::shm::slots::Slots;
 use crate::transport::shm::team::Layout;
-use crate::transport::ucx::tagged::{Channel, Tagged};
+use crate::transport::ucx::tagged::{TagClass, Tagged};
 
 /// What a rank has cost the network.
 #[derive(Clone, Copy, Debug, Default)]
@@ -38,7 +38,7 @@ struct Direction {
 }
 
 struct FakeNetwork {
-    directions: Mutex<HashMap<(Channel, usize, usize), Direction>>,
+    directions: Mutex<HashMap<(TagClass, usize, usize), Direction>>,
     costs: Mutex<Vec<Cost>>,
     /// Whether a send ends at once, or only when it has been received, as a large one does.
     is_eager: bool,
@@ -71,7 +71,7 @@ impl Future for Transfer {
 
 impl FakeTransport {
     /// The slot of the next message of a pair, from the side of its sender or of its receiver.
-    fn slot(&self, key: (Channel, usize, usize), is_sender: bool) -> Slot {
+    fn slot(&self, key: (TagClass, usize, usize), is_sender: bool) -> Slot {
         let mut directions = self.0.directions.lock();
         let Direction { unreceived, unsent } = directions.entry(key).or_default();
         let (theirs, mine) = if is_sender { (unsent, unreceived) } else { (unreceived, unsent) };
@@ -89,16 +89,16 @@ impl FakeTransport {
 impl Tagged for FakeTransport {
     type Transfer = Transfer;
 
-    fn send(&self, channel: Channel, to: usize, bounce: BounceBuffer) -> Transfer {
+    fn send(&self, class: TagClass, to: usize, bounce: BounceBuffer) -> Transfer {
         let cost = &mut self.0.costs.lock()[self.1];
         cost.bytes_sent += bounce.buffer().len();
-        let slot = self.slot((channel, self.1, to), true);
+        let slot = self.slot((class, self.1, to), true);
         *slot.lock() = Some((bounce, cost.steps + 1));
         Transfer::Send(Some(slot).filter(|_| !self.0.is_eager))
     }
 
-    fn receive(&self, channel: Channel, from: usize, len: usize) -> Transfer {
-        let slot = self.slot((channel, from, self.1), false);
+    fn receive(&self, class: TagClass, from: usize, len: usize) -> Transfer {
+        let slot = self.slot((class, from, self.1), false);
         Transfer::Receive { slot, len, network: self.0.clone(), rank: self.1 }
     }
 }

@@ -11,7 +11,7 @@ use crate::coll::agree::{Mismatch, Summary, Verdict};
 use crate::coll::select::inline_limit;
 use crate::memory::bounce::BounceBuffer;
 use crate::memory::buffer::{Buffer, Buffers};
-use crate::transport::ucx::tagged::{Channel, Tagged};
+use crate::transport::ucx::tagged::{TagClass, Tagged};
 
 /// A rank's record is its summary, the length of its inline payload, and that payload. A payload
 /// is a run of parts, each after its length, and is empty if the parts did not fit.
@@ -31,9 +31,9 @@ pub(crate) async fn agree(
     for held in (0..size.next_power_of_two().ilog2()).map(|step| 1 << step) {
         let count = held.min(size - held);
         let (to, from) = (members[group.before(held)], members[group.after(held)]);
-        let sent = transport.send(Channel::Signatures, to, concat(&records(&messages)[..count]));
+        let sent = transport.send(TagClass::Signatures, to, concat(&records(&messages)[..count]));
         let most = count * (HEADER + inline_limit(size));
-        messages.push(transport.receive(Channel::Signatures, from, most).await);
+        messages.push(transport.receive(TagClass::Signatures, from, most).await);
         sent.await;
     }
     let mut records = records(&messages);

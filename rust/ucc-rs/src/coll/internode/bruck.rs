@@ -8,7 +8,7 @@ use crate::call::lower::Lowered;
 use crate::coll::libucc::OutOfBand;
 use crate::memory::bounce::BounceBuffer;
 use crate::memory::buffer::Buffer;
-use crate::transport::ucx::tagged::{Channel, Tagged};
+use crate::transport::ucx::tagged::{TagClass, Tagged};
 
 /// Copies rank `r`'s `input` into every rank's `recv_from(r)`.
 pub(crate) async fn all_gather<'a>(
@@ -51,7 +51,7 @@ impl<T: Tagged> OutOfBand for Subgroup<'_, T> {
     }
 
     async fn all_gather(&self, mine: Buffer<'_>, all: Buffer<'_>) {
-        let group = Subgroup { channel: Channel::Signatures, ..*self };
+        let group = Subgroup { class: TagClass::Signatures, ..*self };
         all_gather(group, mine, move |rank| all.part(rank * mine.len(), mine.len())).await;
     }
 }

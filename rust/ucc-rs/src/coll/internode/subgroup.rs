@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use crate::memory::bounce::BounceBuffer;
 use crate::memory::buffer::Buffer;
 use crate::progress::task::pause;
-use crate::transport::ucx::tagged::{Channel, Tagged};
+use crate::transport::ucx::tagged::{TagClass, Tagged};
 
 /// A long transfer is cut into messages of this size, which stay in L2 between being copied to a
 /// bounce buffer and being sent.
@@ -14,10 +14,10 @@ const FRAGMENT: usize = 128 << 10;
 /// The fragments in flight each way, which hide the round trip that each begins with on RDMA.
 const WINDOW: usize = 2;
 
-/// Some ranks of a team, numbered from 0, on one channel.
+/// Some ranks of a team, numbered from 0, and the class of their tags.
 pub(crate) struct Subgroup<'a, T> {
     pub(crate) transport: &'a T,
-    pub(crate) channel: Channel,
+    pub(crate) class: TagClass,
     /// Their ranks in the team.
     pub(crate) members: &'a [usize],
     /// This rank's index in `members`.
@@ -56,16 +56,16 @@ impl<T: Tagged> Subgroup<'_, T> {
         (from, len): (usize, usize),
         mut consume: impl FnMut(usize, Buffer<'_>),
     ) {
-        let Self { transport, channel, members, .. } = self;
+        let Self { transport, class, members, .. } = self;
         let mut offsets = (0..len.max(data.len())).step_by(FRAGMENT);
         let mut in_flight = VecDeque::new();
         loop {
             for offset in offsets.by_ref().take(WINDOW - in_flight.len()) {
                 let (fragment, rest) = (data.window(offset, FRAGMENT), len.saturating_sub(offset));
-                let received = (rest > 0)
-                    .then(|| transport.receive(channel, members[from], rest.min(FRAGMENT)));
+                let received =
+                    (rest > 0).then(|| transport.receive(class, members[from], rest.min(FRAGMENT)));
                 let sent = (!fragment.is_empty())
-                    .then(|| transport.send(channel, members[to], BounceBuffer::copy_of(fragment)));
+                    .then(|| transport.send(class, members[to], BounceBuffer::copy_of(fragment)));
                 in_flight.push_back((offset, received, sent));
             }
             let Some((offset, received, sent)) = in_flight.pop_front() else { return };

@@ -22,7 +22,7 @@ fn simulate(programs: &[Vec<Case>], lines: usize, seed: u64) -> Vec<ControlFlow<
             for (sequence, case) in program.iter().enumerate() {
                 let posed = case.pose(rank);
                 posed.step().check(rank, size).unwrap();
-                slots.sign(posed.signature(sequence as u64));
+                slots.set_signature(posed.signature(sequence as u64));
                 let step = posed.lowered();
                 run(&mut slots, select::intranode(step.shape(), false), &step).await?;
                 case.verify(rank, &posed);

@@ -368,7 +368,7 @@ impl<'a> Job<'a> {
         let Process { team, call, since, has_libucc_failed, .. } = self.processes[process];
         let error = has_libucc_failed.then(|| Error::new(ErrorKind::System, "libucc could not"));
         let on = match (call.unwrap(), &error) {
-            (call, Some(error)) => Awaited::Explanation(call.sequence(), error),
+            (call, Some(error)) => Awaited::DeferredError(call.sequence(), error),
             (CallName::Collective { sequence, .. }, _) => Awaited::Collective(sequence),
             (call, _) => Awaited::Peer(call.peer()),
         };

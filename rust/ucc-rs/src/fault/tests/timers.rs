@@ -124,7 +124,7 @@ fn a_message_to_a_rank_that_could_leave_silently_outlasts_a_fault_by_one_second(
 #[test]
 fn an_error_of_libucc_stands_after_1500_ms_unless_a_lost_rank_explains_it() {
     let error = Error::new(ErrorKind::System, "libucc could not");
-    let on = Awaited::Explanation(1, &error);
+    let on = Awaited::DeferredError(1, &error);
     Rank::new(0, &[0, 1]).first_fails_at(1500, on, "libucc could not");
     let mut rank = Rank::new(0, &[0, 1]);
     rank.handle(1000, connection_lost(1));

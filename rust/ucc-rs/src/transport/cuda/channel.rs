@@ -119,12 +119,12 @@ impl DeviceChannels {
                 Box::pin(handshake::connect(cuda.clone(), pad, ring, local_rank, stream))
             }
             None => {
-                let consent = match cuda.setting {
+                let enabled = match cuda.setting {
                     DeviceRouteSetting::Direct => Ok(()),
                     DeviceRouteSetting::Auto => Err(NOT_ASKED_FOR.to_owned()),
                     DeviceRouteSetting::Staged => Err(FORCED.to_owned()),
                 };
-                Box::pin(direct::connect(cuda.clone(), *lane, peer, consent, stream))
+                Box::pin(direct::connect(cuda.clone(), *lane, peer, enabled, stream))
             }
         }
     }
@@ -138,7 +138,7 @@ impl DeviceChannels {
     }
 
     /// Why some pair of this rank has no device channel.
-    pub(crate) fn first_refusal(&self) -> Option<&str> {
+    pub(crate) fn first_staging_reason(&self) -> Option<&str> {
         self.links.values().find_map(|link| match link {
             Link::Tested(Err(reason)) => Some(reason.as_str()),
             _ => None,

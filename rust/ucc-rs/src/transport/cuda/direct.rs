@@ -30,23 +30,23 @@ fn slot_bytes(ranks: usize) -> usize {
     ((16 << 20) / (ranks - 1)).clamp(64 << 10, 4 << 20) / 512 * 512
 }
 
-/// Runs the self-test with `peer`. Without `consent`, it only tells the peer why.
+/// Runs the self-test with `peer`. Without `enabled`, it only tells the peer why.
 pub(super) async fn connect(
     cuda: Arc<CudaTeam>,
     lane: LaneKind,
     peer: usize,
-    consent: DeviceResult,
+    enabled: DeviceResult,
     stream: Arc<dyn Stream>,
 ) -> DeviceResult<SelfTest> {
     let ucx = cuda.monitor.control.ucx.clone().expect("a team of several hosts uses UCX");
     let link = DeviceLink::new(ucx, lane, peer);
     let sent = pattern(cuda.roster.rank);
     let allocate = |kind| cuda.allocate(&*stream, kind, sent.len());
-    let prepared = consent.and_then(|()| {
+    let prepared = enabled.and_then(|()| {
         let (pinned, device) = (allocate(MemoryKind::Pinned)?, allocate(MemoryKind::Device)?);
         Ok((memory_type(&link, device.buffer())?, pinned, device))
     });
-    let (memory_type, pinned, device) = match agree(&cuda, &link, peer, prepared).await {
+    let (memory_type, pinned, device) = match exchange_result(&cuda, &link, peer, prepared).await {
         Ok(prepared) => prepared,
         Err(reason) => return Ok(Err(reason)),
     };
@@ -69,12 +69,12 @@ pub(super) async fn connect(
     until(|| DeviceResult::Ok(probe.flush()? && back.is_complete()?)).await?;
     let wrong = || "the self-test of the direct route received wrong bytes".to_owned();
     let tested = (pinned.read::<[u8; 256]>() == pattern(peer)).then_some(()).ok_or_else(wrong);
-    let agreed = agree(&cuda, &link, peer, tested).await;
+    let agreed = exchange_result(&cuda, &link, peer, tested).await;
     Ok(agreed.map(|()| Box::new(channel(slot_bytes(cuda.roster.size()))) as _))
 }
 
 /// Gives `mine` if the peer has succeeded too, and else the reason of one of the two.
-async fn agree<T>(
+async fn exchange_result<T>(
     cuda: &CudaTeam,
     link: &DeviceLink,
     peer: usize,

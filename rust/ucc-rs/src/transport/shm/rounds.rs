@@ -7,7 +7,7 @@ use crate::memory::buffer::Buffer;
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Round {
     /// Whether it is a step's first round, which carries signatures.
-    pub(crate) is_signed: bool,
+    pub(crate) has_signatures: bool,
     /// Whether any rank has more rounds to go, has published an export, or has published data.
     pub(crate) has_more: bool,
     pub(crate) has_export: bool,

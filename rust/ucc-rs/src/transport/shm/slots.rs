@@ -4,6 +4,7 @@
 //! round `k + 1` only after it has read round `k`, so once all have, slot `k % 2` is free again.
 
 use std::future::poll_fn;
+use std::mem::take;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::Poll;
@@ -51,8 +52,9 @@ pub(crate) struct Slots {
     /// The last round published. It may wrap, since ranks are never two rounds apart.
     round: u32,
     send_len: AtomicUsize,
-    /// The signature that the next round carries.
+    /// This step's signature, and whether its first round, which carries that, is still to come.
     signature: Option<Signature>,
+    is_first_round: bool,
     /// How often the next round looks for its peers before it lets its task pend.
     spins: u32,
     copier: AdaptiveCopy,
@@ -60,13 +62,13 @@ pub(crate) struct Slots {
 
 impl Slots {
     pub(crate) fn new(shm: Arc<ShmTeam>) -> Self {
-        let copier = AdaptiveCopy::default();
-        Self { shm, round: 0, send_len: 0.into(), signature: None, spins: 0, copier }
+        let (round, send_len, signature, is_first_round, spins, copier) = Default::default();
+        Self { shm, round, send_len, signature, is_first_round, spins, copier }
     }
 
     /// Starts a step.
-    pub(crate) fn sign(&mut self, signature: Signature) {
-        self.signature = Some(signature);
+    pub(crate) fn set_signature(&mut self, signature: Signature) {
+        (self.signature, self.is_first_round) = (Some(signature), true);
     }
 
     /// Lets the next round spin. It then notices a peer sooner than polling the whole task would.
@@ -90,10 +92,10 @@ impl Slots {
 
     fn publish_header(&mut self, has_more: bool, is_export: bool) {
         self.round = self.round.wrapping_add(1);
-        if let Some(signature) = self.signature {
-            self.signature_bytes(self.rank()).write(&signature);
+        if let (true, Some(signature)) = (self.is_first_round, &self.signature) {
+            self.signature_bytes(self.rank()).write(signature);
         }
-        let len = std::mem::take(self.send_len.get_mut());
+        let len = take(self.send_len.get_mut());
         let header = SlotHeader { round: self.round, has_more, is_export, len };
         self.shm.segment(self.rank()).flag(self.slot(self.round)).publish(header.pack());
         self.shm.wake(LaneKind::Collectives, 0..self.size());
@@ -155,13 +157,14 @@ impl Rounds for Slots {
     }
 
     async fn wait(&mut self) -> Round {
-        let mut round = Round { is_signed: self.signature.take().is_some(), ..Round::default() };
-        if !round.is_signed {
+        let mut round =
+            Round { has_signatures: take(&mut self.is_first_round), ..Round::default() };
+        if !round.has_signatures {
             // Keeps one poll to one chunk's work, however long the collective.
             pause().await;
         }
         let (mut next, slot) = (0, self.slot(self.round));
-        let mut spins = std::mem::take(&mut self.spins);
+        let mut spins = take(&mut self.spins);
         poll_fn(|_| {
             while next < self.size() {
                 let flag = self.shm.segment(next).flag(slot);
@@ -189,7 +192,9 @@ impl Rounds for Slots {
 
     #[inline]
     fn signature(&self, rank: usize) -> Signature {
-        self.signature_bytes(rank).read()
+        // This rank's own slot is left to the peers that are reading it.
+        let own = self.signature.filter(|_| rank == self.rank());
+        own.unwrap_or_else(|| self.signature_bytes(rank).read())
     }
 
     fn peer_slot(&self, rank: usize) -> Buffer<'_> {

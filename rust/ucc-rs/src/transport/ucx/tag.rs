@@ -1,13 +1,13 @@
 //! The 64 bits of a UCX tag: the kind of message, the receiver's team id, and the sender's rank.
 
-use super::tagged::Channel;
+use super::tagged::TagClass;
 use crate::base::id::TeamId;
 use crate::transport::LaneKind;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum TagKind {
     /// Part of a collective, for which the receiver posts a receive.
-    Expected(Channel),
+    Expected(TagClass),
     /// These two are unexpected messages: they are probed for, and share one order.
     Control,
     Frame,
@@ -27,8 +27,8 @@ pub(super) struct Tag {
 }
 
 const KINDS: [TagKind; 4] = [
-    TagKind::Expected(Channel::Signatures),
-    TagKind::Expected(Channel::Data),
+    TagKind::Expected(TagClass::Signatures),
+    TagKind::Expected(TagClass::Data),
     TagKind::Control,
     TagKind::Frame,
 ];
@@ -37,7 +37,7 @@ impl Tag {
     /// The tag of a lane's device memory. It takes the top two bits of the rank, which no team needs.
     pub(super) fn of_device(lane: LaneKind, team_id: TeamId, from: usize) -> u64 {
         let from = from | (lane as usize + 1) << (RANK_BITS - 2);
-        Self { kind: TagKind::Expected(Channel::Data), team_id, from }.pack()
+        Self { kind: TagKind::Expected(TagClass::Data), team_id, from }.pack()
     }
 
     pub(super) fn pack(self) -> u64 {

@@ -2,9 +2,9 @@
 
 use crate::memory::bounce::BounceBuffer;
 
-/// Messages between two ranks keep their order within a channel.
+/// Messages between two ranks keep their order within a class.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Channel {
+pub(crate) enum TagClass {
     /// What ranks tell each other about a call, with the data of a short one.
     Signatures,
     Data,
@@ -17,8 +17,8 @@ pub(crate) trait Tagged: Sync {
     /// Ends with the bounce buffer that was sent, or that has been received.
     type Transfer: Future<Output = BounceBuffer> + Send;
 
-    fn send(&self, channel: Channel, to: usize, bounce: BounceBuffer) -> Self::Transfer;
+    fn send(&self, class: TagClass, to: usize, bounce: BounceBuffer) -> Self::Transfer;
 
     /// Receives a message of at most `len` bytes.
-    fn receive(&self, channel: Channel, from: usize, len: usize) -> Self::Transfer;
+    fn receive(&self, class: TagClass, from: usize, len: usize) -> Self::Transfer;
 }

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::Network;
 use super::operation::{Operation, Payload};
 use super::tag::{Tag, TagKind};
-use super::tagged::{Channel, Tagged};
+use super::tagged::{TagClass, Tagged};
 use super::worker::{Endpoint, Worker};
 use crate::base::counter::TrafficCounter;
 use crate::base::id::{ProcessId, TeamId};
@@ -146,14 +146,14 @@ impl Drop for UcxRequest {
 impl Tagged for Arc<UcxTeam> {
     type Transfer = UcxRequest;
 
-    fn send(&self, channel: Channel, to: usize, bounce: BounceBuffer) -> UcxRequest {
-        let operation = self.start_send(TagKind::Expected(channel), to, bounce);
+    fn send(&self, class: TagClass, to: usize, bounce: BounceBuffer) -> UcxRequest {
+        let operation = self.start_send(TagKind::Expected(class), to, bounce);
         UcxRequest { ucx: self.clone(), operation }
     }
 
-    fn receive(&self, channel: Channel, from: usize, len: usize) -> UcxRequest {
+    fn receive(&self, class: TagClass, from: usize, len: usize) -> UcxRequest {
         self.watch(from);
-        let tag = Tag { kind: TagKind::Expected(channel), team_id: self.team_id(), from }.pack();
+        let tag = Tag { kind: TagKind::Expected(class), team_id: self.team_id(), from }.pack();
         self.start(|worker| worker.receive(tag, Payload::Bounce(BounceBuffer::new(len))))
     }
 }

@@ -49,6 +49,7 @@ pub(crate) struct Export {
 
 impl Export {
     /// `None` unless this rank's inputs are shared, and have at least `min_bytes`.
+    #[inline]
     pub(crate) fn of(step: &Lowered, min_bytes: usize) -> Option<Self> {
         let bytes: usize = step.inputs.iter().map(|input| input.len()).sum();
         // Peers write their sums over the input, so an all-reduce must be in place.

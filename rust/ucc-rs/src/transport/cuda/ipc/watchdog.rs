@@ -176,7 +176,7 @@ fn wait_on(
     let (rank, timeout) = (cuda.rank_of(peer), *cuda.timeout.lock());
     if !resources.awaits(peer) {
         *stall = None;
-        return Wait { on: Awaited::Nothing(rank), since: now, timeout };
+        return Wait { on: Awaited::PeerFailure(rank), since: now, timeout };
     }
     // The progress thread would report this, unless it is held up by this very stream.
     if resources.has_hung_up(peer) {
