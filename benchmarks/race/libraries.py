@@ -124,13 +124,8 @@ def find_baselines(installed: Path, folder: Path) -> list[Library]:
         adapter = _build("mpi.c", "libmpi.so.40", open_mpi, folder)
         found.append(Library("Open MPI", version, adapter, [*launcher, "-n"]))
     if intel.is_dir():
-        launcher = [
-            str(intel / "bin/mpiexec.hydra"),
-            "-launcher",
-            "fork",
-            "-localhost",
-            "localhost",
-        ]
+        launcher = [str(intel / "bin/mpiexec.hydra"), "-launcher", "fork"]
+        launcher += ["-localhost", "localhost"]
         version = _wheel_version(intel, "impi_rt")
         adapter = _build("mpi.c", "libmpi.so.12", intel, folder)
         variables = {"I_MPI_ROOT": str(intel), "I_MPI_FABRICS": "shm", "I_MPI_PIN": "off"}

@@ -24,7 +24,7 @@ pub unsafe fn find_overlaps(first: *mut Operand, len: usize, rank: usize) -> Res
     };
     // SAFETY: the caller vouches for the array.
     let operands = unsafe { from_raw_parts_mut(first, len) };
-    let converted: SmallVec<[_; 16]> = operands.iter().map(convert).collect();
+    let converted: SmallVec<[_; 4]> = operands.iter().map(convert).collect();
     match catch_panic(|| inputs_to_stage(&converted, rank))? {
         Ok(inputs) => inputs.into_iter().for_each(|input| operands[input].is_staged = true),
         Err(OverlapError::Output(index)) => return Ok(index as i64),

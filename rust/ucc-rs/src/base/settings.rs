@@ -83,17 +83,15 @@ impl Settings {
 
     fn read(lookup: &dyn Fn(&str) -> Option<OsString>) -> Result<Self, Error> {
         let raw = |name| lookup(name).filter(|value| !value.is_empty());
+        let library_path = raw("UCC_RS_LIBRARY_PATH");
+        let prefixes = library_path.iter().flat_map(std::env::split_paths);
         Ok(Self {
             engine: parse("UCC_RS_ENGINE", raw, str::parse)?.unwrap_or_default(),
             deterministic: parse("UCC_RS_DETERMINISTIC", raw, switch)?.unwrap_or(false),
             device_route: parse("UCC_RS_DEVICE_ROUTE", raw, device_route)?.unwrap_or_default(),
             log: parse("UCC_RS_LOG", raw, level)?.unwrap_or(LevelFilter::Warn),
             cache_dir: raw("UCC_RS_CACHE_DIR").map(PathBuf::from),
-            library_path: raw("UCC_RS_LIBRARY_PATH")
-                .iter()
-                .flat_map(std::env::split_paths)
-                .filter(|prefix| !prefix.as_os_str().is_empty())
-                .collect(),
+            library_path: prefixes.filter(|prefix| !prefix.as_os_str().is_empty()).collect(),
         })
     }
 }

@@ -113,8 +113,8 @@ impl Team {
             bootstrap::run(spec, store, context).map_err(forming)?;
         let (state, context) = (Arc::new(state), &registration.guard.context);
         let members = state.monitor.control.members.clone();
-        let (order, membership) =
-            (context.order.clone(), Arc::new(Membership::new(spec.rank, members)));
+        let (order, membership) = (context.order.clone(), Membership::new(spec.rank, members));
+        let membership = Arc::new(membership);
         let queue = CallQueue::new(state.clone(), order.clone(), membership.clone());
         let reactor = Arc::downgrade(&context.reactor);
         let collectives = Collectives::new(state.clone(), queue, shm.clone(), dispatcher);
@@ -158,14 +158,11 @@ impl Team {
                 return Err(Error::new(ErrorKind::Interrupted, "interrupted."));
             }
         }
-        match (request.outcome(), monitor.failure()) {
-            (Some(Err(_)), Some(cause)) if !monitor.with(|d, _| d.is_formed()) => {
-                match cause.kind() {
-                    ErrorKind::Closed => Err(cause.clone()),
-                    kind => Err(Error::new(kind, format!("{cause} {NETWORK_HINT}"))),
-                }
-            }
-            _ => Ok(()),
+        let has_failed = matches!(request.outcome(), Some(Err(_)));
+        match monitor.failure().filter(|_| has_failed && !monitor.with(|d, _| d.is_formed())) {
+            Some(cause) if cause.kind() == ErrorKind::Closed => Err(cause.clone()),
+            Some(cause) => Err(Error::new(cause.kind(), format!("{cause} {NETWORK_HINT}"))),
+            None => Ok(()),
         }
     }
 
@@ -177,8 +174,7 @@ impl Team {
         timeout: Option<Duration>,
         mode: Mode,
     ) -> Request {
-        let lane = &self.core.collectives;
-        let completion = Arc::<Completion>::default();
+        let (lane, completion) = (&self.core.collectives, Arc::<Completion>::default());
         if let Err(error) = self.admit(name) {
             completion.end(plan, Err(error));
             return Request::new(lane.clone(), completion);
@@ -245,8 +241,7 @@ impl Team {
         owner: Box<dyn Owner>,
         mode: Mode,
     ) -> Request {
-        let lane = &self.core.messages;
-        let completion = Arc::<Completion>::default();
+        let (lane, completion) = (&self.core.messages, Arc::<Completion>::default());
         if let Err(error) = self.admit(name) {
             completion.end(owner, Err(error));
             return Request::new(lane.clone(), completion);
