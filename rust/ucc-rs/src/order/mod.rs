@@ -6,7 +6,7 @@
 //! gets by running callbacks at once.
 //!
 //! A callback may wait for a call that is held back behind it. Once it has *stalled*, the ranks
-//! [vote](vote) on letting that one call pass, and the callback keeps its place behind it.
+//! [vote] on letting that one call pass, and the callback keeps its place behind it.
 //!
 //! On other groups a callback has no place among the program's calls. The [`Origin`] in each
 //! signature turns a wrong order there into an error. Callbacks that an origin cannot tell apart
@@ -48,7 +48,7 @@ pub(crate) const STALL_TIME: Duration = Duration::from_secs(3);
 pub(crate) struct Posted {
     pub(crate) name: &'static str,
     pub(crate) origin: Origin,
-    /// Tells a [`Caller::Foreign`] from the program, in votes only.
+    /// Tells a `Caller::Foreign` from the program, in votes only.
     is_foreign: bool,
     pub(crate) timeout: Duration,
     /// `None` once this rank has refused the call. What is left to do is to tell the others.
@@ -91,7 +91,7 @@ enum Entry {
     Place(CallbackId),
 }
 
-/// What one group has not yet handed to its [`Executor`].
+/// What one group has not yet handed to its `Executor`.
 struct Queue {
     group: Arc<Membership>,
     entries: VecList<Entry>,

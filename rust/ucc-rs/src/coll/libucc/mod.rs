@@ -14,7 +14,7 @@ mod tests;
 
 use crate::memory::buffer::Buffer;
 
-/// How the ranks of a new [`Communicator`] reach each other before libucc can connect them.
+/// How the ranks of a new communicator reach each other before libucc can connect them.
 pub(crate) trait OutOfBand {
     fn rank(&self) -> usize;
 

@@ -1,6 +1,6 @@
 //! Calls on the memory of an accelerator.
 //!
-//! The engine never touches that memory. It queues copies and reductions on a [`Stream`], and a
+//! The engine never touches that memory. It queues copies and reductions on a stream, and a
 //! call ends once all of its work is queued.
 //!
 //! A pair of ranks moves chunks through a device channel if one passes its self-test: CUDA IPC on
