@@ -8,9 +8,11 @@ TORCH ?= torch
 OLDEST := .venv-torch211
 # Slow tests of the engine and the tools, on which the version of PyTorch has no bearing.
 ENGINE_ONLY := callback_faults cluster cluster_commands cluster_setups containers exec_command \
-	faults_deaths faults_silence faults_soak interference limits sizes topo_command topology_samples
+	faults_callers faults_deaths faults_silence faults_soak gpu_faults interference limits numbers \
+	sizes topo_command topology_samples
 # The same for single tests. `make oldest` builds that PyTorch's shim, and `make test-install` runs its demo.
-NEWEST_ONLY := not 500_groups and not cold_cache_build_once and not demo_trains
+NEWEST_ONLY := not 500_groups and not a_bad_flag and not cold_cache_build_once and not damaged_shim \
+	and not larger_than_all_buffers and not no_rank_outlives and not the_demo and not the_doctor
 # Passed on to the tests or the benchmark, as in ARGS='-k all_reduce'.
 ARGS ?=
 # Passed on to `cargo test`, as in CARGO_ARGS=--no-run.
@@ -88,8 +90,8 @@ test-tch: $(VENV)/.dependencies ## Build and test the collectives on tch tensors
 	$(WITH_TORCH) cargo build $(TCH) --example data_parallel
 	folder=$$(mktemp -d) && trap 'rm -r "$$folder"' EXIT && $(WITH_TORCH) $(TORCHRUN) \
 		--no-python --nproc-per-node 2 target/tch/debug/examples/data_parallel "$$folder"
-	DOCS_RS=1 cargo clippy $(TCH)-lint --features tch/doc-only --all-targets -- -D warnings
-	RUSTDOCFLAGS='-D warnings' DOCS_RS=1 cargo doc $(TCH)-lint --features tch/doc-only --no-deps
+	$(WITH_TORCH) cargo clippy $(TCH) --all-targets -- -D warnings
+	$(WITH_TORCH) RUSTDOCFLAGS='-D warnings' cargo doc $(TCH) --no-deps
 
 test-install: wheel ## Install the wheel, the sdist and the repository into new environments
 	$(TOOLS)/python -m pytest release $(ARGS)

@@ -64,6 +64,9 @@ def pytest_generate_tests(metafunc):
         placements = _device_placements(metafunc.config, on_gpus.args)
     if sizes := metafunc.definition.get_closest_marker("ranks"):
         placements = [placement for placement in placements if placement.size in sizes.args]
+    else:
+        # On one host, four ranks run no code that three and seven do not.
+        placements = [placement for placement in placements if placement.name != "4ranks"]
     if metafunc.definition.get_closest_marker("one_host"):
         placements = [placement for placement in placements if placement.is_one_host]
     if metafunc.definition.get_closest_marker("every_device"):

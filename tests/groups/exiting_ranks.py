@@ -4,6 +4,7 @@ Unlike the harness's ranks, these leave through the interpreter's whole shutdown
 call that rank 0 waits for, and stays until rank 0 has gone.
 """
 
+import gc
 import json
 import os
 import signal
@@ -81,6 +82,8 @@ def be_rank(rank, ending, hosts, folder):
 def main():
     hosts, folder, endings = json.loads(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:]
     cache.ensure_built()
+    # Else each rank's shutdown walks all of PyTorch's objects, and the ranks queue for the cores.
+    gc.freeze()
     ranks = {}
     for ending in endings:
         for rank in range(2):

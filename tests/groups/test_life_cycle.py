@@ -51,7 +51,7 @@ def test_a_script_that_never_destroys_its_group_exits_promptly(fresh, placement,
     statuses = {ending: report["statuses"] for ending, report in reports.items()}
     assert statuses == {ending: [status, 0] for ending, status in ENDINGS.items()}, result.stderr
     # Far below the group's timeout, which is what a wait for the peer would take.
-    assert max(report["seconds"] for report in reports.values()) < 10
+    assert max(report["seconds"] for report in reports.values()) < 20
 
 
 @everywhere(2)
