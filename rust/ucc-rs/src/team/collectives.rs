@@ -15,6 +15,7 @@ use crate::call::signature::CallId;
 use crate::call::{Collective, Step};
 use crate::fault::roster::CallName;
 use crate::fault::verdict::{Awaited, Wait};
+use crate::memory::stream::Stream;
 use crate::order::Posted;
 use crate::progress::lane::{Driver, PendingCall, Progress};
 use crate::progress::request::Completion;
@@ -33,9 +34,12 @@ struct Running {
     blocked_since: Option<Instant>,
 }
 
+/// A step, and its stream if its memory is on a device.
+type NextStep = (Step<'static>, Option<Arc<dyn Stream>>);
+
 /// Long work of the first call in the queue, for which another thread has its plan.
 enum Offloaded {
-    Step(Receiver<(Box<dyn Plan>, Result<Step<'static>, String>)>),
+    Step(Receiver<(Box<dyn Plan>, Result<NextStep, String>)>),
     /// That thread also ends the call.
     Finish,
 }
@@ -155,7 +159,8 @@ impl Collectives {
         Ok(self.start_step(step))
     }
 
-    fn start_step(&mut self, mut step: Option<Step<'static>>) -> Option<Running> {
+    fn start_step(&mut self, next: Option<NextStep>) -> Option<Running> {
+        let (mut step, stream) = next.map_or((None, None), |(step, stream)| (Some(step), stream));
         let roster = &self.state.roster;
         let head = self.queue.calls.front_mut()?;
         let call = CallId { sequence: head.completion.sequence(), origin: head.origin };
@@ -165,7 +170,6 @@ impl Collectives {
             head.end(Err(Error::new(ErrorKind::Invalid, reason).at(call)));
             step = None;
         }
-        let stream = head.plan.as_ref().and_then(|plan| plan.stream());
         if let (Some(step), None, true, 1..) = (&step, &stream, self.uses_shm, call.sequence) {
             self.state.stats.shm.count(step.lower(roster.rank, roster.size()).bytes());
         }
@@ -295,9 +299,11 @@ impl Driver for Collectives {
     }
 }
 
-fn next_step(plan: &mut dyn Plan) -> Result<Step<'static>, String> {
-    // SAFETY: the step's task is dropped before its plan is asked again, or ended.
-    plan.next_step().map(|step| unsafe { step.detach() })
+fn next_step(plan: &mut dyn Plan) -> Result<NextStep, String> {
+    let stream = plan.stream();
+    // SAFETY: until the step and its task are dropped, no method of the plan is called but `end`,
+    // and that only for a step that will never run.
+    plan.next_step().map(|step| (unsafe { step.detach() }, stream))
 }
 
 fn finish(mut call: Posted, state: &TeamState) {
