@@ -58,16 +58,36 @@ fn objection(module: &[String], target: &[String]) -> Option<&'static str> {
     match (module.get(shared).map(layer), target.get(shared).and_then(layer)) {
         (Some(None), _) => Some("the importer is in no layer"),
         (_, None) if shared == 0 => Some("it names no module"),
+        (Some(_), None) if shared == target.len() => Some("it hides the children that it uses"),
         (_, None) => None,
         (Some(Some(importer)), Some(imported)) if imported < importer => None,
         _ => Some("that is not a lower layer"),
     }
 }
 
+/// Every word of `code`, with the path before `::{` put in front of each one inside the braces.
+fn paths(code: &str) -> Vec<String> {
+    let (mut found, mut prefixes) = (Vec::new(), vec![String::new()]);
+    let is_end = |c: char| !(c.is_alphanumeric() || "_:*".contains(c));
+    for piece in code.split_inclusive(is_end) {
+        let word = piece.trim_end_matches(is_end);
+        let path = format!("{}{word}", prefixes.last().unwrap());
+        if piece.ends_with("::{") {
+            prefixes.push(path);
+        } else if !word.is_empty() {
+            found.push(path);
+        }
+        if piece.ends_with('}') && prefixes.len() > 1 {
+            prefixes.pop();
+        }
+    }
+    found
+}
+
 fn violations(module: &[String], code: &str) -> Vec<String> {
     let name = module.join("::");
     let mut found = Vec::new();
-    for word in code.split(|c: char| !(c.is_alphanumeric() || "_:*".contains(c))) {
+    for word in paths(code) {
         let mut target = module.to_vec();
         match word.split_once("::") {
             Some(("crate", _)) => target.clear(),
@@ -113,7 +133,10 @@ fn each_kind_of_bad_import_is_found() {
         ("p2p::pair", "use crate::coll::select::Algorithm;"),
         ("transport::shm::ring_buffer", "use super::super::ucx::Network;"),
         ("group", "use crate::Error;"),
-        ("group", "use crate::{base::error::Error};"),
+        ("group", "use crate::{base::error::Error, Group};"),
+        ("coll::select", "use super::{hier::Cluster, libucc::{self, OutOfBand}};"),
+        ("transport::shm::team", "use crate::transport::{local::Socket, ucx::team::{UcxTeam}};"),
+        ("transport::shm::team", "use crate::transport;"),
         ("group", "use crate::base::error::*;"),
         ("group", "pub(crate) use self::builder::Builder;"),
         ("unlisted", "use crate::base::error::Error;"),
