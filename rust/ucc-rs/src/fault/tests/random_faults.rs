@@ -15,6 +15,7 @@ use super::program::Program;
 const FAULTS: u64 = 10_000;
 const NEVER: Time = 1 << 50;
 const SILENT: &str = "does not answer";
+const LATE: &str = "is late";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Fault {
@@ -32,9 +33,11 @@ enum Fault {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Blame {
     NoError,
-    /// It names a rank that waits on another team, or the victim as late once that has resumed.
+    /// It names only ranks that wait: on another team, or for a victim that has just resumed.
     Waiter,
     Cause,
+    /// It also names as late a rank that the cause has made raise on another team, or held up.
+    CauseAndLateRanks,
     /// It is the victim, which resumed when all that could have told it were gone.
     UninformedVictim,
     CauseAndExitedRanks,
@@ -50,11 +53,11 @@ fn size_of_job(seed: u64, rng: &mut Rng) -> usize {
     }
 }
 
-/// The ranks that an error says have died, left or fallen silent, each with the words for that.
+/// The ranks that an error says have died, left, fallen silent or are late, each with the words for that.
 fn accused(error: &str) -> Vec<(usize, &'static str)> {
     let accusation = |text: &str| {
         let (rank, rest) = text.split_once(" (host n07, pid 5120) ")?;
-        let mut words = ["died", SILENT, "exited or destroyed"].into_iter();
+        let mut words = ["died", SILENT, LATE, "exited or destroyed"].into_iter();
         Some((rank.parse().ok()?, words.find(|words| rest.starts_with(words))?))
     };
     error.split("rank ").filter_map(accusation).collect()
@@ -185,6 +188,16 @@ impl<'a> Trial<'a> {
             return Ok(Blame::NoError);
         };
         let mut accused = accused(&error);
+        let has_resumed = self.fault == Fault::Stop && self.ended < *at;
+        let has_raised =
+            |other| job.ending(other).is_some_and(|end| end.error.is_some() && end.at <= *at);
+        let listed = accused.len();
+        accused.retain(|&(other, how)| {
+            how != LATE
+                || self.is_victim[other] && self.fault == Fault::Stop
+                || !(has_raised(other) || has_resumed)
+        });
+        let has_late_ranks = accused.len() < listed;
         // Two limits that `docs/errors.md` states. Nobody may be left to tell a rank that resumes.
         let listed = accused.len();
         if self.fault == Fault::Stop
@@ -202,13 +215,12 @@ impl<'a> Trial<'a> {
         });
         let is_guilty = |&(other, how): &(usize, &str)| match self.fault {
             Fault::Kill | Fault::KillHost => self.is_victim[other] && how != "exited or destroyed",
-            Fault::Stop => self.is_victim[other] && how == SILENT,
+            Fault::Stop => self.is_victim[other] && [SILENT, LATE].contains(&how),
             Fault::Partition => self.is_victim[other] != self.is_victim[rank],
             Fault::Delay => false,
         };
         // A cause crosses teams only when the rank between them has timed out itself.
         let is_chain = self.program.teams.len() > 1 && error.contains("is itself waiting in");
-        let has_resumed = self.fault == Fault::Stop && self.ended < *at;
         if self.fault == Fault::Delay || !accused.iter().all(is_guilty) {
             Err(format!("it blames the wrong rank: {error}"))
         } else if accused.is_empty() && !is_chain && !has_resumed {
@@ -222,8 +234,10 @@ impl<'a> Trial<'a> {
             Ok(Blame::CauseAndExitedRanks)
         } else if is_uninformed_victim {
             Ok(Blame::UninformedVictim)
+        } else if accused.is_empty() {
+            Ok(Blame::Waiter)
         } else {
-            Ok(if accused.is_empty() { Blame::Waiter } else { Blame::Cause })
+            Ok(if has_late_ranks { Blame::CauseAndLateRanks } else { Blame::Cause })
         }
     }
 }
@@ -259,20 +273,14 @@ fn every_survivor_of_a_random_fault_ends_in_time_and_blames_the_first_cause_alon
     });
     let results = results.into_inner();
     let problems = Vec::from_iter(results.iter().filter_map(|result| result.clone().err()));
-    assert!(
-        problems.is_empty(),
-        "{} problems:
-{}",
-        problems.len(),
-        problems.join(
-            "
-"
-        )
-    );
+    assert!(problems.is_empty(), "{} problems: {problems:#?}", problems.len());
     let mut jobs = BTreeMap::<Blame, u64>::new();
     results.into_iter().flatten().for_each(|blame| *jobs.entry(blame).or_default() += 1);
     println!("{jobs:?}");
-    assert!(jobs[&Blame::Cause] > faults / 2, "few faults were noticed: {jobs:?}");
-    let excused = jobs.range(Blame::UninformedVictim..).map(|(_, count)| count).sum::<u64>();
-    assert!(excused < faults / 100, "the two limits are no longer rare: {jobs:?}");
+    let count = |blame| jobs.get(&blame).copied().unwrap_or(0);
+    assert!(count(Blame::Cause) >= faults / 2, "few faults were noticed: {jobs:?}");
+    let vague = count(Blame::Waiter) + count(Blame::CauseAndLateRanks);
+    assert!(vague <= 1 + faults / 50, "many errors name ranks that were held up: {jobs:?}");
+    let excused = count(Blame::UninformedVictim) + count(Blame::CauseAndExitedRanks);
+    assert!(excused <= 1 + faults / 200, "the two limits are no longer rare: {jobs:?}");
 }
