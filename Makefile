@@ -8,7 +8,7 @@ TORCH ?= torch
 OLDEST := .venv-torch211
 # Slow tests of the engine and the tools, on which the version of PyTorch has no bearing.
 ENGINE_ONLY := callback_faults cluster cluster_commands cluster_setups containers exec_command \
-	faults_callers faults_deaths faults_silence faults_soak gpu_faults interference limits numbers \
+	faults_callers faults_deaths faults_silence faults_soak interference limits numbers \
 	sizes topo_command topology_samples
 # The same for single tests. `make oldest` builds that PyTorch's shim, and `make test-install` runs its demo.
 NEWEST_ONLY := not 500_groups and not a_bad_flag and not cold_cache_build_once and not damaged_shim \
@@ -71,7 +71,7 @@ check: lint $(TEST_LIBRARIES) ## Lint, and test each area on one placement, in a
 	$(CARGO_TEST)
 	$(MAKE) test-python ARGS="--one-placement -m 'not slow and not megatron' $(ARGS)"
 
-test: test-rust test-python ## Run every test
+test: test-rust test-python ## Run the Rust and the Python tests
 
 test-rust: $(LIBRARIES) $(CUDA_HEADER)/.installed ## Run the Rust tests, and the flag protocol under loom
 	$(CARGO_TEST)
