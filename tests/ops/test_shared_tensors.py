@@ -246,12 +246,12 @@ def test_a_stopped_peer_that_resumes_neither_writes_nor_takes_a_wrong_sum(fresh)
         if rank == 1:
             work = dist.all_reduce(tensor, group=group, async_op=True)
             assert not work.is_completed()
-            reach("lent")
+            reach("exported")
             wait_for("resumed")
             with pytest.raises(dist.DistBackendError):
                 work.wait()
         else:
-            wait_for("lent")
+            wait_for("exported")
             stop(pids[1])
             group.set_timeout(timedelta(seconds=0.5))
             with blames(1, "timed out"):

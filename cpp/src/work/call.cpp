@@ -194,10 +194,7 @@ void Call::require_ended() const {
 }
 
 std::exception_ptr Call::error() const {
-  if (!failed()) {
-    return nullptr;
-  }
-  return std::make_exception_ptr(C10_BUILD_ERROR(DistBackendError, message_));
+  return failed() ? std::make_exception_ptr(C10_BUILD_ERROR(DistBackendError, message_)) : nullptr;
 }
 
 int64_t Call::work_result() const {

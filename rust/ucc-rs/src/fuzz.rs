@@ -99,14 +99,14 @@ struct Tape {
 }
 
 impl Tagged for Tape {
-    type Transfer = Ready<BounceBuffer>;
+    type Request = Ready<BounceBuffer>;
 
-    fn send(&self, _: TagClass, _: usize, bounce: BounceBuffer) -> Self::Transfer {
+    fn send(&self, _: TagClass, _: usize, bounce: BounceBuffer) -> Self::Request {
         *self.sent.lock() = bounce.buffer().to_vec();
         ready(bounce)
     }
 
-    fn receive(&self, _: TagClass, _: usize, _: usize) -> Self::Transfer {
+    fn receive(&self, _: TagClass, _: usize, _: usize) -> Self::Request {
         ready(BounceBuffer::from_bytes(self.reply.as_ref().unwrap_or(&self.sent.lock())))
     }
 }

@@ -97,7 +97,7 @@ fn drive(lanes: &[Arc<Lane>]) -> Progress {
         if now - start >= TIME_SLICE {
             return Progress::Advanced;
         }
-        if progress != Progress::Advanced && !lane.wait_policy().in_background().idle(now - since) {
+        if progress != Progress::Advanced && !lane.wait_policy.in_background().idle(now - since) {
             return Progress::Blocked;
         }
     }

@@ -51,8 +51,15 @@ pub(super) const FIRST_HOSTS: usize = 4;
 /// beside a stopped rank against losing a completed send in an outage.
 pub(super) const LEAVE_ACK_TIME: Duration = Duration::from_secs(1);
 
-/// How long a dropped `Group` waits for its last messages to go, before it leaves. The same trade.
-pub(crate) const DROP_DRAIN_TIME: Duration = Duration::from_secs(2);
+/// How long pending calls get when a process exits, or drops a `Group`, without shutting down.
+/// Trades a prompt exit against delivering a last send to a slow receiver.
+pub(crate) const EXIT_GRACE: Duration = Duration::from_secs(2);
+
+/// The same for a program that ends by an exception or Ctrl-C, which its peers should soon hear of.
+pub(crate) const FAILED_EXIT_GRACE: Duration = Duration::from_millis(200);
+
+/// How often a rank that waits for a team to form asks the store whether another has given up.
+pub(crate) const FAILURE_CHECK: Duration = Duration::from_millis(100);
 
 /// How long a rank's failure on another team explains its leaving this one. Trades blaming a rank
 /// that only cleans up slowly against citing a failure from which the job has recovered.

@@ -11,7 +11,7 @@ use self::element::{Element, equal_parts, read, written};
 use crate::base::error::{Error, ErrorKind};
 use crate::call::origin::Caller;
 use crate::call::{Collective, Step};
-use crate::fault::timing::DROP_DRAIN_TIME;
+use crate::fault::timing::EXIT_GRACE;
 use crate::memory::buffer::{Buffer, Buffers};
 use crate::reduce::op::ReduceOp;
 use crate::team::Team;
@@ -183,7 +183,7 @@ impl Group {
 
 impl Drop for Group {
     fn drop(&mut self) {
-        self.team.drain(DROP_DRAIN_TIME, Caller::Program);
+        self.team.drain(EXIT_GRACE, Caller::Program);
     }
 }
 

@@ -42,18 +42,18 @@ pub(super) struct DeviceTransfer {
     /// How many bytes have been given a slot to be sent from, or have come in frames.
     staged: usize,
     /// The slots in use, oldest first.
-    slots: VecDeque<Slot>,
+    slots: VecDeque<PinnedSlot>,
 }
 
 /// A pinned slot, of which `len` bytes are in use.
-struct Slot {
+struct PinnedSlot {
     memory: Allocation,
     len: usize,
     /// The stream is using it until then.
     event: Option<Event>,
 }
 
-impl Slot {
+impl PinnedSlot {
     fn buffer(&self) -> Buffer<'_> {
         self.memory.buffer().part(0, self.len)
     }
@@ -91,18 +91,18 @@ impl DeviceTransfer {
 }
 
 /// One stream's free slots, oldest first.
-struct Pool(VecDeque<Slot>);
+struct Pool(VecDeque<PinnedSlot>);
 
 impl Pool {
     /// A slot for up to `len` bytes, if the stream is done with one.
-    fn take(&mut self, len: usize) -> DeviceResult<Option<Slot>> {
-        let is_free = self.0.front_mut().map_or(Ok(false), Slot::is_idle)?;
+    fn take(&mut self, len: usize) -> DeviceResult<Option<PinnedSlot>> {
+        let is_free = self.0.front_mut().map_or(Ok(false), PinnedSlot::is_idle)?;
         let slot = is_free.then(|| self.0.pop_front()).flatten();
-        Ok(slot.map(|slot| Slot { len: len.min(SLOT_BYTES), ..slot }))
+        Ok(slot.map(|slot| PinnedSlot { len: len.min(SLOT_BYTES), ..slot }))
     }
 
-    fn give(&mut self, slot: Slot, event: Option<Event>) {
-        self.0.push_back(Slot { event, ..slot });
+    fn give(&mut self, slot: PinnedSlot, event: Option<Event>) {
+        self.0.push_back(PinnedSlot { event, ..slot });
     }
 }
 
@@ -132,7 +132,7 @@ impl DeviceMessages {
                 let all =
                     self.state.cuda.allocate(stream, MemoryKind::Pinned, SLOTS * SLOT_BYTES)?;
                 let parts = (0..SLOTS).map(|index| all.part(index * SLOT_BYTES, SLOT_BYTES));
-                let slots = parts.map(|memory| Slot { memory, len: 0, event: None });
+                let slots = parts.map(|memory| PinnedSlot { memory, len: 0, event: None });
                 entry.insert(Pool(slots.collect()))
             }
         })
@@ -238,7 +238,7 @@ impl DeviceMessages {
         {
             stream.copy(slot.buffer(), rest)?;
             device.staged += slot.len;
-            device.slots.push_back(Slot { event: Some(Event::on(stream)?), ..slot });
+            device.slots.push_back(PinnedSlot { event: Some(Event::on(stream)?), ..slot });
         }
         let mut ready = Buffer::EMPTY;
         if let Some(slot) = device.slots.front_mut()

@@ -72,7 +72,7 @@ pub(crate) trait Driver: Send {
 
 pub(crate) struct Lane<D: ?Sized = dyn Driver> {
     reactor: Weak<Reactor>,
-    wait_policy: WaitPolicy,
+    pub(crate) wait_policy: WaitPolicy,
     pub(super) fork_guard: ForkGuard,
     /// The threads in [`Lane::wait`]. The last to leave hands the lane to the progress thread.
     waiters: AtomicUsize,
@@ -87,10 +87,6 @@ impl<D: Driver> Lane<D> {
 }
 
 impl<D: Driver + ?Sized> Lane<D> {
-    pub(crate) fn wait_policy(&self) -> WaitPolicy {
-        self.wait_policy
-    }
-
     pub(crate) fn lock(&self) -> MutexGuard<'_, D> {
         self.driver.lock()
     }

@@ -45,13 +45,11 @@ impl Offload {
             block_signals();
             offload.serve();
         });
-        match started {
-            Ok(thread) => state.thread = Some(thread),
-            // With no thread, run the job here: delaying other calls is better than failing this one.
-            Err(_) => {
-                drop(state);
-                self.serve();
-            }
+        state.thread = started.ok();
+        // With no thread, run the job here: delaying other calls is better than failing this one.
+        if state.thread.is_none() {
+            drop(state);
+            self.serve();
         }
     }
 

@@ -46,7 +46,7 @@ impl Completion {
 pub struct Request {
     lane: Arc<Lane>,
     pub(crate) completion: Arc<Completion>,
-    /// Whether a wait has slept until its limit. Later waits then sleep without spinning first.
+    /// Whether a wait has had to sleep. Later waits then sleep without spinning first.
     is_slow: AtomicBool,
 }
 
@@ -81,20 +81,13 @@ impl Request {
         if !self.is_slow.load(Relaxed) {
             self.lane.wait(|| completion.has_ended(), deadline);
         }
-        let mut sleepers = completion.sleepers.lock();
-        while !completion.has_ended() {
-            match deadline {
-                None => completion.ended.wait(&mut sleepers),
-                Some(deadline) if Instant::now() < deadline => {
-                    completion.ended.wait_until(&mut sleepers, deadline);
-                }
-                Some(_) => {
-                    self.is_slow.store(true, Relaxed);
-                    return false;
-                }
-            }
+        if !completion.has_ended() {
+            let left = deadline.map_or(Duration::MAX, |deadline| deadline - Instant::now());
+            let is_pending = |_: &mut ()| !completion.has_ended();
+            completion.ended.wait_while_for(&mut completion.sleepers.lock(), is_pending, left);
+            self.is_slow.store(true, Relaxed);
         }
-        true
+        completion.has_ended()
     }
 }
 

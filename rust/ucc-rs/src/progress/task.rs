@@ -1,7 +1,7 @@
 //! Runs an algorithm's future without a runtime.
 //!
 //! Futures here are polled whether or not they were woken. Waking only reports progress, so that
-//! the caller polls again at once instead of preparing to sleep.
+//! the caller polls again at once instead of preparing to sleep. So `yield_now` ends a long poll.
 
 use std::cell::Cell;
 use std::future::poll_fn;
@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
-use futures_lite::future::{YieldNow, yield_now};
+use futures_lite::future::yield_now;
 
 use super::lane::Progress;
 
@@ -64,18 +64,13 @@ impl Poller {
     }
 }
 
-/// Ends this poll, though the task could go on.
-pub(crate) fn pause() -> YieldNow {
-    yield_now()
-}
-
 /// Waits between two polls of a library that cannot wake a thread. The wait began at `since`.
 ///
 /// At first the thread keeps polling. Later it may sleep, but only briefly.
 pub(crate) async fn backoff(since: Instant) {
     if since.elapsed() < EAGER_POLLING {
         std::thread::yield_now();
-        return pause().await;
+        return yield_now().await;
     }
     wait_briefly().await;
 }

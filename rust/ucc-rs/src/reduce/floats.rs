@@ -9,7 +9,7 @@ use half::{bf16, f16};
 use super::fold::{Loops, Rule};
 use super::isa::Isa;
 use super::op::ReduceOp;
-use super::vector::{Lane, Vector};
+use super::vector::{Primitive, Vector};
 
 pub(super) fn loops<F: Format>(isa: Isa, op: ReduceOp) -> Option<Loops> {
     Some(match op {
@@ -24,7 +24,7 @@ pub(super) fn loops<F: Format>(isa: Isa, op: ReduceOp) -> Option<Loops> {
 
 /// A float in which arithmetic is done.
 pub(super) trait Real:
-    Lane + Add<Output = Self> + Mul<Output = Self> + Div<Output = Self>
+    Primitive + Add<Output = Self> + Mul<Output = Self> + Div<Output = Self>
 {
     fn from_count(count: usize) -> Self;
 

@@ -7,7 +7,7 @@ use std::ops::{BitAnd, BitOr, BitXor};
 use super::fold::{Loops, Rule};
 use super::isa::Isa;
 use super::op::ReduceOp;
-use super::vector::{Lane, Vector};
+use super::vector::{Primitive, Vector};
 
 pub(super) fn loops<T: Integer>(isa: Isa, op: ReduceOp) -> Option<Loops> {
     // Operations that ignore the sign or the width share their code.
@@ -34,7 +34,7 @@ pub(super) fn bool_loops(isa: Isa, op: ReduceOp) -> Option<Loops> {
 }
 
 pub(super) trait Integer:
-    Lane + Ord + BitAnd<Output = Self> + BitOr<Output = Self> + BitXor<Output = Self>
+    Primitive + Ord + BitAnd<Output = Self> + BitOr<Output = Self> + BitXor<Output = Self>
 {
     type Unsigned: Integer;
 

@@ -12,12 +12,12 @@ use half::f16;
 /// # Safety
 ///
 /// Every bit pattern is a value, and the size is 1, 2, 4 or 8 bytes.
-pub(super) unsafe trait Lane: Copy {}
+pub(super) unsafe trait Primitive: Copy {}
 
 macro_rules! lanes {
     ($($t:ty),*) => {$(
         // SAFETY: a primitive number of at most 8 bytes.
-        unsafe impl Lane for $t {}
+        unsafe impl Primitive for $t {}
     )*};
 }
 lanes!(u8, i8, u16, i16, u32, i32, u64, i64, f32, f64);
@@ -53,14 +53,14 @@ pub(super) unsafe trait Vector: Copy {
     }
 
     #[inline(always)]
-    fn lanes<T: Lane>(&mut self) -> &mut [T] {
+    fn lanes<T: Primitive>(&mut self) -> &mut [T] {
         let count = size_of::<Self>() / size_of::<T>();
         // SAFETY: both types accept any bits, and a vector is aligned for every lane type.
         unsafe { slice::from_raw_parts_mut((&raw mut *self).cast(), count) }
     }
 
     #[inline(always)]
-    fn zip<T: Lane>(mut self, mut other: Self, f: impl Fn(T, T) -> T) -> Self {
+    fn zip<T: Primitive>(mut self, mut other: Self, f: impl Fn(T, T) -> T) -> Self {
         let (left, right) = (self.lanes(), other.lanes());
         for i in 0..size_of::<Self>() / size_of::<T>() {
             left[i] = f(left[i], right[i]);
@@ -69,7 +69,7 @@ pub(super) unsafe trait Vector: Copy {
     }
 
     #[inline(always)]
-    fn map<T: Lane>(self, f: impl Fn(T) -> T) -> Self {
+    fn map<T: Primitive>(self, f: impl Fn(T) -> T) -> Self {
         self.zip(self, |lane, _| f(lane))
     }
 }

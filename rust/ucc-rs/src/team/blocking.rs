@@ -24,12 +24,8 @@ use crate::progress::request::{Completion, Request};
 use crate::progress::task::Task;
 
 fn finish(request: Request) -> Outcome {
-    loop {
-        if let Some(outcome) = request.outcome() {
-            return outcome.clone();
-        }
-        request.wait(Duration::MAX);
-    }
+    request.wait(Duration::MAX);
+    request.outcome().cloned().expect("a wait with no limit returns when the call has ended")
 }
 
 impl Team {
@@ -45,12 +41,12 @@ impl Team {
             return finish(self.post(name, plan, None, Mode::Blocking)).map(drop);
         };
         if let Some(slots) = dispatcher.one_host() {
-            slots.spin_for(lane.wait_policy().spins());
+            slots.spin_for(lane.wait_policy.spins());
         }
         let mut task = pin!(dispatcher.run(state, Some(step), call));
         let polled = catch_unwind(AssertUnwindSafe(|| {
             let mut context = Context::from_waker(Waker::noop());
-            for _ in 0..lane.wait_policy().spins() {
+            for _ in 0..lane.wait_policy.spins() {
                 if let Poll::Ready(ended) = task.as_mut().poll(&mut context) {
                     return Some(ended);
                 }
@@ -98,7 +94,7 @@ impl Team {
         self.admit("recv")?;
         let lane = &self.core.messages;
         if let Some(peer) = peer
-            && lane.lock().receive_at_once(data, peer, tag, lane.wait_policy().spins())
+            && lane.lock().receive_at_once(data, peer, tag, lane.wait_policy.spins())
         {
             return Ok(peer);
         }

@@ -24,7 +24,7 @@ pub struct Description {
     routes: BTreeMap<&'static str, Traffic>,
     /// The part of the route `shm` that needed no staging copy.
     shared_tensors: Traffic,
-    shared_memory: SharedMemory,
+    shared_memory: SharedBytes,
     /// `None` until this rank has passed a tensor on a device.
     devices: Option<DeviceReport>,
     pending: Vec<String>,
@@ -45,7 +45,7 @@ struct PeerRoute {
 
 /// The bytes that this rank has allocated for the team.
 #[derive(Clone, Debug, Default, Serialize)]
-struct SharedMemory {
+struct SharedBytes {
     collectives: usize,
     messages: usize,
 }
@@ -70,7 +70,7 @@ impl Team {
             peers: peers.map(|rank| self.route_to(rank)).collect(),
             routes,
             shared_tensors: state.stats.zero_copy.read(),
-            shared_memory: SharedMemory::default(),
+            shared_memory: SharedBytes::default(),
             devices: None,
             pending: Vec::new(),
             error: self.error().map(|error| error.to_string()),

@@ -1,20 +1,14 @@
 //! The teams to close before the process exits.
 
 use std::sync::{Arc, OnceLock, Weak};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::base::fork::ForkGuard;
 use crate::call::origin::Caller;
+use crate::fault::timing::{EXIT_GRACE, FAILED_EXIT_GRACE};
 use crate::team::Team;
-
-/// How long pending calls get when the user has not shut the team down. It trades a prompt exit
-/// against delivering a last send to a slow receiver.
-const EXIT_GRACE: Duration = Duration::from_secs(2);
-
-/// The same for a program that ends by an exception or Ctrl-C, which its peers should soon hear of.
-const FAILED_EXIT_GRACE: Duration = Duration::from_millis(200);
 
 /// A forked child chains a list of its own to its parent's, whose lock it may have inherited held.
 struct List {

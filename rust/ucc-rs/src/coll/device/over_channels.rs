@@ -5,11 +5,13 @@
 
 use std::sync::Arc;
 
+use futures_lite::future::yield_now;
+
 use crate::call::lower::Lowered;
 use crate::coll::intranode::peers;
 use crate::memory::buffer::{Buffer, Buffers};
 use crate::memory::stream::{Allocation, DeviceResult, Stream};
-use crate::progress::task::{pause, until};
+use crate::progress::task::until;
 use crate::reduce::op::ReduceOp;
 use crate::transport::cuda::channel::{DeviceChannel, DeviceChannels};
 
@@ -60,7 +62,7 @@ impl<'a> OverChannels<'a> {
 
     async fn send(&mut self, send_to: impl Fn(usize) -> Buffer<'a>, offset: usize) -> DeviceResult {
         if offset > 0 {
-            pause().await;
+            yield_now().await;
         }
         for peer in self.peers() {
             let (stream, chunk) = (self.stream, send_to(peer).window(offset, self.chunk_bytes));

@@ -46,12 +46,12 @@ struct FakeNetwork {
 
 struct FakeTransport(Arc<FakeNetwork>, usize);
 
-enum Transfer {
+enum Request {
     Send(Option<Slot>),
     Receive { slot: Slot, len: usize, network: Arc<FakeNetwork>, rank: usize },
 }
 
-impl Future for Transfer {
+impl Future for Request {
     type Output = BounceBuffer;
 
     fn poll(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<BounceBuffer> {
@@ -87,19 +87,19 @@ impl FakeTransport {
 }
 
 impl Tagged for FakeTransport {
-    type Transfer = Transfer;
+    type Request = Request;
 
-    fn send(&self, class: TagClass, to: usize, bounce: BounceBuffer) -> Transfer {
+    fn send(&self, class: TagClass, to: usize, bounce: BounceBuffer) -> Request {
         let cost = &mut self.0.costs.lock()[self.1];
         cost.bytes_sent += bounce.buffer().len();
         let slot = self.slot((class, self.1, to), true);
         *slot.lock() = Some((bounce, cost.steps + 1));
-        Transfer::Send(Some(slot).filter(|_| !self.0.is_eager))
+        Request::Send(Some(slot).filter(|_| !self.0.is_eager))
     }
 
-    fn receive(&self, class: TagClass, from: usize, len: usize) -> Transfer {
+    fn receive(&self, class: TagClass, from: usize, len: usize) -> Request {
         let slot = self.slot((class, from, self.1), false);
-        Transfer::Receive { slot, len, network: self.0.clone(), rank: self.1 }
+        Request::Receive { slot, len, network: self.0.clone(), rank: self.1 }
     }
 }
 

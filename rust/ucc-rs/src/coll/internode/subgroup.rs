@@ -2,9 +2,10 @@
 
 use std::collections::VecDeque;
 
+use futures_lite::future::yield_now;
+
 use crate::memory::bounce::BounceBuffer;
 use crate::memory::buffer::Buffer;
-use crate::progress::task::pause;
 use crate::transport::ucx::tagged::{TagClass, Tagged};
 
 /// A long transfer is cut into messages of this size, which stay in L2 between being copied to a
@@ -76,7 +77,7 @@ impl<T: Tagged> Subgroup<'_, T> {
                 sent.await;
             }
             if !in_flight.is_empty() {
-                pause().await;
+                yield_now().await;
             }
         }
     }
@@ -104,7 +105,7 @@ impl<T: Tagged> Subgroup<'_, T> {
 pub(super) async fn copy(target: Buffer<'_>, source: Buffer<'_>) {
     for offset in (0..target.len()).step_by(FRAGMENT) {
         if offset > 0 {
-            pause().await;
+            yield_now().await;
         }
         target.window(offset, FRAGMENT).copy_from(source.window(offset, FRAGMENT));
     }

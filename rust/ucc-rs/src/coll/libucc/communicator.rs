@@ -5,6 +5,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 use std::time::Instant;
 
+use futures_lite::future::yield_now;
 use rustix::io::Errno;
 use ucc_sys::ucc::*;
 
@@ -16,7 +17,7 @@ use super::team::{Handle, Team};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::call::lower::{Kind, Lowered, Shape};
 use crate::memory::buffer::Buffer;
-use crate::progress::task::{backoff, pause};
+use crate::progress::task::backoff;
 use crate::reduce::in_default_float_mode;
 
 /// The most bytes that UCX sends as one fragment on any transport, so that they arrive whole or not
@@ -65,7 +66,7 @@ impl Communicator {
         let len = (CHUNK / shape.parts / GRAIN).max(1) * GRAIN;
         for offset in (0..longest).step_by(len) {
             if offset > 0 {
-                pause().await;
+                yield_now().await;
             }
             self.run_chunk(step, coll_type(shape), reduction, offset, len).await?;
         }

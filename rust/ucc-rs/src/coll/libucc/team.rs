@@ -9,6 +9,7 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 use ucc_sys::ucc::*;
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::OutOfBand;
 use super::library::{Library, TEAM_IDS, check, failure};
@@ -119,8 +120,8 @@ impl Drop for Team {
 async fn agree_on_id(library: &Library, oob: &impl OutOfBand) -> Result<u16> {
     for attempt in 0..ID_ATTEMPTS {
         let drawn = RandomState::new().hash_one(attempt) as u16;
-        let draws = gather(oob, drawn.to_le_bytes().to_vec()).await;
-        let id = u16::from_le_bytes([draws[0], draws[1]]) % TEAM_IDS;
+        let draws = gather(oob, drawn.as_bytes().to_vec()).await;
+        let id = u16::read_from_prefix(&draws).map_or(drawn, |(first, _)| first) % TEAM_IDS;
         let is_free = library.lock().team_ids.insert(id);
         if !gather(oob, vec![is_free.into()]).await.contains(&0) {
             return Ok(id);

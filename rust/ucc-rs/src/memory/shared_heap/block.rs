@@ -21,7 +21,7 @@ pub(crate) struct Block {
     pub(crate) len: usize,
     pub(crate) fork_guard: ForkGuard,
     /// Whether the mapping has become private. From then on it is ordinary memory.
-    is_detached: AtomicBool,
+    is_private: AtomicBool,
 }
 
 // SAFETY: the mapping belongs to no thread.
@@ -33,8 +33,8 @@ impl Block {
     /// Maps whole pages of `file`, and allocates them now, on the calling thread's NUMA node.
     pub(crate) fn new(file: Arc<OwnedFd>, offset: u64, len: usize) -> Result<Self> {
         let start = map_shared(file.as_fd(), offset, len)?;
-        let (fork_guard, is_detached) = (ForkGuard::current(), AtomicBool::new(false));
-        let block = Self { file, offset, start, len, fork_guard, is_detached };
+        let (fork_guard, is_private) = (ForkGuard::current(), AtomicBool::new(false));
+        let block = Self { file, offset, start, len, fork_guard, is_private };
         for at in (0..len / HUGE_PAGE).map(|nth| nth * HUGE_PAGE) {
             block.populate(at, page_size())?;
             // Most systems give shared memory no huge pages unless asked in this way. It needs
@@ -58,14 +58,14 @@ impl Block {
         (at + buffer.len() <= self.len).then_some(at)
     }
 
-    pub(crate) fn is_detached(&self) -> bool {
-        // Pairs with the swap in `detach`.
-        self.is_detached.load(Ordering::SeqCst)
+    pub(crate) fn is_private(&self) -> bool {
+        // Pairs with the swap in `make_private`.
+        self.is_private.load(Ordering::SeqCst)
     }
 
     /// Makes this process's later writes private. The content stays, whoever is using it.
-    pub(crate) fn detach(&self) {
-        if !self.is_detached.swap(true, Ordering::SeqCst) {
+    pub(crate) fn make_private(&self) {
+        if !self.is_private.swap(true, Ordering::SeqCst) {
             let access = ProtFlags::READ | ProtFlags::WRITE;
             let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
             // SAFETY: this replaces the block's own mapping, in one step, by one of the same bytes.
@@ -75,7 +75,7 @@ impl Block {
         }
     }
 
-    /// Takes private copies of the pages of a detached block that hold these bytes, so that what
+    /// Takes private copies of the pages of a private block that hold these bytes, so that what
     /// peers write there no longer shows.
     pub(crate) fn shield(&self, at: usize, len: usize) {
         let first = at - at % page_size();

@@ -68,7 +68,7 @@ extern "C" fn in_parent() {
 /// The child starts a heap of its own, and keeps what it inherited until it exits.
 extern "C" fn in_child() {
     if let Some((mut heap, snapshots)) = HELD.take() {
-        heap.live.values().for_each(|live| live.block.detach());
+        heap.live.values().for_each(|live| live.block.make_private());
         snapshots.into_iter().for_each(Snapshot::install);
         // Dropping a block here could come before the fork is counted, and free the parent's pages.
         std::mem::forget(std::mem::replace(&mut *heap, Heap::EMPTY));

@@ -92,14 +92,14 @@ impl Heap {
 pub(crate) fn find(buffer: Buffer<'_>) -> Option<(Arc<Block>, usize)> {
     let heap = heap();
     let (_, LiveBlock { block, .. }) = heap.live.range(..=buffer.as_ptr().addr()).next_back()?;
-    let at = block.offset_of(buffer).filter(|_| !block.is_detached())?;
+    let at = block.offset_of(buffer).filter(|_| !block.is_private())?;
     Some((block.clone(), at))
 }
 
-/// Returns only when the block is detached, even if another thread began that.
-pub(crate) fn detach(block: &Block) {
+/// Returns only when the block is private, even if another thread began that.
+pub(crate) fn make_private(block: &Block) {
     let _one_at_a_time = heap();
-    block.detach();
+    block.make_private();
 }
 
 /// Memory that the other ranks of this host can reach, so that a collective needs no staging copy.
@@ -175,7 +175,7 @@ impl Drop for SharedMemory {
         else {
             return;
         };
-        if is_transient && !block.is_detached() && block.len <= SPARE_BYTES {
+        if is_transient && !block.is_private() && block.len <= SPARE_BYTES {
             heap.spare.push_back((Instant::now(), block.clone()));
         }
         let _surplus = heap.surplus();

@@ -133,7 +133,7 @@ pub(super) fn run(
         EngineConfig::common(&roster, &Vec::from_iter(infos.iter().map(|info| info.config)))?;
     oversubscription::warn_once(&roster, infos.iter().map(|info| (&info.cores, info.budget)));
 
-    let connectivities = rendezvous.all_gather(&reach(&registration, &roster, &infos, config));
+    let connectivities = rendezvous.all_gather(&probe(&registration, &roster, &infos, config));
     let connectivities = connectivities.map_err(|cause| rendezvous.give_up(cause))?;
     let connectivities = all_or_first_error(&roster, connectivities)?;
     let hosts = Arc::new(HostMap::new(connectivities.iter().map(|reach| reach.leader)));
@@ -234,7 +234,7 @@ fn require_a_process_each(roster: &Roster, infos: &[PeerInfo]) -> Result<()> {
 }
 
 /// Tries every other rank's socket, and starts UCX only if the team cannot do without.
-fn reach(
+fn probe(
     registration: &Registration,
     roster: &Roster,
     infos: &[PeerInfo],
@@ -242,7 +242,7 @@ fn reach(
 ) -> Result<Connectivity> {
     let (context, rank) = (&registration.guard.context, roster.rank);
     let is_near = |(other, info): (usize, &PeerInfo)| {
-        Ok(other == rank || context.listener.reach(info.address)?)
+        Ok(other == rank || context.listener.try_connect(info.address)?)
     };
     let near = infos.iter().enumerate().map(is_near).collect::<Result<Vec<bool>>>()?;
     let leader = near.iter().position(|&is_near| is_near).unwrap_or(rank);
@@ -288,7 +288,7 @@ fn connect(
                 break;
             }
             registration.receive(rendezvous.poll_interval());
-            if !context.listener.reach(infos[rank].address).map_err(mine)? {
+            if !context.listener.try_connect(infos[rank].address).map_err(mine)? {
                 let cause = registration.inbox.iter().find_map(|delivery| match delivery {
                     Delivery::Message(_, TeamMessage::Fault(ControlMessage::Leave(left))) => {
                         left.cause.clone()
@@ -318,9 +318,9 @@ fn ucx(
         return Err(Error::new(ErrorKind::Mismatch, message));
     }
     // A rank that reached everyone has no address. If another then missed someone, that one died.
-    let target = |(info, reach): (&PeerInfo, Connectivity)| {
+    let target = |(info, Connectivity { address, .. }): (&PeerInfo, _)| {
         let missed = || blame::died(roster, hosts.leaders[0]);
-        Ok(Target::new(info.address.id, info.team_id, reach.address.ok_or_else(missed)?))
+        Ok(Target::new(info.address.id, info.team_id, address.ok_or_else(missed)?))
     };
     let targets = infos.iter().zip(connectivities).map(target).collect::<Result<_>>()?;
     let network = registration.guard.context.open_network(registration.team_id);

@@ -15,12 +15,10 @@ use serde::{Deserialize, Serialize};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::id::random;
 use crate::fault::roster::Ranks;
+use crate::fault::timing::FAILURE_CHECK;
 use crate::team::TeamSpec;
 
 const EPOCH_KEY: &str = "ucc_rs/epoch";
-
-/// How often a waiting rank asks the store whether another has given up.
-const FAILURE_CHECK: Duration = Duration::from_millis(100);
 
 /// A key-value store that all ranks of a team can reach, and that no other team uses at once.
 pub trait Store {

@@ -82,7 +82,7 @@ impl Listener {
     /// Whether a process shares this host. If so, [`Listener::peer`] has it now or soon.
     ///
     /// Both sides connect, but only the lower id keeps its socket, so a pair has one socket.
-    pub(crate) fn reach(&self, address: Address) -> Result<bool> {
+    pub(crate) fn try_connect(&self, address: Address) -> Result<bool> {
         let mut peers = self.peers.lock();
         if Self::find(&peers, address.id).is_some() {
             return Ok(true);

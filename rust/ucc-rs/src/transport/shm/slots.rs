@@ -9,12 +9,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::Poll;
 
+use futures_lite::future::yield_now;
+
 use super::rounds::{Round, Rounds};
 use super::team::{SLOT_HEADER, ShmTeam};
 use crate::call::signature::Signature;
 use crate::memory::adaptive_copy::AdaptiveCopy;
 use crate::memory::buffer::Buffer;
-use crate::progress::task::pause;
 use crate::transport::LaneKind;
 
 /// A slot's first line: the flag, the signature, and then a send slot of a few bytes.
@@ -161,7 +162,7 @@ impl Rounds for Slots {
             Round { has_signatures: take(&mut self.is_first_round), ..Round::default() };
         if !round.has_signatures {
             // Keeps one poll to one chunk's work, however long the collective.
-            pause().await;
+            yield_now().await;
         }
         let (mut next, slot) = (0, self.slot(self.round));
         let mut spins = take(&mut self.spins);

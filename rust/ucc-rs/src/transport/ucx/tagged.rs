@@ -15,10 +15,10 @@ pub(crate) enum TagClass {
 /// Nothing here fails. A transfer with a lost peer stays pending, and the team finds the cause.
 pub(crate) trait Tagged: Sync {
     /// Ends with the bounce buffer that was sent, or that has been received.
-    type Transfer: Future<Output = BounceBuffer> + Send;
+    type Request: Future<Output = BounceBuffer> + Send;
 
-    fn send(&self, class: TagClass, to: usize, bounce: BounceBuffer) -> Self::Transfer;
+    fn send(&self, class: TagClass, to: usize, bounce: BounceBuffer) -> Self::Request;
 
     /// Receives a message of at most `len` bytes.
-    fn receive(&self, class: TagClass, from: usize, len: usize) -> Self::Transfer;
+    fn receive(&self, class: TagClass, from: usize, len: usize) -> Self::Request;
 }

@@ -144,7 +144,7 @@ impl Drop for UcxRequest {
 }
 
 impl Tagged for Arc<UcxTeam> {
-    type Transfer = UcxRequest;
+    type Request = UcxRequest;
 
     fn send(&self, class: TagClass, to: usize, bounce: BounceBuffer) -> UcxRequest {
         let operation = self.start_send(TagKind::Expected(class), to, bounce);

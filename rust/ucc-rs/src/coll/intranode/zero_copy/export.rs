@@ -87,7 +87,7 @@ impl Export {
 
     /// No peer uses the memory any more. An error if what they wrote may not have reached it.
     pub(crate) fn release(&mut self) -> Result<()> {
-        if self.written.is_some() && self.block.is_detached() {
+        if self.written.is_some() && self.block.is_private() {
             let message = "another call failed on the same shared tensor while this one ran, so \
                            its result is lost. Fill the tensor again, and use it on a new group.";
             return Err(Error::new(ErrorKind::System, message));
@@ -104,7 +104,7 @@ impl Drop for Export {
         };
         shm.revoke_export();
         if let Some((at, len)) = self.written {
-            shared_heap::detach(&self.block);
+            shared_heap::make_private(&self.block);
             self.block.shield(at, len);
         }
     }

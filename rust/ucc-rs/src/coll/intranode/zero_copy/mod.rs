@@ -9,6 +9,7 @@ pub(crate) mod export;
 use std::future::pending;
 use std::iter::{once, repeat_n};
 
+use futures_lite::future::yield_now;
 use smallvec::SmallVec;
 
 use self::export::Descriptor;
@@ -17,7 +18,6 @@ use crate::base::error::Result;
 use crate::call::lower::{Kind, Lowered};
 use crate::coll::select::LINE;
 use crate::memory::buffer::{Buffer, Buffers};
-use crate::progress::task::pause;
 use crate::transport::shm::slots::Slots;
 
 /// One poll works through this much of a buffer, so that an abort never waits long.
@@ -88,7 +88,7 @@ async fn all_reduce(step: &Lowered<'_>, buffers: &[Buffer<'_>]) {
 async fn in_chunks(len: usize, mut work: impl FnMut(usize, usize)) {
     for at in (0..len).step_by(CHUNK) {
         if at > 0 {
-            pause().await;
+            yield_now().await;
         }
         work(at, CHUNK.min(len - at));
     }
