@@ -63,6 +63,7 @@ constants! {
     }
     u32 {
         UCP_EP_CLOSE_FLAG_FORCE = 1 << 0,
+        UCP_OP_ATTR_FIELD_DATATYPE = 1 << 3,
         UCP_OP_ATTR_FIELD_FLAGS = 1 << 4,
         UCP_OP_ATTR_FIELD_MEMORY_TYPE = 1 << 6,
         UCP_OP_ATTR_FLAG_NO_IMM_CMPL = 1 << 16,
@@ -169,6 +170,16 @@ structs! {
         transports: ucp_transports_t,
         user_data: *mut c_void,
     }
+    ucp_generic_dt_ops_t {
+        start_pack: Option<unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void>,
+        start_unpack: Option<unsafe extern "C" fn(*mut c_void, *mut c_void, usize) -> *mut c_void>,
+        packed_size: Option<unsafe extern "C" fn(*mut c_void) -> usize>,
+        pack: Option<unsafe extern "C" fn(*mut c_void, usize, *mut c_void, usize) -> usize>,
+        unpack: Option<
+            unsafe extern "C" fn(*mut c_void, usize, *const c_void, usize) -> ucs_status_t,
+        >,
+        finish: Option<unsafe extern "C" fn(*mut c_void)>,
+    }
     ucp_tag_recv_info_t {
         sender_tag: ucp_tag_t,
         length: usize,
@@ -232,6 +243,9 @@ functions! {
     ) -> ucs_status_t;
     fn ucp_ep_close_nbx(ep: ucp_ep_h, param: *const ucp_request_param_t) -> ucs_status_ptr_t;
     fn ucp_ep_query(ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) -> ucs_status_t;
+    fn ucp_dt_create_generic(
+        ops: *const ucp_generic_dt_ops_t, context: *mut c_void, datatype: *mut ucp_datatype_t,
+    ) -> ucs_status_t;
     fn ucp_tag_send_nbx(
         ep: ucp_ep_h, buffer: *const c_void, count: usize, tag: ucp_tag_t,
         param: *const ucp_request_param_t,

@@ -20,11 +20,7 @@ use crate::fault::detector::FaultEvent;
 use crate::order::Order;
 use crate::progress::reactor::Reactor;
 use crate::transport::local::listener::Listener;
-use crate::transport::ucx::{Network, config};
-
-/// UCX does not say so when it lacks descriptors. Starting it and libucc, and a team's first
-/// connections, take fewer than this.
-const NETWORK_DESCRIPTORS: usize = 64;
+use crate::transport::ucx::{JobShape, Network, config};
 
 pub(crate) struct Context {
     pub(crate) reactor: Arc<Reactor>,
@@ -47,13 +43,14 @@ impl Context {
     }
 
     /// The network, started if need be, and ready to keep the frames of team `team_id`.
-    pub(crate) fn open_network(&self, team_id: TeamId) -> Result<Arc<Network>> {
+    pub(crate) fn open_network(&self, team_id: TeamId, shape: JobShape) -> Result<Arc<Network>> {
         let _only_one = self.opening_network.lock();
-        let spare = self.reactor.require_descriptors(NETWORK_DESCRIPTORS);
-        spare.map_err(|errno| Error::os("connect to other hosts", errno))?;
+        Network::require_descriptors(&self.reactor, shape)?;
         let network = match self.network.get() {
             Some(network) => network.clone(),
-            None => Arc::new(Network::open(&self.reactor).map_err(Error::with_memory_limits)?),
+            None => {
+                Arc::new(Network::open(&self.reactor, shape).map_err(Error::with_memory_limits)?)
+            }
         };
         self.network.get_or_init(|| network.clone()).add_team(team_id);
         self.reactor.wake();

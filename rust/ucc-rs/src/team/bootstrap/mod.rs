@@ -42,6 +42,7 @@ use crate::transport::monitor::Monitor;
 use crate::transport::shm::slots::Slots;
 use crate::transport::shm::team::{Layout, ShmTeam};
 use crate::transport::team::TeamState;
+use crate::transport::ucx::JobShape;
 use crate::transport::ucx::config::settings_to_share;
 use crate::transport::ucx::team::{Target, UcxTeam};
 
@@ -252,7 +253,8 @@ fn probe(
         // A team of one rank has nothing for any engine to do.
         return Ok(Connectivity { leader, address: None, without_libucc: Some(String::new()) });
     }
-    let network = context.open_network(registration.team_id)?;
+    let network = context
+        .open_network(registration.team_id, JobShape { rank: roster.rank, size: roster.size() })?;
     let ruled_out = config.rules_out_libucc(network.is_tcp_only).map(str::to_owned);
     let without_libucc = ruled_out
         .or_else(|| pid_clash(roster, infos))
@@ -323,7 +325,10 @@ fn ucx(
         Ok(Target::new(info.address.id, info.team_id, address.ok_or_else(missed)?))
     };
     let targets = infos.iter().zip(connectivities).map(target).collect::<Result<_>>()?;
-    let network = registration.guard.context.open_network(registration.team_id);
+    let network = registration
+        .guard
+        .context
+        .open_network(registration.team_id, JobShape { rank: roster.rank, size: roster.size() });
     let network = network.map_err(|error| roster.own_error(error))?;
     let greeting = TeamMessage::Fault(ControlMessage::Subscribe).encode();
     Ok(Arc::new(UcxTeam::new(network, roster.rank, targets, greeting)))

@@ -21,7 +21,7 @@ use crate::transport::LaneKind;
 use crate::transport::cuda::team::CudaTeam;
 use crate::transport::ucx::device_link::DeviceLink;
 use crate::transport::ucx::operation::Payload;
-use crate::transport::ucx::team::UcxRequest;
+use crate::transport::ucx::request::UcxRequest;
 
 const SLOTS: usize = 2;
 

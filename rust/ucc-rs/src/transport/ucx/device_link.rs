@@ -5,8 +5,9 @@ use std::sync::Arc;
 use ucc_sys::ucp::ucs_memory_type_t;
 
 use super::operation::Payload;
+use super::request::UcxRequest;
 use super::tag::Tag;
-use super::team::{UcxRequest, UcxTeam};
+use super::team::UcxTeam;
 use crate::memory::bounce::BounceBuffer;
 use crate::transport::LaneKind;
 
@@ -31,7 +32,7 @@ impl DeviceLink {
     }
 
     fn outward(&self) -> u64 {
-        Tag::of_device(self.lane, self.ucx.targets[self.peer].team_id, self.ucx.rank)
+        Tag::of_device(self.lane, self.ucx.team_id_of(self.peer), self.ucx.rank)
     }
 
     fn inward(&self) -> u64 {
@@ -40,12 +41,12 @@ impl DeviceLink {
 
     /// Device memory is sent only once the peer has posted its receive, which is the flow control.
     pub(crate) fn send(&self, payload: Payload) -> UcxRequest {
-        let id = self.ucx.targets[self.peer].id;
-        self.ucx.start(|worker| worker.send(id, self.outward(), payload))
+        let to = self.ucx.endpoint(self.peer);
+        self.ucx.start(|worker| Some(worker.send(to?, self.outward(), payload)))
     }
 
     pub(crate) fn receive(&self, payload: Payload) -> UcxRequest {
-        self.ucx.start(|worker| worker.receive(self.inward(), payload))
+        self.ucx.start(|worker| Some(worker.receive(self.inward(), payload)))
     }
 
     /// Swaps a short text with the peer, between two chunks.

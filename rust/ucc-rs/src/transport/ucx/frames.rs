@@ -80,7 +80,7 @@ impl Frames {
         let team_id = self.ucx.team_id();
         loop {
             let (peer, bounce) =
-                self.ucx.network.with(|state| state.frames.get_mut(&team_id)?.pop_front())??;
+                self.ucx.network.with(|state| state.inbox.next_frame(team_id))??;
             let frame = bounce.buffer();
             match frame.len().checked_sub(FRAME_HEADER) {
                 Some(len) if !self.broken.contains(&peer) => {

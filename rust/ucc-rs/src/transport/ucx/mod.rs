@@ -7,28 +7,39 @@
 pub(crate) mod config;
 pub(crate) mod device_link;
 pub(crate) mod frames;
+mod inbox;
 pub(crate) mod operation;
 pub(crate) mod report;
+pub(crate) mod request;
 mod tag;
 pub(crate) mod tagged;
 pub(crate) mod team;
+pub(crate) mod transfer;
 mod worker;
 
-use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Weak};
-use std::task::Poll;
 
 use parking_lot::Mutex;
 use rustix::event::epoll::EventFlags;
 
 use self::config::UcpContext;
-use self::operation::Operation;
-use self::tag::{Tag, TagKind};
+use self::inbox::Inbox;
 use self::worker::Worker;
 use crate::base::error::{Error, Result};
 use crate::base::id::TeamId;
 use crate::memory::bounce::BounceBuffer;
 use crate::progress::reactor::{Reactor, WAKE_ONLY};
+
+/// A process's place in a team that needs the network.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct JobShape {
+    pub(crate) rank: usize,
+    pub(crate) size: usize,
+}
+
+/// UCX does not say so when it lacks descriptors. Starting it and libucc, and a team's first
+/// connections, take fewer than this.
+const DESCRIPTORS: usize = 64;
 
 pub(crate) struct Network {
     reactor: Weak<Reactor>,
@@ -40,10 +51,7 @@ pub(crate) struct Network {
 
 struct State {
     worker: Worker,
-    /// Control messages and frames that are still being received, oldest first.
-    arriving: VecDeque<(Tag, Operation)>,
-    /// The frames that have come for each team, with their senders.
-    frames: HashMap<TeamId, VecDeque<(usize, BounceBuffer)>>,
+    inbox: Inbox,
     events: Events,
     /// How many lanes rely on the progress thread to notice what happens.
     doorbells: usize,
@@ -59,15 +67,21 @@ pub(crate) struct Events {
 }
 
 impl Network {
-    pub(crate) fn open(reactor: &Arc<Reactor>) -> Result<Self> {
+    /// Fails unless the process has the descriptors that a team of this shape may need.
+    pub(crate) fn require_descriptors(reactor: &Reactor, _: JobShape) -> Result<()> {
+        let spare = reactor.require_descriptors(DESCRIPTORS);
+        spare.map_err(|errno| Error::os("connect to other hosts", errno))
+    }
+
+    pub(crate) fn open(reactor: &Arc<Reactor>, shape: JobShape) -> Result<Self> {
+        log::debug!("rank {} of {} starts UCX", shape.rank, shape.size);
         let (context, _, is_tcp_only) = UcpContext::open()?;
         let mut worker = Worker::new(context)?;
         let address = worker.address()?;
         let added = reactor.add(worker.descriptor()?, WAKE_ONLY, EventFlags::ONESHOT);
         added.map_err(|errno| Error::os("listen to UCX", errno))?;
-        let (arriving, frames, events, doorbells, was_driven) = Default::default();
-        let state =
-            Mutex::new(Some(State { worker, arriving, frames, events, doorbells, was_driven }));
+        let (inbox, events, doorbells, was_driven) = Default::default();
+        let state = Mutex::new(Some(State { worker, inbox, events, doorbells, was_driven }));
         Ok(Self { reactor: Arc::downgrade(reactor), address, is_tcp_only, state })
     }
 
@@ -77,18 +91,12 @@ impl Network {
 
     /// Starts to keep the frames that come for a team.
     pub(crate) fn add_team(&self, team_id: TeamId) {
-        self.with(|state| _ = state.frames.entry(team_id).or_default());
+        self.with(|state| state.inbox.add_team(team_id));
     }
 
     /// Drops all that has come for a team.
     pub(crate) fn remove_team(&self, team_id: TeamId) {
-        self.with(|state| {
-            state.frames.remove(&team_id);
-            let pattern = Tag { kind: TagKind::Control, team_id, from: 0 }.pack();
-            while let Some((_, operation)) = state.worker.probe(pattern, tag::TEAM_ID_MASK) {
-                state.worker.abandon(operation);
-            }
-        });
+        self.with(|state| state.inbox.remove_team(&mut state.worker, team_id));
     }
 
     /// Moves data, for a lane.
@@ -150,8 +158,8 @@ impl Network {
 
     pub(crate) fn shut_down(&self) {
         let state = self.state.lock().take();
-        if let Some(State { mut worker, arriving, .. }) = state {
-            arriving.into_iter().for_each(|(_, operation)| worker.abandon(operation));
+        if let Some(State { mut worker, inbox, .. }) = state {
+            inbox.close(&mut worker);
         }
         BounceBuffer::free_pool();
     }
@@ -167,35 +175,7 @@ impl State {
     fn progress(&mut self) -> bool {
         let moved = self.worker.progress();
         self.events.has_loss |= self.worker.take_loss();
-        while let Some((tag, operation)) = self.worker.probe(tag::UNEXPECTED, tag::UNEXPECTED) {
-            self.arriving.push_back((Tag::unpack(tag), operation));
-        }
-        // A message that is only half here holds up its own sender's later ones, and no others.
-        let mut incomplete = Vec::new();
-        for _ in 0..self.arriving.len() {
-            let Some((tag, mut operation)) = self.arriving.pop_front() else { break };
-            let sender = (tag.team_id, tag.from);
-            let is_next = !incomplete.contains(&sender);
-            match if is_next { self.worker.test(&mut operation) } else { Poll::Pending } {
-                Poll::Ready(true) => self.deliver(tag, operation.into_bounce()),
-                // The sender was lost. An empty frame tells the reader to ignore its later ones.
-                Poll::Ready(false) => {
-                    self.deliver(Tag { kind: TagKind::Frame, ..tag }, BounceBuffer::new(0))
-                }
-                Poll::Pending => {
-                    incomplete.push(sender);
-                    self.arriving.push_back((tag, operation));
-                }
-            }
-        }
+        self.inbox.receive(&mut self.worker, &mut self.events.control_messages);
         moved
-    }
-
-    fn deliver(&mut self, Tag { kind, team_id, from }: Tag, bounce: BounceBuffer) {
-        if kind == TagKind::Frame {
-            self.frames.entry(team_id).and_modify(|frames| frames.push_back((from, bounce)));
-        } else {
-            self.events.control_messages.push((team_id, from, bounce.buffer().to_vec()));
-        }
     }
 }

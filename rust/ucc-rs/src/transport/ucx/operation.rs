@@ -8,7 +8,6 @@ use std::task::Poll;
 use ucc_sys::ucp::*;
 
 use super::worker::{Endpoint, Worker};
-use crate::base::id::ProcessId;
 use crate::memory::bounce::BounceBuffer;
 use crate::memory::stream::Allocation;
 
@@ -80,8 +79,8 @@ impl Drop for Operation {
 
 impl Worker {
     /// A send of device memory ends only once the peer has matched it.
-    pub(super) fn send(&mut self, to: ProcessId, tag: u64, payload: Payload) -> Operation {
-        let Some((handle, endpoint)) = self.usable(to) else {
+    pub(super) fn send(&mut self, to: &Arc<Endpoint>, tag: u64, payload: Payload) -> Operation {
+        let Some(handle) = self.usable(to) else {
             let (status, payload) = (UCS_ERR_NOT_CONNECTED, Some(payload));
             return Operation { request: null_mut(), status, payload, endpoint: None };
         };
@@ -91,8 +90,8 @@ impl Worker {
         };
         let (start, len, param) = payload.describe(0);
         // SAFETY: the endpoint is live, and the operation keeps the memory until UCX is done.
-        let request = unsafe { send(*handle, start, len, tag, &param) };
-        Operation::new(request, payload, Some(endpoint.clone()))
+        let request = unsafe { send(handle, start, len, tag, &param) };
+        Operation::new(request, payload, Some(to.clone()))
     }
 
     /// Receives the next message with this tag, which must fit in `payload`.

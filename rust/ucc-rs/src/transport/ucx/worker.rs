@@ -17,6 +17,7 @@ use crate::base::id::ProcessId;
 /// The connection to one process, which all teams share.
 pub(crate) struct Endpoint {
     ucp: &'static Ucp,
+    id: ProcessId,
     lost: OnceLock<String>,
     /// The worker's flag for "some endpoint has been lost".
     has_loss: Arc<AtomicBool>,
@@ -118,8 +119,12 @@ impl Worker {
     pub(super) fn connect(&mut self, id: ProcessId, address: &[u8]) -> Arc<Endpoint> {
         let (ucp, worker) = (self.ucp(), self.handle);
         let (_, endpoint) = self.endpoints.entry(id).or_insert_with(|| {
-            let endpoint =
-                Arc::new(Endpoint { ucp, lost: OnceLock::new(), has_loss: self.has_loss.clone() });
+            let endpoint = Arc::new(Endpoint {
+                ucp,
+                id,
+                lost: OnceLock::new(),
+                has_loss: self.has_loss.clone(),
+            });
             let params = ucp_ep_params_t {
                 field_mask: UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
                     | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
@@ -145,8 +150,8 @@ impl Worker {
     }
 
     /// What a connection runs over, as `tcp/eth0`.
-    pub(super) fn transports(&mut self, id: ProcessId) -> Vec<String> {
-        let Some(&(handle, _)) = self.usable(id) else { return Vec::new() };
+    pub(super) fn transports(&mut self, endpoint: &Endpoint) -> Vec<String> {
+        let Some(handle) = self.usable(endpoint) else { return Vec::new() };
         let mut entries = [ucp_transport_entry_t::default(); 16];
         let mut attr =
             ucp_ep_attr_t { field_mask: UCP_EP_ATTR_FIELD_TRANSPORTS, ..Default::default() };
@@ -169,8 +174,8 @@ impl Worker {
         names
     }
 
-    pub(super) fn usable(&self, id: ProcessId) -> Option<&(ucp_ep_h, Arc<Endpoint>)> {
-        self.endpoints.get(&id).filter(|(_, endpoint)| endpoint.lost().is_none())
+    pub(super) fn usable(&self, endpoint: &Endpoint) -> Option<ucp_ep_h> {
+        Some(self.endpoints.get(&endpoint.id).filter(|_| endpoint.lost().is_none())?.0)
     }
 
     /// The kinds of memory that UCX can move, as a mask.

@@ -1,0 +1,79 @@
+//! A team's sends and receives, as futures.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use super::operation::{Operation, Payload};
+use super::tag::{Tag, TagKind};
+use super::tagged::{TagClass, Tagged};
+use super::team::UcxTeam;
+use super::worker::Worker;
+use crate::memory::bounce::BounceBuffer;
+
+impl UcxTeam {
+    pub(super) fn start(
+        self: &Arc<Self>,
+        post: impl FnOnce(&mut Worker) -> Option<Operation>,
+    ) -> UcxRequest {
+        let operation = self.network.with(|state| post(&mut state.worker)).flatten();
+        UcxRequest { ucx: self.clone(), operation }
+    }
+
+    pub(super) fn start_send(
+        &self,
+        kind: TagKind,
+        to: usize,
+        data: BounceBuffer,
+    ) -> Option<Operation> {
+        self.watch(to);
+        let tag = Tag { kind, team_id: self.team_id_of(to), from: self.rank }.pack();
+        let endpoint = self.endpoint(to)?;
+        self.network.with(|state| state.worker.send(endpoint, tag, Payload::Bounce(data)))
+    }
+}
+
+/// A transfer that gives its bounce buffer back when it succeeds, and otherwise never ends.
+pub(crate) struct UcxRequest {
+    ucx: Arc<UcxTeam>,
+    operation: Option<Operation>,
+}
+
+impl Future for UcxRequest {
+    type Output = BounceBuffer;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<BounceBuffer> {
+        let Self { ucx, operation } = self.get_mut();
+        let has_succeeded = |operation: &mut Operation| {
+            ucx.network.with(|state| state.worker.test(operation)) == Some(Poll::Ready(true))
+        };
+        let Some(operation) = operation.take_if(has_succeeded) else { return Poll::Pending };
+        context.waker().wake_by_ref();
+        let bounce = operation.into_bounce();
+        ucx.traffic.count(bounce.buffer().len());
+        Poll::Ready(bounce)
+    }
+}
+
+impl Drop for UcxRequest {
+    fn drop(&mut self) {
+        if let Some(operation) = self.operation.take() {
+            self.ucx.network.with(|state| state.worker.abandon(operation));
+        }
+    }
+}
+
+impl Tagged for Arc<UcxTeam> {
+    type Request = UcxRequest;
+
+    fn send(&self, class: TagClass, to: usize, bounce: BounceBuffer) -> UcxRequest {
+        let operation = self.start_send(TagKind::Expected(class), to, bounce);
+        UcxRequest { ucx: self.clone(), operation }
+    }
+
+    fn receive(&self, class: TagClass, from: usize, len: usize) -> UcxRequest {
+        self.watch(from);
+        let tag = Tag { kind: TagKind::Expected(class), team_id: self.team_id(), from }.pack();
+        self.start(|worker| Some(worker.receive(tag, Payload::Bounce(BounceBuffer::new(len)))))
+    }
+}
