@@ -3,6 +3,8 @@
 //! `size - 1` steps, a few at a time. In step `k` a rank sends to the `k`th rank after it. Each byte
 //! is sent once, straight to where it is needed.
 
+use futures_lite::future::zip;
+
 use super::CHUNK;
 use super::subgroup::{Subgroup, copy};
 use crate::call::lower::Lowered;
@@ -31,8 +33,8 @@ pub(super) async fn all_to_all<'a>(
         }
     }
     let start = |nth: usize| group.sendrecv(steps[nth].0, steps[nth].1);
-    concurrently(STEPS_IN_FLIGHT, steps.len(), start).await;
-    copy(recv_from(group.rank), send_to(group.rank)).await;
+    let own = copy(recv_from(group.rank), send_to(group.rank));
+    zip(concurrently(STEPS_IN_FLIGHT, steps.len(), start), own).await;
 }
 
 /// Reduces every rank's `send_to(r)` into rank `r`'s `output`, in rank order and with one rounding.

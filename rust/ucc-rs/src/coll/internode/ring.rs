@@ -3,6 +3,8 @@
 //! Reduce-scatter and all-gather take `size - 1` steps, in which a rank sends every part but one:
 //! the least that any algorithm can. The broadcast sends the buffer once from each rank but the last.
 
+use futures_lite::future::zip;
+
 use super::CHUNK;
 use super::subgroup::{Subgroup, copy};
 use crate::call::lower::Lowered;
@@ -19,13 +21,15 @@ pub(super) async fn reduce_scatter<'a>(
 ) {
     let (size, next, previous) = (step.size, group.after(1), group.before(1));
     let longest = (0..size).map(|to| send_to(to).len()).max().unwrap_or(0);
-    let partial = BounceBuffer::new(longest.min(CHUNK));
-    for offset in (0..longest).step_by(CHUNK) {
-        let mut outgoing = send_to(previous).window(offset, CHUNK);
+    // Two ranks have no partial sums, and so need neither memory nor chunks.
+    let len = if size == 2 { longest.max(1) } else { CHUNK };
+    let partial = BounceBuffer::new(if size == 2 { 0 } else { longest.min(len) });
+    for offset in (0..longest).step_by(len) {
+        let mut outgoing = send_to(previous).window(offset, len);
         for hop in 1..size {
-            let mine = send_to(group.before(hop + 1)).window(offset, CHUNK);
+            let mine = send_to(group.before(hop + 1)).window(offset, len);
             let (sum, kernel) = match hop == size - 1 {
-                true => (output.window(offset, CHUNK), step.kernel()),
+                true => (output.window(offset, len), step.kernel()),
                 false => (partial.buffer(), step.partial().kernel()),
             };
             let add = |at, theirs: Buffer<'_>| {
@@ -44,13 +48,15 @@ pub(super) async fn all_gather<'a>(
     input: Buffer<'_>,
     recv_from: impl Fn(usize) -> Buffer<'a>,
 ) {
-    let mut outgoing = input;
-    for hop in 1..group.size() {
-        let incoming = recv_from(group.before(hop));
-        group.sendrecv((group.after(1), outgoing), (group.before(1), incoming)).await;
-        outgoing = incoming;
-    }
-    copy(recv_from(group.rank), input).await;
+    let hops = async {
+        let mut outgoing = input;
+        for hop in 1..group.size() {
+            let incoming = recv_from(group.before(hop));
+            group.sendrecv((group.after(1), outgoing), (group.before(1), incoming)).await;
+            outgoing = incoming;
+        }
+    };
+    zip(hops, copy(recv_from(group.rank), input)).await;
 }
 
 /// Passes `data` down a chain from the root. Each rank sends one chunk while it receives the next.
