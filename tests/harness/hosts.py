@@ -13,6 +13,8 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
+from harness.links import TAP_MTU, Link
+
 INTERFACE = "eth0"
 
 _CLONE_FS = 0x200
@@ -102,15 +104,22 @@ class Host:
 class Network:
     """Hosts on one switch. With `one_kernel` they look like containers of one machine."""
 
-    def __init__(self, count, *, one_kernel=False):
-        self._holders = []
+    def __init__(self, count, *, one_kernel=False, link=None):
+        self._holders, link = [], link or Link()
         try:
             self.switch = self._new_host("switch", "")
             self.switch.shell("ip link add bridge0 type bridge; ip link set bridge0 up")
             self.hosts = [self._new_host(host_name(i), host_address(i)) for i in range(count)]
+            if link.delay_ms:
+                ports = [host.name for host in self.hosts]
+                self._holders.append(link.start_switch(self.switch, ports))
             for host in self.hosts:
                 self._configure(host, one_kernel)
-                self.plug(host, INTERFACE, host.address)
+                if link.delay_ms:
+                    self._plug_tap(host)
+                else:
+                    self.plug(host, INTERFACE, host.address)
+                link.shape(host, INTERFACE)
         except BaseException:
             self.close()
             raise
@@ -123,6 +132,13 @@ class Network:
             f"ip link set {port} {'master bridge0' if connected else ''} up"
         )
         host.shell(f"ip address add {address}/24 dev {interface}; ip link set {interface} up")
+
+    def _plug_tap(self, host):
+        self.switch.shell(f"ip link set {host.name} netns {host.holder} name {INTERFACE}")
+        host.shell(
+            f"ip address add {host.address}/24 dev {INTERFACE}\n"
+            f"ip link set {INTERFACE} mtu {TAP_MTU} txqueuelen 10000 up"
+        )
 
     def close(self):
         for holder in self._holders:

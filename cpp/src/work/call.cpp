@@ -22,6 +22,22 @@ FuturePtr completed_result_future(int64_t result) {
 
 }  // namespace
 
+void RetainedPlan::release_plan() noexcept {
+  pool::release(std::move(slot_));
+  delete this;
+}
+
+Call::~Call() {
+  if (retained_) {
+    *retained_ = std::move(plan_);
+  }
+}
+
+RetainedPlan* Call::retain_plan() {
+  retained_ = std::make_shared<std::unique_ptr<Plan>>();
+  return new RetainedPlan(retained_);
+}
+
 void Call::end(bridge::Failure failure, const rust::String& message, int sender) noexcept {
   // Also after a failure, since what was queued until then still writes into the tensors.
   const auto device_error =

@@ -20,6 +20,19 @@ namespace ucc_rs {
 using TeamPtr = std::shared_ptr<const bridge::Team>;
 using FuturePtr = c10::intrusive_ptr<c10::ivalue::Future>;
 
+// Keeps a plan's memory beyond its call, while the network may still read it.
+class RetainedPlan {
+ public:
+  using Slot = std::shared_ptr<std::unique_ptr<Plan>>;
+  explicit RetainedPlan(Slot slot) : slot_(std::move(slot)) {}
+
+  // Deletes this. It is safe under an engine lock.
+  void release_plan() noexcept;
+
+ private:
+  Slot slot_;
+};
+
 // Destroying a call releases the user's tensors, which may take the GIL. So the last reference is
 // never dropped under a lock: it goes with the Work if that outlives the call, and else to the
 // pool.
@@ -31,6 +44,7 @@ class Call : public std::enable_shared_from_this<Call> {
   // `team` is null for point-to-point calls, which are not ordered with the collectives.
   Call(const char* name, std::unique_ptr<Plan> plan, TeamPtr team)
       : name_(name), plan_(std::move(plan)), team_(std::move(team)), poster_(current_caller()) {}
+  ~Call();
 
   const char* name() const { return name_; }
   const Plan& plan() const { return *plan_; }
@@ -48,6 +62,9 @@ class Call : public std::enable_shared_from_this<Call> {
     engine_reference_ = shared_from_this();
     request_.emplace(post({this, plan_.get(), sync ? sync->device_stream() : nullptr, poster_}));
   }
+
+  // Called by the engine, at most once and before end().
+  RetainedPlan* retain_plan();
 
   // Called by the engine, exactly once. `sender` is negative unless a receive has succeeded.
   void end(bridge::Failure failure, const rust::String& message, int sender) noexcept;
@@ -88,7 +105,9 @@ class Call : public std::enable_shared_from_this<Call> {
   int64_t work_result() const;
 
   const char* const name_;
-  const std::unique_ptr<Plan> plan_;
+  std::unique_ptr<Plan> plan_;
+  // Where the plan goes when the call is destroyed, if it has been retained.
+  RetainedPlan::Slot retained_;
   const TeamPtr team_;
   const bridge::Caller poster_;
   std::shared_ptr<Call> engine_reference_;

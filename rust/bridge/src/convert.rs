@@ -35,13 +35,21 @@ pub unsafe fn slice<'a, T>(data: *const T, len: usize) -> &'a [T] {
 
 /// # Safety
 ///
-/// The step's arrays must be as long as it says, and each span fit for [`Buffer::new`].
+/// The span must be fit for [`Buffer::new`], and its call's plan must keep its memory alive.
+pub unsafe fn buffer<'a>(span: &Span, kind: MemoryKind) -> Buffer<'a> {
+    // SAFETY: the caller's promise, and a plan can be retained.
+    unsafe { Buffer::new(kind, span.data, span.bytes).retained() }
+}
+
+/// # Safety
+///
+/// The step's arrays must be as long as it says, and each span fit for [`buffer`].
 pub unsafe fn step<'a>(step: &ffi::Step, kind: MemoryKind) -> Result<Step<'a>, String> {
     // SAFETY: the caller vouches for the array.
     let spans = unsafe { slice(step.spans, step.inputs.span_count + step.outputs.span_count) };
     let (inputs, outputs) = spans.split_at(step.inputs.span_count);
     // SAFETY: the caller vouches for every span.
-    let convert = |span: &Span| unsafe { Buffer::new(kind, span.data, span.bytes) };
+    let convert = |span: &Span| unsafe { buffer(span, kind) };
     let one = |spans: &[Span]| spans.first().map_or(Buffer::EMPTY, convert);
 
     let (dtype, op, root) = (DType::from(step.dtype), step.op.into(), step.root);

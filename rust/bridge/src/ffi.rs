@@ -2,7 +2,7 @@
 
 pub use bridge::{
     Call, CallHandle, Caller, DeviceStream, Failure, FutureCallback, InterruptibleStore, Kind,
-    Message, Operand, Plan, Side, Span, Spec, Splits, Step, StreamMemory,
+    Message, Operand, Plan, RetainedPlan, Side, Span, Spec, Splits, Step, StreamMemory,
 };
 use ucc_rs::engine::{is_capturing, is_cuda_memory};
 
@@ -144,6 +144,7 @@ mod bridge {
         type FutureCallback;
         type InterruptibleStore;
         type Plan;
+        type RetainedPlan;
         type StreamMemory;
     }
 

@@ -10,7 +10,8 @@ use std::sync::OnceLock;
 
 use crate::enums::{DType, ReduceOp};
 use crate::ffi::{
-    Call, DeviceStream, Failure, FutureCallback, InterruptibleStore, Plan, Span, Step, StreamMemory,
+    Call, DeviceStream, Failure, FutureCallback, InterruptibleStore, Plan, RetainedPlan, Span,
+    Step, StreamMemory,
 };
 
 static TABLE: OnceLock<&Table> = OnceLock::new();

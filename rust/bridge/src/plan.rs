@@ -37,6 +37,21 @@ impl ShimPlan {
     }
 }
 
+/// Keeps a call's plan, and with it all of the call's memory.
+struct Retained(*mut ffi::RetainedPlan);
+
+// SAFETY: it is only ever released, which any thread may do.
+unsafe impl Send for Retained {}
+// SAFETY: as above.
+unsafe impl Sync for Retained {}
+
+impl Drop for Retained {
+    fn drop(&mut self) {
+        // SAFETY: the shim made it for this alone, and it is not used again.
+        _ = unsafe { (*self.0).release_plan() };
+    }
+}
+
 impl Owner for ShimPlan {
     fn stream(&self) -> Option<Arc<dyn Stream>> {
         self.stream.map(|stream| Arc::new(ShimStream::new(stream)) as _)
@@ -52,6 +67,10 @@ impl Owner for ShimPlan {
 
     fn finish(&mut self) -> Result<(), String> {
         self.plan.finish()
+    }
+
+    fn retain(&mut self) -> Option<Arc<dyn Send + Sync>> {
+        Some(Arc::new(Retained(self.call.retain_plan().ok()?)))
     }
 
     fn end(self: Box<Self>, outcome: &Outcome) {

@@ -3,8 +3,8 @@
 // This list is the only source of the function table. `function_table.rs` expands it into Rust
 // methods, and `build.rs` into signatures that the C++ compiler checks against the real methods.
 // A type must have one layout in both languages, and an argument must be a scalar, a pointer, a
-// reference or a plain type of `ffi.rs`. `end`, `submit`, `release` and `free` never throw, and the
-// object must not be used after them.
+// reference or a plain type of `ffi.rs`. `end`, `submit`, `free` and both `release`s never throw,
+// and the object must not be used after them.
 
 shim_methods! {
     impl InterruptibleStore {
@@ -18,7 +18,11 @@ shim_methods! {
         fn finish(&self);
         fn has_long_work(&self) -> bool;
     }
+    impl RetainedPlan {
+        unsafe fn release_plan(&self);
+    }
     impl Call {
+        fn retain_plan(&self) -> *mut RetainedPlan;
         unsafe fn end(&self, failure: Failure, message: &String, sender: i32);
     }
     impl FutureCallback {

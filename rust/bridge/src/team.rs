@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ucc_rs::Error;
-use ucc_rs::engine::{self, Buffer, Engine, Mode, Settings, TeamSpec, open_teams};
+use ucc_rs::engine::{self, Engine, Mode, Settings, TeamSpec, open_teams};
 
 use crate::ffi::{self, CallHandle, Failure, InterruptibleStore, Message, Spec};
 use crate::order::FutureRoot;
@@ -86,7 +86,7 @@ impl Team {
         // SAFETY: the caller vouches for the call and the data.
         Request::of(|| unsafe {
             let plan = ShimPlan::new(call);
-            let data = Buffer::new(plan.kind(), data.data, data.bytes);
+            let data = convert::buffer(&data, plan.kind());
             if is_send {
                 self.0.send(data, peer as usize, tag, plan, Mode::Background)
             } else {

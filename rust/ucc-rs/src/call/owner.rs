@@ -38,6 +38,14 @@ pub trait Owner: Send {
         Ok(())
     }
 
+    /// The call is about to fail while the network may still read its [retained] buffers. Gives what
+    /// keeps those alive beyond [`Owner::end`]. Nothing that is read from them then is delivered.
+    ///
+    /// [retained]: crate::engine::Buffer::retained
+    fn retain(&mut self) -> Option<Arc<dyn Send + Sync>> {
+        None
+    }
+
     /// The engine is done with the buffers. Runs once per call, before any wait for it returns.
     fn end(self: Box<Self>, outcome: &Outcome);
 }

@@ -1,7 +1,7 @@
 //! Reusable memory of the engine's own, for data on its way between hosts.
 //!
-//! UCX and libucc cannot cancel a transfer with a stopped peer. So they never see the user's
-//! memory, only bounce buffers, which they keep if the call fails.
+//! UCX and libucc cannot cancel a transfer with a stopped peer. So they are given no address in the
+//! user's memory to write to, only bounce buffers, which they keep if the call fails.
 
 use parking_lot::Mutex;
 use rustix::io::Errno;

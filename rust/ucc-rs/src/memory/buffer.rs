@@ -3,11 +3,12 @@
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
 
 use smallvec::SmallVec;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::copy;
+use super::{copy, loan};
 use crate::reduce::Kernel;
 
 /// Copies into a buffer of this size or more go past the cache. They would be faster for smaller
@@ -52,6 +53,8 @@ pub struct Buffer<'a> {
     kind: MemoryKind,
     /// Whether this is part of a buffer that is too large to stay in cache.
     is_huge: bool,
+    /// Whether the memory can outlive a failed call, as [`loan`] describes.
+    is_retained: bool,
     owner: PhantomData<&'a ()>,
 }
 
@@ -67,6 +70,7 @@ impl<'a> Buffer<'a> {
         len: 0,
         kind: MemoryKind::Host,
         is_huge: false,
+        is_retained: false,
         owner: PhantomData,
     };
 
@@ -85,14 +89,27 @@ impl<'a> Buffer<'a> {
         }
     }
 
+    /// The same buffer, which the network may read where it lies.
+    ///
+    /// # Safety
+    ///
+    /// The memory must last as long as what its call's `Owner::retain` returns.
+    pub unsafe fn retained(self) -> Self {
+        Self { is_retained: true, ..self }
+    }
+
+    pub(crate) fn is_retained(self) -> bool {
+        self.is_retained
+    }
+
     /// The same buffer, with a lifetime that the compiler no longer checks.
     ///
     /// # Safety
     ///
     /// The result must be used only while its memory lives.
     pub(crate) unsafe fn detach<'b>(self) -> Buffer<'b> {
-        let Self { start, len, kind, is_huge, .. } = self;
-        Buffer { start, len, kind, is_huge, owner: PhantomData }
+        let Self { start, len, kind, is_huge, is_retained, .. } = self;
+        Buffer { start, len, kind, is_huge, is_retained, owner: PhantomData }
     }
 
     /// The size in bytes.
@@ -254,7 +271,7 @@ impl Scratch {
     pub fn new(bytes: Vec<u8>) -> Self {
         let len = bytes.len();
         let start = Box::into_raw(bytes.into_boxed_slice()).cast();
-        Self(Buffer { start, len, ..Buffer::EMPTY })
+        Self(Buffer { start, len, is_retained: true, ..Buffer::EMPTY })
     }
 
     pub(crate) fn zeroed(len: usize) -> Self {
@@ -270,7 +287,9 @@ impl Scratch {
 impl Drop for Scratch {
     fn drop(&mut self) {
         // SAFETY: this is the boxed slice that `new` took apart.
-        drop(unsafe { Box::from_raw(ptr::slice_from_raw_parts_mut(self.0.start, self.0.len)) });
+        let bytes =
+            unsafe { Box::from_raw(ptr::slice_from_raw_parts_mut(self.0.start, self.0.len)) };
+        loan::retain_memory(self.0, || Some(Arc::new(bytes)));
     }
 }
 

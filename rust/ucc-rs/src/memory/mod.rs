@@ -4,6 +4,7 @@ pub(crate) mod adaptive_copy;
 pub(crate) mod bounce;
 pub(crate) mod buffer;
 mod copy;
+pub(crate) mod loan;
 pub(crate) mod segment;
 pub(crate) mod shared_heap;
 pub(crate) mod stream;

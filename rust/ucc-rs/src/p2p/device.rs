@@ -176,7 +176,9 @@ impl DeviceMessages {
         pair: &mut Pair,
         channels: &mut Channels,
     ) -> DeviceResult<bool> {
-        let Some(send) = pair.outgoing.front_mut() else { return Ok(false) };
+        let Some(send) = pair.outgoing.front_mut().filter(|send| send.bulk.is_none()) else {
+            return Ok(false);
+        };
         if !self.start(peer, send)? {
             return Ok(false);
         }

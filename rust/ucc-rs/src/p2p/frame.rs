@@ -12,6 +12,8 @@ pub(super) enum Frame {
     Offer { tag: u32, id: u64, len: u64 },
     /// The same, from a device that the sender's device channels serve.
     DeviceOffer { tag: u32, id: u64, len: u64 },
+    /// The same, from host memory to another host. Its data takes no frames, unless it is claimed.
+    BulkOffer { tag: u32, id: u64, len: u64, has_head: bool },
     /// A receive on a device has matched the offer. The data goes by device channel, or is pulled.
     Claim { id: u64, can_use_channel: bool },
     /// There is room for `len` more bytes of a claimed message.
@@ -51,6 +53,7 @@ impl Frame {
             Self::DeviceOffer { tag, id, len } => (8, tag, id, len),
             Self::Claim { id, can_use_channel } => (9, can_use_channel.into(), id, 0),
             Self::Pull { id, len } => (10, 0, id, len),
+            Self::BulkOffer { tag, id, len, has_head } => (11 + u32::from(has_head), tag, id, len),
         };
         transmute!(Header { kind, tag, id, len })
     }
@@ -68,6 +71,7 @@ impl Frame {
             8 => Self::DeviceOffer { tag, id, len },
             9 => Self::Claim { id, can_use_channel: tag != 0 },
             10 => Self::Pull { id, len },
+            11 | 12 => Self::BulkOffer { tag, id, len, has_head: kind == 12 },
             _ => return None,
         })
     }

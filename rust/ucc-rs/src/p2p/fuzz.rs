@@ -45,6 +45,7 @@ fn frames_write_only_into_posted_receives() {
                 Frame::Decline { id },
                 Frame::Data,
                 Frame::DeviceOffer { tag, id, len: MESSAGE as u64 },
+                Frame::BulkOffer { tag, id, len: MESSAGE as u64, has_head: tag == 0 },
                 Frame::Claim { id, can_use_channel: tag == 0 },
                 Frame::Pull { id, len: MESSAGE as u64 },
                 Frame::Credit { bytes: id },

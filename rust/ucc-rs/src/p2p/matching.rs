@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
+use super::bulk;
 use super::frame::Frame;
 use super::pair::Pair;
 use super::transfer::Transfer;
@@ -14,16 +15,22 @@ use crate::transport::team::TeamState;
 
 enum Content<B> {
     Whole(B),
-    Offered { id: u64, len: usize, can_use_channel: bool },
+    Offered { id: u64, len: usize, route: Route },
+}
+
+/// How the sender of an offer would move its data.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Route {
+    Frames,
+    DeviceChannel,
+    Bulk { has_head: bool },
 }
 
 impl<B> Content<B> {
     fn map<'a, T>(&'a self, convert: impl FnOnce(&'a B) -> T) -> Content<T> {
         match *self {
             Self::Whole(ref payload) => Content::Whole(convert(payload)),
-            Self::Offered { id, len, can_use_channel } => {
-                Content::Offered { id, len, can_use_channel }
-            }
+            Self::Offered { id, len, route } => Content::Offered { id, len, route },
         }
     }
 }
@@ -73,10 +80,17 @@ impl Matching {
         let pair = self.pair(sender);
         match frame {
             Frame::Eager { tag } => self.arrive(sender, tag, Content::Whole(payload), state),
-            Frame::Offer { tag, id, len } | Frame::DeviceOffer { tag, id, len } => {
-                let (len, can_use_channel) =
-                    (len as usize, matches!(frame, Frame::DeviceOffer { .. }));
-                self.arrive(sender, tag, Content::Offered { id, len, can_use_channel }, state);
+            Frame::Offer { tag, id, len }
+            | Frame::DeviceOffer { tag, id, len }
+            | Frame::BulkOffer { tag, id, len, .. } => {
+                let route = match frame {
+                    Frame::DeviceOffer { .. } => Route::DeviceChannel,
+                    Frame::BulkOffer { has_head, .. } => {
+                        state.monitor.control.ucx_to(sender).map(|_| Route::Bulk { has_head })?
+                    }
+                    _ => Route::Frames,
+                };
+                self.arrive(sender, tag, Content::Offered { id, len: len as usize, route }, state);
             }
             Frame::Accept { id } => {
                 let mut send = pair.offered.remove(&id)?;
@@ -88,6 +102,7 @@ impl Matching {
             Frame::Claim { id, can_use_channel } => {
                 let mut send = pair.offered.remove(&id)?;
                 send.device.get_or_insert_default().can_use_channel &= can_use_channel;
+                send.bulk.iter_mut().for_each(|bulk| bulk.cancel_rest());
                 pair.outgoing.push_back(send);
             }
             Frame::Pull { id, len } => {
@@ -95,12 +110,21 @@ impl Matching {
                 let device = send.device.as_mut()?;
                 device.pulled = device.pulled.checked_add(len as usize)?;
             }
-            Frame::Discard { id } => pair.offered.remove(&id)?.succeed(state, None),
+            Frame::Discard { id } => {
+                let mut send = pair.offered.remove(&id)?;
+                let Some(bulk) = &mut send.bulk else {
+                    send.succeed(state, None);
+                    return Some(());
+                };
+                bulk.cancel_rest();
+                pair.outgoing.push_back(send);
+            }
             Frame::Decline { id } => pair.decline(id)?,
             Frame::Data => {
                 // An earlier message on a device channel may still be queued, and takes no frames.
-                let takes_frames =
-                    |r: &Transfer| r.device.as_ref().is_none_or(|l| l.expects_data());
+                let takes_frames = |r: &Transfer| {
+                    r.bulk.is_none() && r.device.as_ref().is_none_or(|l| l.expects_data())
+                };
                 let at = pair.incoming.iter().position(takes_frames)?;
                 let receive = &mut pair.incoming[at];
                 if let Some(device) = &mut receive.device {
@@ -143,6 +167,15 @@ impl Matching {
         state: &Arc<TeamState>,
     ) {
         let (pair, wanted) = (self.pair(sender), receive.data.buffer().len());
+        if let (&Content::Offered { len, route: Route::Bulk { has_head }, .. }, Some(ucx)) =
+            (&content, &state.monitor.control.ucx)
+        {
+            if len == wanted && receive.device.is_none() {
+                receive.start_bulk(ucx, sender, has_head);
+            } else if has_head {
+                pair.dropped_heads.push_back(bulk::drop_head(ucx, sender, len));
+            }
+        }
         let len = match content {
             Content::Whole(payload) => {
                 pair.return_credit(payload.len());
@@ -157,10 +190,10 @@ impl Matching {
                 }
                 payload.len()
             }
-            Content::Offered { id, len, can_use_channel } if len == wanted => {
+            Content::Offered { id, len, route } if len == wanted => {
                 let mut reply = Frame::Accept { id };
                 if let Some(device) = &mut receive.device {
-                    let can_use_channel = can_use_channel && device.can_use_channel;
+                    let can_use_channel = route == Route::DeviceChannel && device.can_use_channel;
                     (device.offer, device.can_use_channel) = (id, can_use_channel);
                     reply = Frame::Claim { id, can_use_channel };
                 }

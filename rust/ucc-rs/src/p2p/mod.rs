@@ -4,6 +4,7 @@
 //! Any other is offered by a header, and its data moves only when a receive has accepted it. So a
 //! channel never holds a frame that its reader cannot take, and no message blocks another.
 
+mod bulk;
 mod channels;
 mod device;
 mod fast_path;
@@ -120,8 +121,9 @@ impl Messages {
 
 impl Driver for Messages {
     fn advance(&mut self) -> Result<Progress> {
-        // With no call to serve, the network is left to the progress thread.
-        let was_idle = self.is_idle();
+        // With no call to serve, the network is left to the progress thread. And a new call goes out
+        // before a system call is spent on looking for what has come.
+        let drives_network = !self.is_idle() && self.fresh.is_empty();
         let Self { state, channels, devices, fresh, matching, .. } = self;
         let (channels, devices) = match (state.monitor.failure(), channels, devices) {
             (None, Some(channels), Some(devices)) => (channels, devices),
@@ -135,7 +137,7 @@ impl Driver for Messages {
         }
 
         let lost = state.monitor.lost_ranks();
-        if !was_idle {
+        if drives_network || !lost.is_empty() {
             channels.drive_network();
         }
         let read =
@@ -159,6 +161,7 @@ impl Driver for Messages {
             } else {
                 advanced |= pair.write(peer, channels, state)?;
             }
+            advanced |= pair.advance_bulk(peer, state);
             pair.fail_declined(peer, state)?;
             advanced |= pair.end_delivered(channels.delivered(peer), state);
         }

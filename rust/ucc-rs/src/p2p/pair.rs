@@ -11,6 +11,7 @@ use crate::base::error::Result;
 use crate::fault::verdict::Awaited;
 use crate::memory::buffer::Buffer;
 use crate::transport::team::TeamState;
+use crate::transport::ucx::transfer::Receiver;
 
 /// The largest message that is sent before its receive is posted.
 pub(super) const EAGER_LIMIT: usize = 64 << 10;
@@ -40,6 +41,8 @@ pub(super) struct Pair {
     declined: VecDeque<Transfer>,
     /// Receives that have accepted a message, in the order in which their data comes.
     pub(super) incoming: VecDeque<Transfer>,
+    /// The heads of messages that no receive wanted. No call waits for them.
+    pub(super) dropped_heads: VecDeque<Receiver<'static>>,
     /// Answers that are still to be written.
     pub(super) replies: VecDeque<Frame>,
     delivered: FrameNumber,
@@ -120,6 +123,7 @@ impl Pair {
         channels: &mut Channels,
         state: &TeamState,
     ) -> Result<bool> {
+        let remote = channels.ucx_to(peer).cloned();
         let (fragment, mut wrote, mut is_out_of_credit) = (channels.fragment(peer), false, false);
         let mut write = |frame: Frame, payload: Buffer| {
             let number = channels.write(peer, frame, payload);
@@ -138,15 +142,23 @@ impl Pair {
             };
             let (tag, id, len) = (send.call.tag(), send.call.sequence(), send.data.buffer().len());
             let is_eager = self.has_credit_for(len) && send.device.is_none();
+            let bulk = remote.as_ref().filter(|_| len > EAGER_LIMIT && send.device.is_none());
+            let has_head = bulk.is_some_and(|ucx| {
+                self.offered.is_empty() && self.outgoing.is_empty() && ucx.is_tcp(peer)
+            });
             let number = match is_eager {
                 true => write(Frame::Eager { tag }, send.data.buffer())?,
+                false if bulk.is_some() => {
+                    write(Frame::BulkOffer { tag, id, len: len as u64, has_head }, Buffer::EMPTY)?
+                }
                 false if send.device.as_ref().is_some_and(|device| device.can_use_channel) => {
                     write(Frame::DeviceOffer { tag, id, len: len as u64 }, Buffer::EMPTY)?
                 }
                 false => write(Frame::Offer { tag, id, len: len as u64 }, Buffer::EMPTY)?,
             };
             let Some(number) = number else { break };
-            let send = self.unannounced.pop_front().expect("it was just written");
+            let mut send = self.unannounced.pop_front().expect("it was just written");
+            bulk.into_iter().for_each(|ucx| send.start_bulk(ucx, peer, has_head));
             if is_eager {
                 self.spend_credit(len);
                 self.written.push_back((number, send));
@@ -155,7 +167,9 @@ impl Pair {
                 self.offered.insert(id, send);
             }
         }
-        if let Some(send) = self.outgoing.front_mut().filter(|send| send.device.is_none()) {
+        if let Some(send) =
+            self.outgoing.front_mut().filter(|send| send.device.is_none() && send.bulk.is_none())
+        {
             let fragment = send.data.buffer().window(send.moved, fragment);
             if let Some(number) = write(Frame::Data, fragment)?
                 && send.advance(fragment.len())
@@ -168,6 +182,33 @@ impl Pair {
             channels.notify(peer);
         }
         Ok(wrote)
+    }
+
+    /// Advances the messages that bypass the frames, and ends those that are done. True if any moved.
+    pub(super) fn advance_bulk(&mut self, peer: usize, state: &Arc<TeamState>) -> bool {
+        // Only the oldest offer can have a head.
+        let mut moved =
+            self.offered.values_mut().next().is_some_and(|send| send.advance_bulk(false));
+        if let Some(send) = self.outgoing.front_mut() {
+            moved |= send.advance_bulk(true);
+            let has_ended = send.end_bulk();
+            // One that a device has claimed goes on in frames.
+            if has_ended && send.device.is_none() {
+                self.outgoing.drain(..1).for_each(|send| send.succeed(state, None));
+            }
+            moved |= has_ended;
+        }
+        if let Some(head) = self.dropped_heads.front_mut() {
+            moved |= head.advance();
+            self.dropped_heads.drain(..usize::from(self.dropped_heads[0].is_done()));
+        }
+        if let Some(receive) = self.incoming.front_mut() {
+            moved |= receive.advance_bulk(true);
+            if receive.end_bulk() {
+                self.incoming.drain(..1).for_each(|receive| receive.succeed(state, Some(peer)));
+            }
+        }
+        moved
     }
 
     /// Ends the sends whose frames are all delivered. True if the channel has moved on.

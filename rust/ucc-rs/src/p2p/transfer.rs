@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
+use super::bulk::Bulk;
 use super::device::DeviceTransfer;
 use crate::base::error::{Error, ErrorKind};
 use crate::call::owner::{NoOwner, Owner};
@@ -13,6 +14,7 @@ use crate::memory::buffer::Buffer;
 use crate::progress::lane::PendingCall;
 use crate::progress::request::Completion;
 use crate::transport::team::TeamState;
+use crate::transport::ucx::team::UcxTeam;
 
 /// The owner of a send, back from the staging thread, and how its copy went.
 type Staged = (Box<dyn Owner>, Result<(), String>);
@@ -28,6 +30,8 @@ impl UserBuffer {
 
 pub(crate) struct Transfer {
     pub(super) call: CallName,
+    /// It borrows the data, and so is dropped before the owner.
+    pub(super) bulk: Option<Box<Bulk<'static>>>,
     pub(super) data: UserBuffer,
     /// How many bytes have been written or read.
     pub(super) moved: usize,
@@ -57,7 +61,20 @@ impl Transfer {
         // SAFETY: the caller vouches for the memory, and only consuming the transfer ends it.
         let (data, since) = (UserBuffer(unsafe { data.detach() }), Instant::now());
         let (awaited, moved, staging) = (Awaited::Peer(call.peer()), 0, None);
-        Self { call, data, moved, awaited, timeout, since, owner, staging, completion, device }
+        let bulk = None;
+        Self {
+            call,
+            bulk,
+            data,
+            moved,
+            awaited,
+            timeout,
+            since,
+            owner,
+            staging,
+            completion,
+            device,
+        }
     }
 
     /// Has the staging thread fill a send's buffer, if its owner has left that to do.
@@ -109,6 +126,27 @@ impl Transfer {
         }
     }
 
+    /// Has the data bypass the frames.
+    pub(super) fn start_bulk(&mut self, ucx: &Arc<UcxTeam>, peer: usize, has_head: bool) {
+        let end =
+            if matches!(self.call, CallName::Send { .. }) { Bulk::send } else { Bulk::receive };
+        self.bulk = Some(Box::new(end(ucx, peer, self.data.0, has_head)));
+    }
+
+    /// See [`Bulk::advance`].
+    pub(super) fn advance_bulk(&mut self, is_accepted: bool) -> bool {
+        let has_moved = self.bulk.as_mut().is_some_and(|bulk| bulk.advance(is_accepted));
+        if has_moved {
+            self.since = Instant::now();
+        }
+        has_moved
+    }
+
+    /// Whether its bulk has just ended. That is dropped then.
+    pub(super) fn end_bulk(&mut self) -> bool {
+        self.bulk.take_if(|bulk| bulk.is_done()).is_some()
+    }
+
     /// Counts `bytes` more as moved, and tells whether that was all.
     pub(super) fn advance(&mut self, bytes: usize) -> bool {
         self.moved += bytes;
@@ -132,7 +170,11 @@ impl Transfer {
         }
     }
 
-    pub(super) fn fail(self, state: &TeamState, cause: &Error) {
+    pub(super) fn fail(mut self, state: &TeamState, cause: &Error) {
+        if let (Some(bulk), Some(ucx)) = (self.bulk.take(), &state.monitor.control.ucx) {
+            drop(bulk);
+            ucx.retain(&mut *self.owner);
+        }
         let outcome = Err(cause.at(state.roster.call_on_group(self.call)));
         let Self { owner, staging, completion, .. } = self;
         let Some(staging) = staging else { return completion.end(owner, outcome) };

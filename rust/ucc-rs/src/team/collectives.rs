@@ -277,6 +277,10 @@ impl Driver for Collectives {
         let cause = self.state.monitor.fail(cause);
         (self.running, self.dispatcher, self.shm, self.doorbell) = (None, None, None, None);
         let mut offloaded = self.offloaded.take();
+        let (ucx, head) = (&self.state.monitor.control.ucx, self.queue.calls.front_mut());
+        if let (Some(ucx), Some(Posted { plan: Some(plan), .. })) = (ucx, head) {
+            ucx.retain(&mut **plan);
+        }
         for mut call in self.queue.close() {
             let outcome = Err(cause.at(self.state.roster.call_on_group(call_of(&call))));
             match offloaded.take() {

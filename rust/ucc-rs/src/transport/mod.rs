@@ -13,7 +13,7 @@ pub(crate) const FRAME_HEADER: usize = 24;
 pub(crate) type FrameHeader = [u8; FRAME_HEADER];
 
 /// One of a team's two lanes. Each has its own doorbell and its own GPU channels.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum LaneKind {
     Collectives,
     Messages,

@@ -6,7 +6,7 @@ use ucc_sys::ucp::ucs_memory_type_t;
 
 use super::operation::Payload;
 use super::request::UcxRequest;
-use super::tag::Tag;
+use super::tag::{Tag, TagKind};
 use super::team::UcxTeam;
 use crate::memory::bounce::BounceBuffer;
 use crate::transport::LaneKind;
@@ -32,11 +32,17 @@ impl DeviceLink {
     }
 
     fn outward(&self) -> u64 {
-        Tag::of_device(self.lane, self.ucx.team_id_of(self.peer), self.ucx.rank)
+        Tag {
+            kind: TagKind::Device(self.lane),
+            team_id: self.ucx.team_id_of(self.peer),
+            from: self.ucx.rank,
+        }
+        .pack()
     }
 
     fn inward(&self) -> u64 {
-        Tag::of_device(self.lane, self.ucx.team_id(), self.peer)
+        Tag { kind: TagKind::Device(self.lane), team_id: self.ucx.team_id(), from: self.peer }
+            .pack()
     }
 
     /// Device memory is sent only once the peer has posted its receive, which is the flow control.

@@ -97,6 +97,6 @@ impl Frames {
 impl Drop for Frames {
     fn drop(&mut self) {
         let in_flight = std::mem::take(&mut self.outgoing).into_values().flat_map(|o| o.in_flight);
-        self.ucx.network.with(|state| in_flight.for_each(|(_, sent)| state.worker.abandon(sent)));
+        self.ucx.abandon(Vec::from_iter(in_flight).into_iter().map(|(_, sent)| sent));
     }
 }

@@ -7,26 +7,57 @@ use std::task::Poll;
 
 use ucc_sys::ucp::*;
 
+use super::transfer::revocable::{self, RevocableTarget};
 use super::worker::{Endpoint, Worker};
+use crate::base::id::TeamId;
 use crate::memory::bounce::BounceBuffer;
+use crate::memory::buffer::Buffer;
+use crate::memory::loan::Loan;
 use crate::memory::stream::Allocation;
 
 pub(crate) enum Payload {
     Bounce(BounceBuffer),
     /// With UCX's name for its type of memory.
     Device(Allocation, ucs_memory_type_t),
+    /// The memory of a team's call, to send from.
+    Borrowed(TeamId, Buffer<'static>),
+    /// What a borrowed payload becomes when its call fails.
+    Lent {
+        _loan: Arc<Loan>,
+    },
+    /// The memory of a call, to receive into.
+    Revocable(Box<RevocableTarget>),
 }
 
 impl Payload {
-    /// The address, the length and the parameters for UCX. Naming the type of memory spares UCX from
+    /// # Safety
+    ///
+    /// `data` must be retained, and live until the send has ended or has been abandoned.
+    pub(super) unsafe fn borrowed(team_id: TeamId, data: Buffer<'_>) -> Self {
+        // SAFETY: the caller's promise.
+        Self::Borrowed(team_id, unsafe { data.detach() })
+    }
+
+    /// The address, the count and the parameters for UCX. Naming the type of memory spares UCX from
     /// asking the GPU driver.
-    fn describe(&self, flags: u32) -> (*mut c_void, usize, ucp_request_param_t) {
-        let (data, memory_type) = match self {
-            Self::Bounce(bounce) => (bounce.buffer(), UCS_MEMORY_TYPE_HOST),
-            Self::Device(memory, memory_type) => (memory.buffer(), *memory_type),
+    fn describe(&self, ucp: &Ucp, flags: u32) -> (*mut c_void, usize, ucp_request_param_t) {
+        let (op_attr_mask, memory_type) =
+            (UCP_OP_ATTR_FIELD_MEMORY_TYPE | flags, UCS_MEMORY_TYPE_HOST);
+        let mut param = ucp_request_param_t { op_attr_mask, memory_type, ..Default::default() };
+        let data = match self {
+            Self::Bounce(bounce) => bounce.buffer(),
+            Self::Device(memory, memory_type) => {
+                param.memory_type = *memory_type;
+                memory.buffer()
+            }
+            Self::Borrowed(_, data) => *data,
+            Self::Lent { .. } => Buffer::EMPTY,
+            Self::Revocable(target) => {
+                param.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE;
+                param.datatype = revocable::datatype(ucp);
+                return (std::ptr::from_ref(&**target).cast_mut().cast(), 1, param);
+            }
         };
-        let op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE | flags;
-        let param = ucp_request_param_t { op_attr_mask, memory_type, ..Default::default() };
         (data.as_ptr().cast(), data.len(), param)
     }
 }
@@ -85,10 +116,10 @@ impl Worker {
             return Operation { request: null_mut(), status, payload, endpoint: None };
         };
         let send = match payload {
-            Payload::Bounce(_) => self.ucp().ucp_tag_send_nbx,
             Payload::Device(..) => self.ucp().ucp_tag_send_sync_nbx,
+            _ => self.ucp().ucp_tag_send_nbx,
         };
-        let (start, len, param) = payload.describe(0);
+        let (start, len, param) = payload.describe(self.ucp(), 0);
         // SAFETY: the endpoint is live, and the operation keeps the memory until UCX is done.
         let request = unsafe { send(handle, start, len, tag, &param) };
         Operation::new(request, payload, Some(to.clone()))
@@ -96,7 +127,7 @@ impl Worker {
 
     /// Receives the next message with this tag, which must fit in `payload`.
     pub(super) fn receive(&mut self, tag: u64, payload: Payload) -> Operation {
-        let (ucp, (start, len, param)) = (self.ucp(), payload.describe(RECEIVE));
+        let (ucp, (start, len, param)) = (self.ucp(), payload.describe(self.ucp(), RECEIVE));
         // SAFETY: the operation keeps the memory until UCX is done.
         let request = unsafe { (ucp.ucp_tag_recv_nbx)(self.handle, start, len, tag, !0, &param) };
         Operation::new(request, payload, None)
@@ -109,7 +140,7 @@ impl Worker {
         let found = unsafe { (ucp.ucp_tag_probe_nb)(self.handle, tag, mask, 1, &mut info) };
         let payload =
             (!found.is_null()).then(|| Payload::Bounce(BounceBuffer::new(info.length)))?;
-        let (start, len, param) = payload.describe(RECEIVE);
+        let (start, len, param) = payload.describe(self.ucp(), RECEIVE);
         // SAFETY: the message was just removed for this, and the operation keeps the memory.
         let request = unsafe { (ucp.ucp_tag_msg_recv_nbx)(self.handle, start, len, found, &param) };
         Some((info.sender_tag, Operation::new(request, payload, None)))
@@ -131,8 +162,12 @@ impl Worker {
                 }
                 (self.ucp().ucp_request_free)(std::mem::replace(request, null_mut()));
             }
-            if let Some(Payload::Bounce(bounce)) = payload {
-                bounce.truncate(info.length);
+            match payload {
+                Some(Payload::Bounce(bounce)) => bounce.truncate(info.length),
+                Some(Payload::Revocable(target)) if target.len != info.length => {
+                    *status = UCS_ERR_LAST
+                }
+                _ => {}
             }
         }
         if let Some(endpoint) = endpoint.take().filter(|_| *status != UCS_OK) {
@@ -144,6 +179,13 @@ impl Worker {
     /// Cancels a transfer where UCX can, and keeps its memory until UCX is done with it.
     pub(super) fn abandon(&mut self, mut operation: Operation) {
         if self.test(&mut operation).is_pending() {
+            match &operation.payload {
+                Some(Payload::Revocable(target)) => target.revoke(),
+                &Some(Payload::Borrowed(team_id, data)) => {
+                    operation.payload = Some(Payload::Lent { _loan: Loan::new(team_id, data) });
+                }
+                _ => {}
+            }
             // SAFETY: the request is this worker's, and is in progress.
             unsafe { (self.ucp().ucp_request_cancel)(self.handle, operation.request) };
             self.orphans.push(operation);

@@ -8,10 +8,36 @@ use super::operation::{Operation, Payload};
 use super::tag::{Tag, TagKind};
 use super::tagged::{TagClass, Tagged};
 use super::team::UcxTeam;
+use super::transfer::flow::allowance;
+use super::transfer::{Receiver, Sender, exchange};
 use super::worker::Worker;
+use crate::call::owner::Owner;
 use crate::memory::bounce::BounceBuffer;
+use crate::memory::buffer::Buffer;
+use crate::memory::loan;
 
 impl UcxTeam {
+    pub(crate) fn is_tcp(&self, _rank: usize) -> bool {
+        self.network.is_tcp_only
+    }
+
+    /// How many bytes of a transfer may always leave before its receiver has begun it.
+    pub(crate) fn longest_head(&self) -> usize {
+        allowance(self.size()) / 2
+    }
+
+    /// Asks the owner of a failed call for its memory, if UCX may still read any of this team's.
+    pub(crate) fn retain(&self, owner: &mut dyn Owner) {
+        loan::retain_for_team(self.team_id(), || owner.retain());
+    }
+
+    /// See [`Worker::abandon`].
+    pub(super) fn abandon(&self, operations: impl ExactSizeIterator<Item = Operation>) {
+        if operations.len() > 0 {
+            self.network.with(|state| operations.for_each(|each| state.worker.abandon(each)));
+        }
+    }
+
     pub(super) fn start(
         self: &Arc<Self>,
         post: impl FnOnce(&mut Worker) -> Option<Operation>,
@@ -57,9 +83,7 @@ impl Future for UcxRequest {
 
 impl Drop for UcxRequest {
     fn drop(&mut self) {
-        if let Some(operation) = self.operation.take() {
-            self.ucx.network.with(|state| state.worker.abandon(operation));
-        }
+        self.ucx.abandon(self.operation.take().into_iter());
     }
 }
 
@@ -75,5 +99,26 @@ impl Tagged for Arc<UcxTeam> {
         self.watch(from);
         let tag = Tag { kind: TagKind::Expected(class), team_id: self.team_id(), from }.pack();
         self.start(|worker| Some(worker.receive(tag, Payload::Bounce(BounceBuffer::new(len)))))
+    }
+
+    async fn sendrecv_with(
+        &self,
+        class: TagClass,
+        (to, data): (usize, Buffer<'_>),
+        (from, len): (usize, usize),
+        consume: impl FnMut(usize, Buffer<'_>) + Send,
+    ) {
+        let receiver = Receiver::new(self, class, from, len);
+        exchange(Sender::new(self, class, to, data), receiver, Some(consume)).await;
+    }
+
+    async fn sendrecv(
+        &self,
+        class: TagClass,
+        (to, data): (usize, Buffer<'_>),
+        (from, target): (usize, Buffer<'_>),
+    ) {
+        let receiver = Receiver::filling(self, class, from, target);
+        exchange(Sender::new(self, class, to, data), receiver, None::<fn(usize, Buffer<'_>)>).await;
     }
 }

@@ -6,18 +6,21 @@ use crate::transport::LaneKind;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum TagKind {
-    /// Part of a collective, for which the receiver posts a receive.
+    /// The receiver posts a receive for these two.
     Expected(TagClass),
-    /// These two are unexpected messages: they are probed for, and share one order.
+    Device(LaneKind),
+    /// These three are unexpected messages: they are probed for, and share one order.
     Control,
     Frame,
+    Credit(TagClass),
 }
 
-/// The bit that control messages and frames have.
+/// The bit that unexpected messages have.
 pub(super) const UNEXPECTED: u64 = 1 << 63;
 
-const RANK_BITS: u32 = 30;
-pub(super) const TEAM_ID_MASK: u64 = (u32::MAX as u64) << RANK_BITS;
+const RANK_BITS: u32 = 28;
+const KIND_SHIFT: u32 = RANK_BITS + TeamId::BITS;
+pub(super) const TEAM_ID_MASK: u64 = (TeamId::MAX as u64) << RANK_BITS;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Tag {
@@ -26,27 +29,29 @@ pub(super) struct Tag {
     pub(super) from: usize,
 }
 
-const KINDS: [TagKind; 4] = [
-    TagKind::Expected(TagClass::Signatures),
-    TagKind::Expected(TagClass::Data),
-    TagKind::Control,
-    TagKind::Frame,
-];
+const CLASSES: [TagClass; 4] =
+    [TagClass::Signatures, TagClass::Data, TagClass::MessageHead, TagClass::MessageRest];
 
 impl Tag {
-    /// The tag of a lane's device memory. It takes the top two bits of the rank, which no team needs.
-    pub(super) fn of_device(lane: LaneKind, team_id: TeamId, from: usize) -> u64 {
-        let from = from | (lane as usize + 1) << (RANK_BITS - 2);
-        Self { kind: TagKind::Expected(TagClass::Data), team_id, from }.pack()
-    }
-
     pub(super) fn pack(self) -> u64 {
-        let kind = KINDS.iter().position(|&kind| kind == self.kind).unwrap_or(0) as u64;
-        kind << 62 | u64::from(self.team_id) << RANK_BITS | self.from as u64
+        let kind = match self.kind {
+            TagKind::Expected(class) => class as u64,
+            TagKind::Device(lane) => 4 + lane as u64,
+            TagKind::Control => 8,
+            TagKind::Frame => 9,
+            TagKind::Credit(class) => 12 + class as u64,
+        };
+        kind << KIND_SHIFT | u64::from(self.team_id) << RANK_BITS | self.from as u64
     }
 
+    /// Reads the tag of an unexpected message.
     pub(super) fn unpack(tag: u64) -> Self {
+        let kind = match (tag >> KIND_SHIFT) as usize {
+            code @ 12.. => TagKind::Credit(CLASSES[code - 12]),
+            9 => TagKind::Frame,
+            _ => TagKind::Control,
+        };
         let from = (tag & ((1 << RANK_BITS) - 1)) as usize;
-        Self { kind: KINDS[(tag >> 62) as usize], team_id: (tag >> RANK_BITS) as TeamId, from }
+        Self { kind, team_id: (tag >> RANK_BITS) as TeamId, from }
     }
 }

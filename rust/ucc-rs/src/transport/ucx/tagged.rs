@@ -1,10 +1,6 @@
 //! The interface that the algorithms between hosts are written against.
 
-use std::collections::VecDeque;
-
-use futures_lite::future::yield_now;
-
-use super::transfer::{FRAGMENT, WINDOW};
+use super::transfer::FRAGMENT;
 use crate::memory::bounce::BounceBuffer;
 use crate::memory::buffer::Buffer;
 
@@ -14,6 +10,9 @@ pub(crate) enum TagClass {
     /// What ranks tell each other about a call, with the data of a short one.
     Signatures,
     Data,
+    /// The two parts of a long point-to-point message.
+    MessageHead,
+    MessageRest,
 }
 
 /// Messages between the ranks of a team. Transfers start when made, not when first polled.
@@ -43,27 +42,17 @@ pub(crate) trait Tagged: Sync {
         mut consume: impl FnMut(usize, Buffer<'_>) + Send,
     ) -> impl Future<Output = ()> + Send {
         async move {
-            let mut offsets = (0..len.max(data.len())).step_by(FRAGMENT);
-            let mut in_flight = VecDeque::new();
-            loop {
-                for offset in offsets.by_ref().take(WINDOW - in_flight.len()) {
-                    let (fragment, rest) =
-                        (data.window(offset, FRAGMENT), len.saturating_sub(offset));
-                    let received =
-                        (rest > 0).then(|| self.receive(class, from, rest.min(FRAGMENT)));
-                    let sent = (!fragment.is_empty())
-                        .then(|| self.send(class, to, BounceBuffer::copy_of(fragment)));
-                    in_flight.push_back((offset, received, sent));
-                }
-                let Some((offset, received, sent)) = in_flight.pop_front() else { return };
-                if let Some(received) = received {
-                    consume(offset, received.await.buffer().part(0, (len - offset).min(FRAGMENT)));
+            // The plainest way, for a transport that has only messages.
+            for offset in (0..len.max(data.len())).step_by(FRAGMENT) {
+                let (fragment, rest) =
+                    (data.window(offset, FRAGMENT), len.saturating_sub(offset).min(FRAGMENT));
+                let sent = (!fragment.is_empty())
+                    .then(|| self.send(class, to, BounceBuffer::copy_of(fragment)));
+                if rest > 0 {
+                    consume(offset, self.receive(class, from, rest).await.buffer().part(0, rest));
                 }
                 if let Some(sent) = sent {
                     sent.await;
-                }
-                if !in_flight.is_empty() {
-                    yield_now().await;
                 }
             }
         }
