@@ -53,7 +53,7 @@ def test_a_failed_send_delivers_no_rewritten_bytes_and_keeps_its_memory_until_it
             if rank == 1:
                 work = dist.irecv(tensor, 0, group)
                 os.kill(os.getpid(), signal.SIGSTOP)
-                with pytest.raises(dist.DistBackendError, match="rank 0 .* aborted"):
+                with pytest.raises(dist.DistBackendError, match=r"rank 0 .* aborted"):
                     work.wait()
             else:
                 eventually(lambda: is_stopped(pids[1]))
@@ -95,7 +95,7 @@ def test_an_abort_in_the_middle_of_a_transfer_ends_all_writes(fresh, call):
             watched = tensor if call == "all_reduce" else tensor[: 4 * MIB]
             eventually(lambda: (watched[::4096] == filled).any())
             group.abort()
-        with pytest.raises(dist.DistBackendError, match="rank 1 .* aborted"):
+        with pytest.raises(dist.DistBackendError, match=r"rank 1 .* aborted"):
             work.wait()
         tensor.fill_(-1)
         # It queues behind all that the aborted call has left on the link.
@@ -132,7 +132,7 @@ def test_only_the_head_of_a_message_travels_before_its_receive(fresh):
 
 
 def exchange_at_random(rank, size):
-    """Messages whose lengths lie around every limit, received in any order, some of them wrongly."""
+    """Messages whose lengths lie around every limit, received in any order, some wrongly."""
     limits = (64 * KIB, 128 * KIB, 256 * KIB, 4 * MIB, 4 * MIB + 128 * KIB, 8 * MIB)
     rng = random.Random(7)
     values = torch.randint(256, (9 * MIB,), generator=torch.manual_seed(7), dtype=torch.uint8)
