@@ -96,27 +96,10 @@ impl Machine {
         })
     }
 
-    /// Those of `devices` for which a NIC of the same model and network is nearer to `cpus`.
-    /// Leaving them out makes nothing slower or unreachable.
-    ///
-    /// A device is named as UCX does (`eth0`, `mlx5_0:1`), and comes with a name for its network.
-    pub(crate) fn redundant_far_nics<'a>(
-        &self,
-        cpus: &CpuSet,
-        devices: &[(&'a str, String)],
-    ) -> Vec<&'a str> {
-        let located = Vec::from_iter(devices.iter().filter_map(|(name, network)| {
-            let (device, port) = name.split_once(':').unzip();
-            let device = device.unwrap_or(name);
-            let nic = self.nics.iter().find(|nic| nic.names().any(|each| each == device))?;
-            let kind = (nic.model.as_ref()?, port.is_some(), network);
-            Some((*name, kind, self.total_distance(cpus, Some(nic.numa?))))
-        }));
-        let far = located.iter().filter(|(_, kind, far)| {
-            // Up to 10% is ignored: a process that spans nodes unevenly sees such differences.
-            located.iter().any(|(_, other_kind, near)| other_kind == kind && near * 11 < far * 10)
-        });
-        far.map(|(name, ..)| *name).collect()
+    /// The NIC of a device that is named as UCX does, as in `eth0` or `mlx5_0:1`.
+    pub(crate) fn nic_of(&self, name: &str) -> Option<&Nic> {
+        let device = name.split(':').next()?;
+        self.nics.iter().find(|nic| nic.names().any(|each| each == device))
     }
 }
 

@@ -3,7 +3,7 @@
 pub(crate) mod network;
 mod syscall;
 
-pub use network::far_network_devices;
+pub use network::{LocalRank, choose_network_devices, far_network_devices};
 pub(crate) use syscall::may_use;
 
 use crate::Variables;

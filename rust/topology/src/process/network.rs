@@ -1,9 +1,31 @@
-//! Which network devices this process should leave to ranks that are nearer to them.
+//! Which network devices this process uses, and which it leaves to the other ranks of its host.
+//!
+//! Only devices that can stand in for each other are shared out: those of one model on one network.
+//! So a rank keeps a device on every network, and reaches all that it would reach with all of them.
+
+use std::collections::BTreeMap;
 
 use super::syscall;
 use crate::Variables;
 use crate::cpus::CpuSet;
+use crate::locality::part;
+use crate::machine::Machine;
 use crate::read::{Root, sysfs};
+
+/// A rank's place among the ranks of its host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LocalRank {
+    /// Its number there. If the size is unknown, any number that differs among those ranks.
+    pub rank: usize,
+    /// How many ranks the host has, if known.
+    pub size: Option<usize>,
+}
+
+/// Those of `devices` that the calling thread's rank should use, in their order. Devices are named
+/// as UCX does, as in `eth0` and `mlx5_0:1`.
+pub fn choose_network_devices<'a>(devices: &[&'a str], local: LocalRank) -> Vec<&'a str> {
+    choose(&Root::here(), &syscall::affinity(), devices, local)
+}
 
 /// Those of `devices` for which a NIC of the same model on the same network is nearer to the
 /// calling thread. Devices are named as UCX does, as in `eth0` and `mlx5_0:1`.
@@ -12,24 +34,94 @@ pub fn far_network_devices<'a>(devices: &[&'a str]) -> Vec<&'a str> {
 }
 
 pub(crate) fn far_devices<'a>(root: &Root, cpus: &CpuSet, devices: &[&'a str]) -> Vec<&'a str> {
-    let known =
-        Vec::from_iter(devices.iter().filter_map(|&name| Some((name, network(root, name)?))));
-    if known.len() < 2 {
-        return Vec::new();
+    let near = choose(root, cpus, devices, LocalRank { rank: 0, size: Some(1) });
+    devices.iter().copied().filter(|name| !near.contains(name)).collect()
+}
+
+pub(crate) fn choose<'a>(
+    root: &Root,
+    cpus: &CpuSet,
+    devices: &[&'a str],
+    local: LocalRank,
+) -> Vec<&'a str> {
+    let mut networks = BTreeMap::<_, Vec<&str>>::new();
+    for &name in devices {
+        if let Some(network) = network(root, name) {
+            networks.entry((name.contains(':'), network)).or_default().push(name);
+        }
     }
-    let view = sysfs::view(root, "self", &Variables::new());
-    view.map(|view| view.machine.redundant_far_nics(cpus, &known)).unwrap_or_default()
+    networks.retain(|_, names| names.len() > 1 && !spans_fabrics(root, names));
+    let view = (!networks.is_empty()).then(|| sysfs::view(root, "self", &Variables::new()));
+    let Some(Ok(view)) = view else { return devices.to_vec() };
+
+    let mut chosen = devices.to_vec();
+    for mut names in networks.into_values() {
+        // In PCI order, as the GPUs are, so that local rank i gets the NIC beside GPU i.
+        let nic = |name| view.machine.nic_of(name);
+        let model = |name| nic(name).and_then(|nic| nic.model.as_ref());
+        names.sort_by_key(|&name| (model(name), nic(name).map(|nic| nic.index), name));
+        for alike in names.chunk_by(|&a, &b| model(a) == model(b)) {
+            let own = share(&view.machine, cpus, alike, local);
+            chosen.retain(|name| own.contains(name) || !alike.contains(name));
+        }
+    }
+    chosen
+}
+
+/// A rank's part of some devices that can stand in for each other. It has at least one.
+fn share<'a>(machine: &Machine, cpus: &CpuSet, all: &[&'a str], local: LocalRank) -> Vec<&'a str> {
+    let distance =
+        |name: &&str| Some(machine.total_distance(cpus, Some(machine.nic_of(name)?.numa?)));
+    let least = all.iter().filter_map(distance).min();
+    // Up to 10% is ignored: a process that spans nodes unevenly sees such differences.
+    let is_far =
+        |name: &&str| distance(name).zip(least).is_some_and(|(d, least)| least * 11 < d * 10);
+    let near = Vec::from_iter(all.iter().copied().filter(|name| !is_far(name)));
+    match local.size.filter(|&size| local.rank < size) {
+        Some(size) if size == 1 || near.len() == all.len() => {
+            let own = part(near.len(), size, local.rank);
+            near[own.start..own.end.max(own.start + 1)].to_vec()
+        }
+        // It is not known how many ranks are near these too. Those that are have successive numbers.
+        _ => vec![near[local.rank % near.len()]],
+    }
+}
+
+fn port_file(root: &Root, name: &str, file: &str) -> Option<String> {
+    let (device, port) = name.split_once(':')?;
+    root.text(&format!("sys/class/infiniband/{device}/ports/{port}/{file}"))
 }
 
 /// A name that is equal for devices that reach the same peers.
 fn network(root: &Root, name: &str) -> Option<String> {
-    let Some((device, port)) = name.split_once(':') else { return subnets(root, name) };
-    let file = |file| root.text(&format!("sys/class/infiniband/{device}/ports/{port}/{file}"));
+    let Some((device, _)) = name.split_once(':') else { return subnets(root, name) };
+    let file = |file| port_file(root, name, file);
+    let uevent = root.text(&format!("sys/class/infiniband/{device}/device/uevent"));
+    if uevent.is_some_and(|text| text.lines().any(|line| line == "DRIVER=efa")) {
+        // An instance's EFA devices all reach each other.
+        return Some("efa".to_owned());
+    }
     match file("link_layer")?.as_str() {
         // The subnet's prefix, which is the first half of an address, and the subnet manager.
         "InfiniBand" => Some(format!("{} {}", file("gids/0")?.get(..19)?, file("sm_lid")?)),
         _ => subnets(root, &file("gid_attrs/ndevs/0")?),
     }
+}
+
+/// Separate InfiniBand fabrics often have the default prefix, and their managers the same address.
+/// Then two ports with one address, or on different IP subnets, are the only sign of it.
+fn spans_fabrics(root: &Root, names: &[&str]) -> bool {
+    if port_file(root, names[0], "link_layer").is_none_or(|layer| layer != "InfiniBand") {
+        return false;
+    }
+    let mut lids = Vec::from_iter(names.iter().filter_map(|name| port_file(root, name, "lid")));
+    lids.sort();
+    let devices = names.iter().filter_map(|name| name.split(':').next());
+    let interfaces =
+        devices.flat_map(|at| root.entries(&format!("sys/class/infiniband/{at}/device/net")));
+    let ip_subnets = Vec::from_iter(interfaces.filter_map(|interface| subnets(root, &interface)));
+    lids.windows(2).any(|pair| pair[0] == pair[1])
+        || ip_subnets.windows(2).any(|pair| pair[0] != pair[1])
 }
 
 /// The IPv4 subnets that an interface reaches with no gateway.

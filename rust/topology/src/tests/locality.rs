@@ -1,9 +1,9 @@
 //! The nearest GPU and NIC.
 
-use super::generate::{Shape, folder, sysfs, with};
+use super::generate::{Files, Shape, folder, sysfs, with};
 use super::set;
 use crate::Variables;
-use crate::process::network::far_devices;
+use crate::process::network::{LocalRank, choose, far_devices};
 use crate::read::Root;
 use crate::view::View;
 
@@ -70,4 +70,67 @@ fn a_nic_is_left_out_only_for_a_nearer_one_of_its_model_on_the_same_network() {
     assert_eq!(far("0-3", "0002", "0x2", &[]), [""; 0]);
     let other_model = [("sys/bus/pci/devices/0000:80:00.0/device", "0x1017")];
     assert_eq!(far("0-3", "0001", "0x1", &other_model), [""; 0]);
+}
+
+const PORTS: [&str; 4] = ["mlx5_0:1", "mlx5_1:1", "mlx5_2:1", "mlx5_3:1"];
+
+/// Two NUMA nodes of 8 cores, each with two InfiniBand ports. `managers` tells their fabrics.
+fn four_ports(managers: [u8; 4]) -> Files {
+    let mut files = sysfs(&Shape { nics: vec![0, 0, 1, 1], ..Shape::dgx() }.machine());
+    for (nth, manager) in managers.into_iter().enumerate() {
+        let port = format!("sys/class/infiniband/mlx5_{nth}/ports/1");
+        files.insert(format!("{port}/link_layer"), "InfiniBand".into());
+        files.insert(format!("{port}/gids/0"), format!("fe80:0000:0000:0000:0:0:0:{nth}"));
+        files.insert(format!("{port}/sm_lid"), format!("{manager:#x}"));
+        files.insert(format!("{port}/lid"), format!("{:#x}", 16 + nth));
+    }
+    files
+}
+
+/// The digits of the ports that each rank takes, given its CPUs.
+fn ports_of(files: &Files, cpus: &[&str], size: Option<usize>) -> Vec<String> {
+    let folder = folder(files);
+    let ports = |(rank, cpus): (usize, &&str)| {
+        let own = choose(&Root::new(folder.path()), &set(cpus), &PORTS, LocalRank { rank, size });
+        own.iter().map(|name| &name[5..6]).collect()
+    };
+    cpus.iter().enumerate().map(ports).collect()
+}
+
+#[test]
+fn the_ranks_of_a_host_take_different_nics_nearest_first() {
+    let files = four_ports([1; 4]);
+    let unbound = |size| ports_of(&files, &vec!["0-15"; size], Some(size));
+    assert_eq!(unbound(1), ["0123"]);
+    assert_eq!(unbound(2), ["01", "23"]);
+    assert_eq!(unbound(4), ["0", "1", "2", "3"]);
+    assert_eq!(unbound(8), ["0", "0", "1", "1", "2", "2", "3", "3"]);
+    assert_eq!(ports_of(&files, &["0-15"; 5], None), ["0", "1", "2", "3", "0"]);
+    assert_eq!(ports_of(&files, &["8", "9", "0", "1"], Some(4)), ["2", "3", "0", "1"]);
+    assert_eq!(ports_of(&files, &["8-15"], Some(1)), ["23"]);
+}
+
+#[test]
+fn every_rank_keeps_a_nic_on_each_fabric() {
+    let each = |files: &Files| ports_of(files, &["0-15"; 2], Some(2));
+    assert_eq!(each(&four_ports([1, 2, 1, 2])), ["01", "23"]);
+    assert_eq!(each(&four_ports([1, 1, 1, 2])), ["03", "123"]);
+    assert_eq!(each(&four_ports([1, 2, 3, 4])), ["0123"; 2]);
+    let same_lid = [("sys/class/infiniband/mlx5_3/ports/1/lid", "0x10")];
+    assert_eq!(each(&with(four_ports([1; 4]), &same_lid)), ["0123"; 2]);
+    let ip_subnets = [
+        ("sys/class/infiniband/mlx5_0/device/net/ib0/mtu", ""),
+        ("sys/class/infiniband/mlx5_2/device/net/ib2/mtu", ""),
+        ("proc/thread-self/net/route", "ib0 01 00000000 1 0 0 0 FF\nib2 02 00000000 1 0 0 0 FF"),
+    ];
+    assert_eq!(each(&with(four_ports([1; 4]), &ip_subnets)), ["0123"; 2]);
+}
+
+#[test]
+fn efa_devices_are_one_network() {
+    let mut files = four_ports([1, 2, 3, 4]);
+    for nth in 0..4 {
+        files.insert(format!("sys/class/infiniband/mlx5_{nth}/device/uevent"), "DRIVER=efa".into());
+    }
+    assert_eq!(ports_of(&files, &["0-15"; 4], Some(4)), ["0", "1", "2", "3"]);
 }
