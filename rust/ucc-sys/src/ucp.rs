@@ -35,6 +35,9 @@ constants! {
     ucs_status_t {
         UCS_OK = 0,
         UCS_INPROGRESS = 1,
+        UCS_ERR_IO_ERROR = -3,
+        UCS_ERR_NO_MEMORY = -4,
+        UCS_ERR_INVALID_ADDR = -7,
         UCS_ERR_BUSY = -15,
         UCS_ERR_NOT_CONNECTED = -24,
         UCS_ERR_LAST = -100,
@@ -51,6 +54,8 @@ constants! {
     }
     u64 {
         UCP_PARAM_FIELD_FEATURES = 1 << 0,
+        UCP_PARAM_FIELD_ESTIMATED_NUM_EPS = 1 << 6,
+        UCP_PARAM_FIELD_NODE_LOCAL_ID = 1 << 9,
         UCP_ATTR_FIELD_MEMORY_TYPES = 1 << 2,
         UCP_FEATURE_TAG = 1 << 0,
         UCP_FEATURE_WAKEUP = 1 << 4,

@@ -4,6 +4,7 @@ use std::fmt::Display;
 
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
 use serde::{Deserialize, Serialize};
 
 /// The class of an [`Error`].
@@ -44,6 +45,18 @@ pub fn panic_error(payload: Box<dyn std::any::Any + Send>) -> Error {
     payload.downcast_ref().cloned().unwrap_or(Error::new(ErrorKind::System, message))
 }
 
+/// Whether the host has a device for RDMA, which needs the memory that it moves to be locked.
+pub(crate) fn has_rdma_device() -> bool {
+    std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut devices| devices.next().is_some())
+}
+
+/// How many bytes this process may lock for an RDMA device, if it has one and is limited.
+pub(crate) fn locked_memory_limit() -> Option<u64> {
+    let is_exempt =
+        capabilities(None).is_ok_and(|has| has.effective.contains(CapabilitySet::IPC_LOCK));
+    getrlimit(Resource::Memlock).current.filter(|_| !is_exempt && has_rdma_device())
+}
+
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self { kind, message: message.into() }
@@ -82,6 +95,16 @@ impl Error {
                 self.message +=
                     &format!(" It may need a higher `ulimit -{flag}` (now {bytes} bytes).");
             }
+        }
+        self.with_locked_memory_limit()
+    }
+
+    pub(crate) fn with_locked_memory_limit(mut self) -> Self {
+        if let Some(bytes) = locked_memory_limit() {
+            self.message += &format!(
+                " RDMA locks memory: raise `ulimit -l` (now {bytes} bytes) to unlimited, or give \
+                 the container the capability IPC_LOCK."
+            );
         }
         self
     }

@@ -13,12 +13,16 @@ use crate::progress::lane::{Lane, Progress};
 use crate::transport::control::Delivery;
 use crate::transport::local::listener::Incoming;
 use crate::transport::local::socket::MAX_PACKET;
-use crate::transport::ucx::Network;
+use crate::transport::ucx::{Network, Wakeup, liveness};
 
 /// The sleep while some call waits for something that cannot wake this thread.
 const SHORT_TICK: Duration = Duration::from_millis(1);
 
-/// The sleep while other threads use the network, and this one does not listen to it.
+/// The sleep while a call waits for a network that must be polled, and that has moved data within
+/// the last tick. Trades the processor's time against that network's latency.
+const POLL_INTERVAL: Duration = Duration::from_micros(20);
+
+/// The sleep while this thread does not listen to the network, and no call needs it to.
 const BUSY_NETWORK_TICK: Duration = Duration::from_millis(10);
 
 /// How long the thread drives calls before it looks at its sockets again.
@@ -29,6 +33,7 @@ pub(super) fn run(context: &Context) {
     let Context { reactor, listener, teams, network, is_stopped, .. } = context;
     let (mut events, mut packet) = (Vec::with_capacity(64), vec![0; MAX_PACKET]);
     let (mut cleaned, sweeper) = (Instant::now(), Sweeper::new());
+    let mut last_moved = cleaned;
     let report = |incoming| match incoming {
         Incoming::Connected => teams.deliver_to_all(|| Delivery::Connected),
         Incoming::Disconnected(id) => teams.deliver_to_all(|| Delivery::Disconnected(id)),
@@ -45,16 +50,29 @@ pub(super) fn run(context: &Context) {
             _ => lanes.iter().map(|lane| lane.arm()).max().unwrap_or(Progress::Idle),
         };
         drop(lanes);
-        let sleep = match progress {
-            Progress::Advanced => Duration::ZERO,
-            _ if has_moved => Duration::ZERO,
-            Progress::Polling => SHORT_TICK,
-            _ if network.get().is_some_and(|network| !network.prepare_to_sleep()) => {
-                BUSY_NETWORK_TICK
+        let sleep = if has_moved || progress == Progress::Advanced {
+            last_moved = Instant::now();
+            Duration::ZERO
+        } else if progress == Progress::Polling {
+            SHORT_TICK
+        } else {
+            match network.get().map_or(Wakeup::Armed, |network| network.prepare_to_sleep()) {
+                Wakeup::Armed => PROGRESS_TICK,
+                Wakeup::Unarmed => BUSY_NETWORK_TICK,
+                Wakeup::MustPoll if last_moved.elapsed() >= PROGRESS_TICK => SHORT_TICK,
+                Wakeup::MustPoll => {
+                    // The reactor sleeps only for whole milliseconds.
+                    std::thread::sleep(POLL_INTERVAL);
+                    Duration::ZERO
+                }
             }
-            Progress::Blocked | Progress::Idle => PROGRESS_TICK,
         };
-        reactor.wait(sleep, &mut events).for_each(|key| listener.serve(key, &mut packet, &report));
+        for key in reactor.wait(sleep, &mut events) {
+            match network.get().filter(|_| key >= liveness::FIRST_KEY) {
+                Some(network) => network.serve_liveness(key),
+                None => listener.serve(key, &mut packet, &report),
+            }
+        }
         if cleaned.elapsed() >= PROGRESS_TICK {
             listener.clean_up(&mut packet, &report);
             network.get().inspect(|network| network.clean_up());

@@ -1,6 +1,6 @@
 //! The `epoll` set that the progress thread sleeps in.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
 use rustix::buffer::spare_capacity;
@@ -57,6 +57,11 @@ impl Reactor {
         let limit = Timespec::try_from(limit).unwrap_or_default();
         _ = epoll::wait(&self.epoll, spare_capacity(events), Some(&limit));
         events.drain(..).map(|event| event.data.u64()).filter(|&key| key != WAKE_ONLY)
+    }
+
+    /// The number that the process's next descriptor would get. At least that many are open.
+    pub(crate) fn next_descriptor(&self) -> io::Result<usize> {
+        io::fcntl_dupfd_cloexec(&self.wakeup, 0).map(|copy| copy.as_raw_fd() as usize)
     }
 
     /// Fails unless the process could open `count` more descriptors.

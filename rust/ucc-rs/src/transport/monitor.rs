@@ -7,6 +7,8 @@ use std::time::Instant;
 use parking_lot::{Condvar, Mutex};
 
 use super::control::{ControlChannel, Delivery, TeamMessage};
+use super::ucx::endpoint::Shortage;
+use super::ucx::{descriptors, locked_memory};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::fault::detector::{Detector, FaultEvent};
 use crate::fault::roster::{CallName, Roster};
@@ -64,14 +66,34 @@ impl Monitor {
                 let rank = ranks.find(|&rank| self.control.members[rank].0 == process);
                 rank.inspect(|&rank| self.handle(FaultEvent::SocketClosed(rank)));
             }
-            Delivery::EndpointLost => ranks.for_each(|rank| {
-                let reason = self.control.ucx_to(rank).and_then(|ucx| ucx.endpoint(rank)?.lost());
-                reason.inspect(|&reason| {
-                    self.handle(FaultEvent::ConnectionLost(rank, reason.clone()))
-                });
-            }),
+            Delivery::EndpointLost => ranks.for_each(|rank| self.check_endpoint(rank)),
             _ => {}
         }
+    }
+
+    fn check_endpoint(&self, rank: usize) {
+        let Some(endpoint) = self.control.ucx_to(rank).and_then(|ucx| ucx.endpoint(rank)) else {
+            return;
+        };
+        let Some(reason) = endpoint.lost() else { return };
+        // The peer is not to blame if this process has run into a limit.
+        if let Some(shortage) = endpoint.shortage() {
+            let (action, size) = (format!("reach {}", self.roster.label(rank)), self.roster.size());
+            let error = match shortage {
+                Shortage::Descriptors(errno) => {
+                    let (error, enough) =
+                        (Error::os(&action, errno), descriptors::enough_for(size));
+                    let advice = format!("The connections of {size} ranks fit in {enough}.");
+                    Error::new(ErrorKind::System, format!("{error} {advice}"))
+                }
+                Shortage::LockedMemory => {
+                    Error::new(ErrorKind::System, format!("cannot {action} (UCX: {reason})."))
+                        .with_locked_memory_limit()
+                }
+            };
+            self.fail(self.roster.own_error(error));
+        }
+        self.handle(FaultEvent::ConnectionLost(rank, reason.clone()));
     }
 
     pub(crate) fn has_suspects(&self) -> bool {
@@ -100,7 +122,16 @@ impl Monitor {
         if lost.is_empty() && !waits.clone().any(|wait| wait.is_due(now)) {
             return Ok(());
         }
-        self.with(|detector, now| detector.verdict(waits, lost, now)).map_or(Ok(()), Err)
+        match self.with(|detector, now| detector.verdict(waits, lost, now)) {
+            Some(error)
+                if error.kind() == ErrorKind::Timeout && locked_memory::is_nearly_used_up() =>
+            {
+                let own = self.roster.label(self.roster.rank);
+                let message = format!("{error} UCX may be waiting for locked memory on {own}.");
+                Err(Error::new(ErrorKind::Timeout, message).with_locked_memory_limit())
+            }
+            verdict => verdict.map_or(Ok(()), Err),
+        }
     }
 
     pub(crate) fn record_completed(&self, collective: CallName) {

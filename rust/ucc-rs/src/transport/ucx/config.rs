@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use std::ptr;
 
 use parking_lot::Mutex;
-use serde::Serialize;
 use ucc_sys::Libraries;
 use ucc_sys::ucp::*;
 
+use super::locked_memory;
+use super::resources::{Hardware, Placement, Resource};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::settings::Settings;
 
@@ -26,14 +27,17 @@ const FOR_TCP_ALONE: [(&str, &str); 4] = [
     // Spares a copy of each fragment.
     ("ZCOPY_THRESH", "32k"),
     ("RNDV_SCHEME", "am"),
-    // TCP has its own flow control, and our fragments are small, so a handshake only adds latency.
+    // A handshake only adds latency. UCX then buffers all that comes early, so we limit what is sent.
     ("RNDV_THRESH", "inf"),
     // A second interface is more often a bridge that leads nowhere than a second rail.
     ("MAX_RNDV_RAILS", "1"),
 ];
 
-/// UCX's transports that do not leave the host.
-const LOCAL_TRANSPORTS: [&str; 6] = ["self", "sysv", "posix", "cma", "knem", "xpmem"];
+/// Older versions take TCP's settings only without their prefix, which no other transport shares.
+const FIRST_WITH_PREFIXES: (u32, u32, u32) = (1, 17, 0);
+
+/// The devices and the number of endpoints of the last context that was opened.
+static CHOSEN: Mutex<Option<(Option<String>, usize)>> = Mutex::new(None);
 
 static FALLBACK_FOLDERS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 
@@ -57,40 +61,59 @@ pub(crate) fn libraries() -> Result<&'static Libraries> {
     Ok(ucc_sys::load(&Settings::from_env()?.library_path, &FALLBACK_FOLDERS.lock()))
 }
 
-/// A transport on a device, such as `tcp` on `eth0`.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub(crate) struct Resource {
-    pub(super) transport: String,
-    pub(super) device: String,
+/// What this process's UCX context was given as `NET_DEVICES`, for libucc to use too. `None` if
+/// the user has set that, or if no device is left out.
+#[allow(dead_code)]
+pub(crate) fn chosen_devices() -> Option<String> {
+    CHOSEN.lock().clone()?.0
 }
 
-impl Resource {
-    fn is_rdma(&self) -> bool {
-        let is_gpu =
-            ["cuda", "rocm", "gdr", "ze_"].iter().any(|gpu| self.transport.starts_with(gpu));
-        !(is_gpu || self.transport == "tcp" || LOCAL_TRANSPORTS.contains(&&*self.transport))
+/// How many endpoints this process's UCX context was told to expect.
+#[allow(dead_code)]
+pub(crate) fn estimated_endpoints() -> Option<usize> {
+    CHOSEN.lock().as_ref().map(|&(_, endpoints)| endpoints)
+}
+
+/// Our settings for this hardware, less those that the user has made.
+fn settings(hardware: &Hardware, version: (u32, u32, u32)) -> Vec<(&str, &str)> {
+    let mut settings = Vec::from_iter(FOR_TCP.into_iter().filter(|_| hardware.has_tcp));
+    settings.extend(FOR_TCP_ALONE.into_iter().filter(|_| !hardware.has_rdma));
+    let is_users = |name: &str| std::env::var_os(format!("UCX_{name}")).is_some();
+    // UCX refuses to start with a receive segment smaller than the send segment.
+    let has_segment = is_users("TCP_TX_SEG_SIZE") || is_users("TCP_RX_SEG_SIZE");
+    settings.retain(|(name, _)| !(is_users(name) || has_segment && name.ends_with("SEG_SIZE")));
+    if version < FIRST_WITH_PREFIXES {
+        settings.iter_mut().for_each(|(name, _)| *name = name.trim_start_matches("TCP_"));
     }
-}
-
-/// The network devices, less those that have a nearer equivalent. `None` if none has one.
-fn nearest_devices(resources: &[Resource]) -> Option<String> {
-    let network = resources.iter().filter(|each| each.transport == "tcp" || each.is_rdma());
-    let mut devices = Vec::from_iter(network.map(|each| each.device.as_str()));
-    devices.sort();
-    devices.dedup();
-    let far = ucc_rs_topology::process::far_network_devices(&devices);
-    devices.retain(|device| !far.contains(device));
-    (!far.is_empty()).then(|| devices.join(","))
+    settings.extend(hardware.devices.as_deref().map(|devices| ("NET_DEVICES", devices)));
+    settings
 }
 
 pub(super) struct UcpContext {
     pub(super) ucp: &'static Ucp,
     pub(super) handle: ucp_context_h,
+    /// What it is configured for.
+    pub(super) hardware: Hardware,
 }
 
 impl UcpContext {
-    /// The context, its resources, and whether TCP is its only way to other hosts.
-    pub(super) fn open() -> Result<(Self, Vec<Resource>, bool)> {
+    /// The context that a rank uses.
+    pub(super) fn open(placement: Placement) -> Result<Self> {
+        // Settings are fixed when a context is made, and only a context can list the transports.
+        let (guessed, resources) = Self::probe(placement)?;
+        let usable = locked_memory::usable(resources.clone())?;
+        let hardware = Hardware::new(&resources, &usable, placement.local);
+        *CHOSEN.lock() = Some((hardware.devices.clone(), placement.job_size));
+        if hardware == guessed.hardware {
+            return Ok(guessed);
+        }
+        let ucp = guessed.ucp;
+        drop(guessed);
+        Self::with(ucp, hardware, placement)
+    }
+
+    /// A context with all devices, and its resources.
+    pub(super) fn probe(placement: Placement) -> Result<(Self, Vec<Resource>)> {
         let ucp = libraries()?.ucp.as_ref().map_err(|reason| {
             let message = format!(
                 "UCX is needed to reach the other ranks on several hosts, or with the engine `ucc`. \
@@ -99,29 +122,25 @@ impl UcpContext {
             );
             Error::new(ErrorKind::System, message)
         })?;
-        // Settings are fixed when a context is made, and only a context can list the transports.
-        let resources = Self::with(ucp, &[])?.resources();
-        let has_tcp = resources.iter().any(|resource| resource.transport == "tcp");
-        let is_tcp_only = !resources.iter().any(Resource::is_rdma);
+        let context = Self::with(ucp, Hardware::guess(), placement)?;
+        let resources = context.resources();
         // UCX's shared memory cannot report a peer's death, so it carries none of our connections.
-        if is_tcp_only && !has_tcp && !resources.is_empty() {
+        if !resources.is_empty() && !resources.iter().any(|each| each.is_tcp() || each.is_rdma()) {
             return Err(setup_error("has neither TCP nor an RDMA transport"));
         }
-        let mut settings = Vec::from_iter(FOR_TCP.into_iter().filter(|_| has_tcp));
-        settings.extend(FOR_TCP_ALONE.into_iter().filter(|_| is_tcp_only));
-        let is_users = |name: &str| std::env::var_os(format!("UCX_{name}")).is_some();
-        // UCX refuses to start with a receive segment smaller than the send segment.
-        let has_segment = is_users("TCP_TX_SEG_SIZE") || is_users("TCP_RX_SEG_SIZE");
-        settings.retain(|(name, _)| !(is_users(name) || has_segment && name.ends_with("SEG_SIZE")));
-        let nearest = nearest_devices(&resources).filter(|_| !is_users("NET_DEVICES"));
-        settings.extend(nearest.as_deref().map(|devices| ("NET_DEVICES", devices)));
-        Ok((Self::with(ucp, &settings)?, resources, is_tcp_only))
+        Ok((context, resources))
     }
 
-    fn with(ucp: &'static Ucp, settings: &[(&str, &str)]) -> Result<Self> {
+    fn with(ucp: &'static Ucp, hardware: Hardware, placement: Placement) -> Result<Self> {
         let params = ucp_params_t {
-            field_mask: UCP_PARAM_FIELD_FEATURES,
-            features: UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP,
+            // A version that does not know a field ignores it.
+            field_mask: UCP_PARAM_FIELD_FEATURES
+                | UCP_PARAM_FIELD_ESTIMATED_NUM_EPS
+                | UCP_PARAM_FIELD_NODE_LOCAL_ID,
+            features: UCP_FEATURE_TAG | if hardware.has_events { UCP_FEATURE_WAKEUP } else { 0 },
+            // In a large job, UCX then prefers transports that need no queue pair for each peer.
+            estimated_num_eps: placement.job_size,
+            node_local_id: placement.local.rank,
             ..Default::default()
         };
         let (mut config, mut handle) = (ptr::null_mut(), ptr::null_mut());
@@ -129,9 +148,9 @@ impl UcpContext {
         let status = unsafe {
             match (ucp.ucp_config_read)(ptr::null(), ptr::null(), &mut config) {
                 UCS_OK => {
-                    for (name, value) in settings {
+                    for (name, value) in settings(&hardware, ucp.version) {
                         let [name, value] =
-                            [name, value].map(|text| CString::new(*text).unwrap_or_default());
+                            [name, value].map(|text| CString::new(text).unwrap_or_default());
                         (ucp.ucp_config_modify)(config, name.as_ptr(), value.as_ptr());
                     }
                     let (major, minor, _) = ucp.version;
@@ -142,7 +161,7 @@ impl UcpContext {
                 status => status,
             }
         };
-        check(ucp, status, "start").map(|()| Self { ucp, handle })
+        check(ucp, status, "start").map(|()| Self { ucp, handle, hardware })
     }
 
     /// UCX offers this list only as text, in lines such as `# resource 2 : md 1 dev 1 flags -- tcp/lo`.

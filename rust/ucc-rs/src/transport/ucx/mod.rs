@@ -3,14 +3,20 @@
 //! Whichever thread drives a lane drives the worker too. The progress thread listens to UCX's
 //! descriptor only while some lane asks it to, or while no other thread has polled the worker.
 //! If it always listened, each message of a blocking call would wake it for nothing.
+//! Where UCX has no such descriptor, as on EFA, the progress thread polls instead.
 
 pub(crate) mod config;
+pub(crate) mod descriptors;
 pub(crate) mod device_link;
+pub(crate) mod endpoint;
 pub(crate) mod frames;
 mod inbox;
+pub(crate) mod liveness;
+pub(crate) mod locked_memory;
 pub(crate) mod operation;
 pub(crate) mod report;
 pub(crate) mod request;
+mod resources;
 mod tag;
 pub(crate) mod tagged;
 pub(crate) mod team;
@@ -23,7 +29,10 @@ use parking_lot::Mutex;
 use rustix::event::epoll::EventFlags;
 
 use self::config::UcpContext;
+use self::descriptors::LivenessBudget;
 use self::inbox::Inbox;
+use self::liveness::Liveness;
+use self::resources::Placement;
 use self::worker::Worker;
 use crate::base::error::{Error, Result};
 use crate::base::id::TeamId;
@@ -37,14 +46,21 @@ pub(crate) struct JobShape {
     pub(crate) size: usize,
 }
 
-/// UCX does not say so when it lacks descriptors. Starting it and libucc, and a team's first
-/// connections, take fewer than this.
-const DESCRIPTORS: usize = 64;
+/// Whether the network will end the progress thread's sleep when something happens.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Wakeup {
+    Armed,
+    /// No, and no lane relies on the progress thread.
+    Unarmed,
+    /// It cannot, although a lane relies on the progress thread.
+    MustPoll,
+}
 
 pub(crate) struct Network {
     reactor: Weak<Reactor>,
     pub(crate) address: Vec<u8>,
     pub(crate) is_tcp_only: bool,
+    has_events: bool,
     /// `None` once shut down.
     state: Mutex<Option<State>>,
 }
@@ -68,21 +84,29 @@ pub(crate) struct Events {
 
 impl Network {
     /// Fails unless the process has the descriptors that a team of this shape may need.
-    pub(crate) fn require_descriptors(reactor: &Reactor, _: JobShape) -> Result<()> {
-        let spare = reactor.require_descriptors(DESCRIPTORS);
-        spare.map_err(|errno| Error::os("connect to other hosts", errno))
+    pub(crate) fn require_descriptors(reactor: &Reactor, shape: JobShape) -> Result<()> {
+        descriptors::require(reactor, shape.size)
     }
 
     pub(crate) fn open(reactor: &Arc<Reactor>, shape: JobShape) -> Result<Self> {
-        log::debug!("rank {} of {} starts UCX", shape.rank, shape.size);
-        let (context, _, is_tcp_only) = UcpContext::open()?;
-        let mut worker = Worker::new(context)?;
+        let placement = Placement::new(shape);
+        let context = UcpContext::open(placement)?;
+        log::debug!("rank {} of {} starts UCX for {:?}", shape.rank, shape.size, context.hardware);
+        let (is_tcp_only, has_events) = (!context.hardware.has_rdma, context.hardware.has_events);
+        if is_tcp_only && shape.rank == 0 {
+            descriptors::warn_if_too_few_for_tcp(placement.job_size);
+        }
+        let budget = LivenessBudget { tcp_peers: if is_tcp_only { placement.job_size } else { 0 } };
+        let liveness = || Liveness::new(reactor.clone(), budget, placement.local_ranks());
+        let mut worker = Worker::new(context, reactor, liveness)?;
         let address = worker.address()?;
-        let added = reactor.add(worker.descriptor()?, WAKE_ONLY, EventFlags::ONESHOT);
-        added.map_err(|errno| Error::os("listen to UCX", errno))?;
+        if has_events {
+            let added = reactor.add(worker.descriptor()?, WAKE_ONLY, EventFlags::ONESHOT);
+            added.map_err(|errno| Error::os("listen to UCX", errno))?;
+        }
         let (inbox, events, doorbells, was_driven) = Default::default();
         let state = Mutex::new(Some(State { worker, inbox, events, doorbells, was_driven }));
-        Ok(Self { reactor: Arc::downgrade(reactor), address, is_tcp_only, state })
+        Ok(Self { reactor: Arc::downgrade(reactor), address, is_tcp_only, has_events, state })
     }
 
     fn with<T>(&self, action: impl FnOnce(&mut State) -> T) -> Option<T> {
@@ -91,7 +115,10 @@ impl Network {
 
     /// Starts to keep the frames that come for a team.
     pub(crate) fn add_team(&self, team_id: TeamId) {
-        self.with(|state| state.inbox.add_team(team_id));
+        self.with(|state| {
+            state.worker.prepare_for_new_team();
+            state.inbox.add_team(team_id);
+        });
     }
 
     /// Drops all that has come for a team.
@@ -115,8 +142,10 @@ impl Network {
     fn set_doorbell(&self, was_set: bool, wanted: bool) {
         self.with(|state| {
             state.doorbells = state.doorbells + usize::from(wanted) - usize::from(was_set);
-            if wanted || state.doorbells == 0 {
+            if self.has_events && (wanted || state.doorbells == 0) {
                 self.listen(state, wanted);
+            } else if wanted && !was_set && state.doorbells == 1 {
+                self.reactor.upgrade().inspect(|reactor| reactor.wake());
             }
         });
     }
@@ -139,17 +168,23 @@ impl Network {
         self.with(serve).unwrap_or_default()
     }
 
-    /// The progress thread is about to sleep. False means that it is not listening to the
-    /// network, and must come back soon.
-    pub(crate) fn prepare_to_sleep(&self) -> bool {
+    /// The progress thread is about to sleep.
+    pub(crate) fn prepare_to_sleep(&self) -> Wakeup {
         let prepare = |state: &mut State| {
-            let listens = !std::mem::take(&mut state.was_driven) || state.doorbells > 0;
-            if listens {
+            let (was_driven, is_needed) =
+                (std::mem::take(&mut state.was_driven), state.doorbells > 0);
+            if self.has_events && (is_needed || !was_driven) {
                 self.listen(state, true);
+                return Wakeup::Armed;
             }
-            listens
+            if is_needed { Wakeup::MustPoll } else { Wakeup::Unarmed }
         };
-        self.with(prepare).unwrap_or(true)
+        self.with(prepare).unwrap_or(Wakeup::Armed)
+    }
+
+    /// Handles a key of the reactor from [`liveness::FIRST_KEY`] up.
+    pub(crate) fn serve_liveness(&self, key: u64) {
+        self.with(|state| state.worker.serve_liveness(key));
     }
 
     pub(crate) fn clean_up(&self) {

@@ -4,8 +4,10 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
-use super::config::{self, Resource, UcpContext};
-use crate::base::error::Result;
+use super::config::{self, UcpContext};
+use super::resources::{Placement, Resource};
+use super::{JobShape, locked_memory};
+use crate::base::error::{Error, Result};
 
 /// What [`network_report`] returns. Read it by serialising it, to JSON for example.
 #[derive(Clone, Debug, Serialize)]
@@ -44,9 +46,13 @@ pub fn network_report() -> Result<NetworkReport> {
         libucc: Found::new(libraries.ucc.as_ref().map(|ucc| (&*ucc.path, ucc.version))),
         transports: Vec::new(),
     };
-    match UcpContext::open() {
-        Ok((_, resources, _)) => report.transports = resources,
-        Err(error) => report.ucx.error = Some(error.to_string()),
+    let describe = |error: Error| error.with_memory_limits().to_string();
+    match UcpContext::probe(Placement::new(JobShape { rank: 0, size: 1 })) {
+        Ok((_, resources)) => {
+            report.ucx.error = locked_memory::usable(resources.clone()).err().map(describe);
+            report.transports = resources;
+        }
+        Err(error) => report.ucx.error = Some(describe(error)),
     }
     Ok(report)
 }

@@ -4,49 +4,54 @@ use std::collections::HashMap;
 use std::ffi::{CStr, c_void};
 use std::os::fd::BorrowedFd;
 use std::ptr;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
+use serde::{Deserialize, Serialize};
 use ucc_sys::ucp::*;
 
-use super::config::{UcpContext, check, status_text};
+use super::config::{UcpContext, check};
+pub(crate) use super::endpoint::Endpoint;
+use super::endpoint::Shared;
+use super::liveness::{self, Finding, Liveness};
 use super::operation::Operation;
+use super::resources::Resource;
 use crate::base::error::Result;
 use crate::base::id::ProcessId;
+use crate::progress::reactor::Reactor;
 
-/// The connection to one process, which all teams share.
-pub(crate) struct Endpoint {
-    ucp: &'static Ucp,
-    id: ProcessId,
-    lost: OnceLock<String>,
-    /// The worker's flag for "some endpoint has been lost".
-    has_loss: Arc<AtomicBool>,
+/// All that a peer needs to connect. Outside this file it is opaque bytes.
+#[derive(Serialize, Deserialize)]
+struct Address<'a> {
+    ucx: &'a [u8],
+    liveness: Option<liveness::Address>,
 }
 
-impl Endpoint {
-    /// UCX's reason, if the connection has failed.
-    pub(crate) fn lost(&self) -> Option<&String> {
-        self.lost.get()
-    }
-
-    pub(super) fn lose(&self, status: ucs_status_t) {
-        self.lost.get_or_init(|| status_text(self.ucp, status));
-        self.has_loss.store(true, Relaxed);
-    }
+/// The newest endpoint to a process.
+struct Peer {
+    /// Null if the endpoint could not be made, or has been closed.
+    handle: ucp_ep_h,
+    endpoint: Arc<Endpoint>,
+    /// Whether the process is known to have ended, so that a new endpoint would not help.
+    has_ended: bool,
 }
 
 extern "C" fn on_error(endpoint: *mut c_void, _: ucp_ep_h, status: ucs_status_t) {
-    // SAFETY: this is the argument given in `connect`, and the worker keeps it until its own end.
+    // SAFETY: this is the argument given in `create`, and the worker keeps it until its own end.
     unsafe { &*endpoint.cast::<Endpoint>() }.lose(status);
 }
 
 pub(super) struct Worker {
     pub(super) handle: ucp_worker_h,
-    /// The handle is null if the endpoint could not be made, or has been closed.
-    endpoints: HashMap<ProcessId, (ucp_ep_h, Arc<Endpoint>)>,
+    peers: HashMap<ProcessId, Peer>,
+    /// The lost endpoints that newer ones have replaced.
+    replaced: Vec<Arc<Endpoint>>,
     /// Transfers of failed calls that UCX has not finished.
     pub(super) orphans: Vec<Operation>,
-    has_loss: Arc<AtomicBool>,
+    shared: Arc<Shared>,
+    liveness: Liveness,
+    has_warned_of_tcp: bool,
     context: UcpContext,
 }
 
@@ -54,7 +59,12 @@ pub(super) struct Worker {
 unsafe impl Send for Worker {}
 
 impl Worker {
-    pub(super) fn new(context: UcpContext) -> Result<Self> {
+    /// `liveness` is called once UCX has its ports and descriptors.
+    pub(super) fn new(
+        context: UcpContext,
+        reactor: &Arc<Reactor>,
+        liveness: impl FnOnce() -> Liveness,
+    ) -> Result<Self> {
         let params = ucp_worker_params_t {
             field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE,
             thread_mode: UCS_THREAD_MODE_SERIALIZED,
@@ -65,8 +75,11 @@ impl Worker {
         let status =
             unsafe { (context.ucp.ucp_worker_create)(context.handle, &params, &mut handle) };
         check(context.ucp, status, "open its devices")?;
-        let (endpoints, orphans, has_loss) = Default::default();
-        Ok(Self { handle, endpoints, orphans, has_loss, context })
+        let (peers, replaced, orphans, has_loss, has_warned_of_tcp) = Default::default();
+        let shared =
+            Arc::new(Shared { ucp: context.ucp, reactor: Arc::downgrade(reactor), has_loss });
+        let liveness = liveness();
+        Ok(Self { handle, peers, replaced, orphans, shared, liveness, has_warned_of_tcp, context })
     }
 
     pub(super) fn ucp(&self) -> &'static Ucp {
@@ -80,10 +93,10 @@ impl Worker {
         unsafe {
             let status = (self.ucp().ucp_worker_query)(self.handle, &mut attr);
             check(self.ucp(), status, "find its address")?;
-            let address =
-                std::slice::from_raw_parts(attr.address.cast::<u8>(), attr.address_length).to_vec();
+            let ucx = std::slice::from_raw_parts(attr.address.cast::<u8>(), attr.address_length);
+            let address = postcard::to_stdvec(&Address { ucx, liveness: self.liveness.address() });
             (self.ucp().ucp_worker_release_address)(self.handle, attr.address);
-            Ok(address)
+            Ok(address.expect("an address holds only plain data"))
         }
     }
 
@@ -112,45 +125,87 @@ impl Worker {
 
     /// Whether an endpoint has been lost since this was last asked.
     pub(super) fn take_loss(&mut self) -> bool {
-        self.has_loss.load(Relaxed) && self.has_loss.swap(false, Relaxed)
+        self.shared.has_loss.load(Relaxed) && self.shared.has_loss.swap(false, Relaxed)
     }
 
-    /// The endpoint to a process, made on first use. One that cannot be made counts as lost.
+    /// The endpoint to a process, for a team's first use of it. It is made if there is none that
+    /// works, and one that cannot be made counts as lost.
     pub(super) fn connect(&mut self, id: ProcessId, address: &[u8]) -> Arc<Endpoint> {
-        let (ucp, worker) = (self.ucp(), self.handle);
-        let (_, endpoint) = self.endpoints.entry(id).or_insert_with(|| {
-            let endpoint = Arc::new(Endpoint {
-                ucp,
-                id,
-                lost: OnceLock::new(),
-                has_loss: self.has_loss.clone(),
-            });
-            let params = ucp_ep_params_t {
-                field_mask: UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
-                    | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
-                    | UCP_EP_PARAM_FIELD_ERR_HANDLER,
-                address: address.as_ptr().cast(),
-                err_mode: UCP_ERR_HANDLING_MODE_PEER,
-                err_handler: ucp_err_handler_t {
-                    cb: Some(on_error),
-                    arg: Arc::as_ptr(&endpoint).cast_mut().cast(),
-                },
-                ..Default::default()
-            };
-            let mut handle = ptr::null_mut();
-            // SAFETY: the address is one that a peer's worker gave, and `endpoint` is kept.
-            let status = unsafe { (ucp.ucp_ep_create)(worker, &params, &mut handle) };
-            if status != UCS_OK {
-                endpoint.lose(status);
-                handle = ptr::null_mut();
+        let generation = match self.peers.get(&id) {
+            Some(peer) if peer.has_ended || peer.endpoint.lost().is_none() => {
+                return peer.endpoint.clone();
             }
-            (handle, endpoint)
-        });
-        endpoint.clone()
+            Some(peer) => {
+                let generation = peer.endpoint.generation + 1;
+                self.replaced.push(peer.endpoint.clone());
+                self.close_lost_endpoints();
+                generation
+            }
+            None => 0,
+        };
+        let endpoint = Arc::new(Endpoint::new(self.shared.clone(), id, generation));
+        let handle = self.create(&endpoint, address).inspect_err(|&status| endpoint.lose(status));
+        let handle = handle.unwrap_or(ptr::null_mut());
+        self.peers.insert(id, Peer { handle, endpoint: endpoint.clone(), has_ended: false });
+        self.note_transports(&endpoint);
+        endpoint
+    }
+
+    fn create(
+        &mut self,
+        endpoint: &Arc<Endpoint>,
+        address: &[u8],
+    ) -> Result<ucp_ep_h, ucs_status_t> {
+        let address: Address = postcard::from_bytes(address).map_err(|_| UCS_ERR_INVALID_ADDR)?;
+        let params = ucp_ep_params_t {
+            field_mask: UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
+                | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
+                | UCP_EP_PARAM_FIELD_ERR_HANDLER,
+            address: address.ucx.as_ptr().cast(),
+            err_mode: UCP_ERR_HANDLING_MODE_PEER,
+            err_handler: ucp_err_handler_t {
+                cb: Some(on_error),
+                arg: Arc::as_ptr(endpoint).cast_mut().cast(),
+            },
+            ..Default::default()
+        };
+        let mut handle = ptr::null_mut();
+        // SAFETY: the address is one that a peer's worker gave, and the caller keeps `endpoint`.
+        match unsafe { (self.ucp().ucp_ep_create)(self.handle, &params, &mut handle) } {
+            UCS_OK => {
+                address.liveness.into_iter().for_each(|at| self.liveness.watch(endpoint.id, at));
+                Ok(handle)
+            }
+            status => Err(status),
+        }
+    }
+
+    fn note_transports(&mut self, endpoint: &Endpoint) {
+        let lanes = self.lanes(endpoint);
+        if lanes.is_empty() {
+            return;
+        }
+        let is_tcp = !lanes.iter().any(|lane| lane.is_rdma() || lane.is_shared_memory());
+        endpoint.is_tcp.get_or_init(|| is_tcp);
+        if is_tcp
+            && self.context.hardware.has_rdma
+            && !std::mem::replace(&mut self.has_warned_of_tcp, true)
+        {
+            log::warn!(
+                "this host has an RDMA device, but UCX reaches another host over TCP. `ucc-rs \
+                 doctor` shows the devices and the route of each link. If TCP is all that connects \
+                 the hosts, set UCX_TLS=tcp, under which it is tuned for."
+            );
+        }
     }
 
     /// What a connection runs over, as `tcp/eth0`.
     pub(super) fn transports(&mut self, endpoint: &Endpoint) -> Vec<String> {
+        let name = |lane: &Resource| format!("{}/{}", lane.transport, lane.device);
+        self.lanes(endpoint).iter().map(name).collect()
+    }
+
+    fn lanes(&mut self, endpoint: &Endpoint) -> Vec<Resource> {
         let Some(handle) = self.usable(endpoint) else { return Vec::new() };
         let mut entries = [ucp_transport_entry_t::default(); 16];
         let mut attr =
@@ -165,17 +220,19 @@ impl Worker {
             return Vec::new();
         }
         // SAFETY: the filled entries point at C strings that last as long as the context.
-        let text = |name| unsafe { CStr::from_ptr(name) }.to_string_lossy();
+        let text = |name| unsafe { CStr::from_ptr(name) }.to_string_lossy().into_owned();
         let filled = entries.iter().take(attr.transports.num_entries as usize);
-        let mut names = Vec::from_iter(
-            filled.map(|e| format!("{}/{}", text(e.transport_name), text(e.device_name))),
-        );
-        names.dedup();
-        names
+        let mut lanes = Vec::from_iter(filled.map(|entry| Resource {
+            transport: text(entry.transport_name),
+            device: text(entry.device_name),
+        }));
+        lanes.dedup();
+        lanes
     }
 
+    /// An endpoint that is not lost is the newest to its process.
     pub(super) fn usable(&self, endpoint: &Endpoint) -> Option<ucp_ep_h> {
-        Some(self.endpoints.get(&endpoint.id).filter(|_| endpoint.lost().is_none())?.0)
+        Some(self.peers.get(&endpoint.id).filter(|_| endpoint.lost().is_none())?.handle)
     }
 
     /// The kinds of memory that UCX can move, as a mask.
@@ -187,28 +244,66 @@ impl Worker {
         attr.memory_types
     }
 
-    /// Frees what lost endpoints and abandoned transfers still hold.
+    /// Handles a liveness connection that the reactor found ready.
+    pub(super) fn serve_liveness(&mut self, key: u64) {
+        let finding = self.liveness.serve(key, Instant::now());
+        finding.into_iter().for_each(|(id, finding)| self.act_on(id, finding));
+    }
+
+    fn act_on(&mut self, id: ProcessId, finding: Finding) {
+        let Some(Peer { endpoint, has_ended, .. }) = self.peers.get_mut(&id) else { return };
+        match finding {
+            Finding::LostEndpoint(generation) if generation < endpoint.generation => {}
+            Finding::LostEndpoint(_) => endpoint.lose_because("its side of the connection failed"),
+            // UCX's socket closes behind the process's last data, however slow the link is.
+            Finding::Left if endpoint.is_tcp() => {}
+            Finding::Left | Finding::Died => {
+                *has_ended = true;
+                endpoint.lose_because("no error yet, but its host has closed its sockets");
+            }
+        }
+    }
+
+    /// Makes sure that the peers of lost endpoints know, so that they too make new ones.
+    pub(super) fn prepare_for_new_team(&mut self) {
+        self.liveness.repeat_reports();
+        self.close_lost_endpoints();
+    }
+
+    /// Loses the endpoints of processes that have ended, and frees what lost endpoints and
+    /// abandoned transfers still hold.
     pub(super) fn clean_up(&mut self) {
-        self.close_endpoints(|endpoint| endpoint.lost().is_some());
+        for (id, finding) in self.liveness.tick(Instant::now()) {
+            self.act_on(id, finding);
+        }
+        self.close_lost_endpoints();
         let mut orphans = std::mem::take(&mut self.orphans);
         orphans.retain_mut(|orphan| self.test(orphan).is_pending());
         self.orphans = orphans;
     }
 
-    fn close_endpoints(&mut self, is_due: impl Fn(&Endpoint) -> bool) {
+    fn close_lost_endpoints(&mut self) {
+        for peer in self.peers.values_mut() {
+            if !peer.handle.is_null() && peer.endpoint.lost().is_some() {
+                peer.close(self.context.ucp);
+                self.liveness.report_loss(peer.endpoint.id, peer.endpoint.generation);
+            }
+        }
+    }
+}
+
+impl Peer {
+    fn close(&mut self, ucp: &Ucp) {
         let (op_attr_mask, flags) = (UCP_OP_ATTR_FIELD_FLAGS, UCP_EP_CLOSE_FLAG_FORCE);
-        let (ucp, force) =
-            (self.ucp(), ucp_request_param_t { op_attr_mask, flags, ..Default::default() });
-        for (handle, endpoint) in self.endpoints.values_mut() {
-            if !handle.is_null() && is_due(endpoint) {
-                // SAFETY: the handle is live and not used again. Freeing the request of a close
-                // only tells UCX to release it when the close is done.
-                unsafe {
-                    let request =
-                        (ucp.ucp_ep_close_nbx)(std::mem::replace(handle, ptr::null_mut()), &force);
-                    if ucs_ptr_status(request) == UCS_INPROGRESS {
-                        (ucp.ucp_request_free)(request);
-                    }
+        let force = ucp_request_param_t { op_attr_mask, flags, ..Default::default() };
+        let handle = std::mem::replace(&mut self.handle, ptr::null_mut());
+        if !handle.is_null() {
+            // SAFETY: the handle is live and not used again. Freeing the request of a close only
+            // tells UCX to release it when the close is done.
+            unsafe {
+                let request = (ucp.ucp_ep_close_nbx)(handle, &force);
+                if ucs_ptr_status(request) == UCS_INPROGRESS {
+                    (ucp.ucp_request_free)(request);
                 }
             }
         }
@@ -217,7 +312,7 @@ impl Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        self.close_endpoints(|_| true);
+        self.peers.values_mut().for_each(|peer| peer.close(self.context.ucp));
         // UCX warns about each message that was never received.
         for _ in 0..100 {
             while let Some((_, operation)) = self.probe(0, 0) {
