@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import resource
 from collections.abc import Mapping
 
 import torch
@@ -38,10 +39,17 @@ def examine_host(*, build_shim: bool) -> tuple[str, list[str]]:
             problems.append(f"tensors on devices do not arrive on {host}")
     except ValueError as error:
         problems.append(f"on {host}, {error}")
+    limits = {"-n": (resource.RLIMIT_NOFILE, 1), "-l": (resource.RLIMIT_MEMLOCK, 1024)}
+    rows.append(("ulimit", ", ".join(f"{flag} {_limit(*each)}" for flag, each in limits.items())))
     names = sorted(name for name in os.environ if name.startswith(("UCC_", "UCX_")))
     rows.append(("variables", "\n".join(f"{name}={os.environ[name]}" for name in names) or "none"))
     lines = [f"  {name:<12}{value}".replace("\n", "\n" + " " * 14) for name, value in rows]
     return "\n".join([f"Host {host}", *lines]), problems
+
+
+def _limit(kind: int, unit: int) -> str:
+    soft, _ = resource.getrlimit(kind)
+    return "unlimited" if soft == resource.RLIM_INFINITY else str(soft // unit)
 
 
 def _shim_state(build: bool) -> str:
@@ -54,8 +62,8 @@ def _network() -> tuple[list[tuple[str, str]], bool]:
     register_ucx_wheel()
     report = json.loads(_native.network_report())
     devices: dict[str, list[str]] = {}
-    for resource in report["transports"]:
-        devices.setdefault(resource["transport"], []).append(resource["device"])
+    for each in report["transports"]:
+        devices.setdefault(each["transport"], []).append(each["device"])
     transports = "\n".join(f"{name}: {', '.join(found)}" for name, found in devices.items())
     ucx = report["ucx"]
     rows = [

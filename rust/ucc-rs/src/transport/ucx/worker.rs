@@ -194,7 +194,7 @@ impl Worker {
             log::warn!(
                 "this host has an RDMA device, but UCX reaches another host over TCP. `ucc-rs \
                  doctor` shows the devices and the route of each link. If TCP is all that connects \
-                 the hosts, set UCX_TLS=tcp, under which it is tuned for."
+                 the hosts, set UCX_TLS=tcp, so that UCX is tuned for it."
             );
         }
     }
@@ -256,7 +256,7 @@ impl Worker {
             Finding::LostEndpoint(generation) if generation < endpoint.generation => {}
             Finding::LostEndpoint(_) => endpoint.lose_because("its side of the connection failed"),
             // UCX's socket closes behind the process's last data, however slow the link is.
-            Finding::Left if endpoint.is_tcp() => {}
+            Finding::Left if endpoint.is_tcp() => *has_ended = true,
             Finding::Left | Finding::Died => {
                 *has_ended = true;
                 endpoint.lose_because("no error yet, but its host has closed its sockets");
