@@ -21,7 +21,7 @@ fn c_type(rust: &str) -> String {
         let arguments: Vec<_> = arguments.split(',').map(c_type).collect();
         let result = rest.trim_matches(|c: char| c != '_' && !c.is_alphanumeric());
         let result = match rest.split_once('*') {
-            Some((_, pointer)) => c_type(&format!("*{pointer}")),
+            Some((_, pointer)) => c_type(&format!("*{}", pointer.trim_end_matches(['>', ' ']))),
             None if result.is_empty() => "void".to_owned(),
             None => c_type(result),
         };

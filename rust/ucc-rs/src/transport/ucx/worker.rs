@@ -14,7 +14,8 @@ use ucc_sys::ucp::*;
 use super::config::{UcpContext, check};
 pub(crate) use super::endpoint::Endpoint;
 use super::endpoint::Shared;
-use super::liveness::{self, Finding, Liveness};
+use super::liveness::address::Address as LivenessAddress;
+use super::liveness::{Finding, Liveness};
 use super::operation::Operation;
 use super::resources::Resource;
 use crate::base::error::Result;
@@ -25,7 +26,7 @@ use crate::progress::reactor::Reactor;
 #[derive(Serialize, Deserialize)]
 struct Address<'a> {
     ucx: &'a [u8],
-    liveness: Option<liveness::Address>,
+    liveness: Option<LivenessAddress>,
 }
 
 /// The newest endpoint to a process.

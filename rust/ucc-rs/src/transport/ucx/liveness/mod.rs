@@ -4,7 +4,7 @@
 //! keepalive, and UCX's own sockets stay open in a forked child. These connections carry no data,
 //! and one that cannot be made fails nothing.
 
-mod address;
+pub(super) mod address;
 mod listener;
 #[cfg(test)]
 mod tests;
@@ -15,7 +15,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-pub(super) use self::address::Address;
+use self::address::Address;
 use self::listener::Listener;
 use self::watch::Watch;
 use super::descriptors::LivenessBudget;
