@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -63,8 +64,8 @@ def test_describe_gives_the_route_that_carried_the_bytes(fresh, placement):
             if peer != rank
         ]
         is_leader = hosts.index(hosts[rank]) == rank
-        # On hosts of equal size, our all_reduce has every rank reduce one stripe between hosts.
-        is_striped = network == "ucx" and len(set(map(hosts.count, hosts))) == 1
+        # On hosts of equal size, every rank reduces one stripe between hosts.
+        is_striped = len(set(map(hosts.count, hosts))) == 1
         for route in ("ucx", "ucc"):
             if is_striped and route == network:
                 assert carried(route) >= MIB // hosts.count(hosts[rank])
@@ -109,6 +110,39 @@ def test_each_byte_crosses_the_network_once_per_host(fresh, hosts, engine):
         crossed[operation] = (sum(host.bytes_sent() for host in job.hosts) - before) / (2 * MIB)
     # TCP may send a segment twice. Crossing once per rank would at least double a figure.
     assert crossed == {name: pytest.approx(1.2 * n, rel=0.17) for name, n in least.items()}
+
+
+@on_both_engines
+def test_every_rank_of_a_host_carries_its_stripe(fresh, engine):
+    route = {"native": "ucx", "ucc": "ucc"}[engine]
+
+    def carried_by_each_call(rank, size):
+        counts = [carried(route)]
+        for operation in ("all_gather_into_tensor", "all_gather", "reduce_scatter_tensor"):
+            check(Case(operation, (MIB // 4,)))
+            counts.append(carried(route))
+        return [after - before for before, after in pairwise(counts)]
+
+    # A rank's part crosses once each way, whether or not it is its host's leader.
+    for counts in fresh(on_hosts(0, 1, 0, 1, engine=engine)).run(carried_by_each_call):
+        assert counts == pytest.approx([2 * MIB] * 3, rel=0.01)
+
+
+@pytest.mark.parametrize("hosts", [(0, 1, 2, 3, 4), (0, 1, 2, 0, 1, 2)], ids=["5x1", "3x2"])
+def test_many_hosts_are_exact_and_name_the_rank_whose_long_call_differs(fresh, hosts):
+    @fresh(on_hosts(*hosts)).run
+    def _(rank, size):
+        for count in (3, 5001, 150_001):
+            for operation in OPERATIONS:
+                check(Case(operation, (count,), root=3))
+            for operation in ("all_reduce", "reduce_scatter_tensor"):
+                check(Case(operation, (count,), dtype=torch.bfloat16))
+        # Both calls send data before they have heard from any host.
+        with raises_naming(dist.DistBackendError, "called broadcast", "called all_reduce"):
+            if hosts[rank] == 1:
+                dist.broadcast(torch.ones(100_000), 1)
+            else:
+                dist.all_reduce(torch.ones(100_000))
 
 
 def test_auto_keeps_to_the_native_engine_over_tcp(fresh):
@@ -295,10 +329,10 @@ def test_data_connections_are_made_on_first_use(fresh):
     def connected_hosts():
         return {int(address[:2], 16) - 1 for address in tcp_sockets("established")}
 
-    @fresh(on_hosts(*range(6))).run
+    @fresh(on_hosts(*range(8))).run
     def _(rank, size):
-        opposite = (rank + 3) % size
-        # Forming a group reaches only the hosts that are a power of two away.
+        opposite = rank ^ 5
+        # Forming a group reaches only a host's neighbours, and its peers in the log h steps.
         assert opposite not in connected_hosts()
         meet("counted")
         sent = dist.isend(torch.ones(1), opposite)

@@ -62,7 +62,7 @@ class RankError(AssertionError):
 class Job:
     """The processes of one placement. After a failure, the next run starts new ones."""
 
-    def __init__(self, placement, backend, new_folder, *, join=True):
+    def __init__(self, placement, backend, new_folder, *, join=True, link=None):
         need_all_for(placement)
         self.size = placement.size
         self.placement = placement
@@ -70,6 +70,7 @@ class Job:
         self._backend = backend
         self._new_folder = new_folder
         self._join = join
+        self._link = link
         self._folder = None
         self._processes = []
         self._connections = []
@@ -79,7 +80,9 @@ class Job:
         """This job's own hosts. They can be changed before the first run starts the ranks."""
         if self._network is None:
             placement = self.placement
-            self._network = Network(placement.host_count, one_kernel=placement.one_kernel)
+            self._network = Network(
+                placement.host_count, one_kernel=placement.one_kernel, link=self._link
+            )
         return self._network
 
     @property

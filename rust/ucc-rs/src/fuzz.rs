@@ -4,7 +4,8 @@
 //! `FUZZ_CASES` and `FUZZ_SEED` make a run longer or different. This file has the targets that need
 //! nothing private; `team` and `message` have the others.
 
-use std::future::{Ready, ready};
+use std::future::{Ready, pending, ready};
+use std::ops::ControlFlow::Continue;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::pin::pin;
 use std::task::{Context, Poll, Waker};
@@ -15,9 +16,12 @@ use zerocopy::{IntoBytes, transmute};
 
 use crate::call::signature::Signature;
 use crate::coll::agree::Summary;
-use crate::coll::internode::agreement::agree;
+use crate::coll::internode;
+use crate::coll::internode::exchanges::Exchanges;
 use crate::coll::internode::subgroup::Subgroup;
+use crate::coll::select::cost::{AllToAll, Internode};
 use crate::memory::bounce::BounceBuffer;
+use crate::memory::buffer::Buffer;
 use crate::testing::{Case, OPERATIONS};
 use crate::transport::ucx::tagged::{TagClass, Tagged};
 
@@ -109,30 +113,40 @@ impl Tagged for Tape {
     fn receive(&self, _: TagClass, _: usize, _: usize) -> Self::Request {
         ready(BounceBuffer::from_bytes(self.reply.as_ref().unwrap_or(&self.sent.lock())))
     }
+
+    /// No transfer follows, whatever a header has announced.
+    async fn sendrecv_with(
+        &self,
+        _: TagClass,
+        _: (usize, Buffer<'_>),
+        _: (usize, usize),
+        _: impl FnMut(usize, Buffer<'_>) + Send,
+    ) {
+        pending().await
+    }
 }
 
-/// A record that lies about its lengths may fail a bounds check, which fails its team.
+/// A message that lies about its lengths may fail a bounds check, which fails its team.
 #[test]
-fn an_agreement_record_is_never_read_past_its_end() {
+fn an_agreements_message_is_never_read_past_its_end() {
     run(|rng| {
         let case = any_case(rng);
+        let algorithm = match case.operation {
+            "all_to_all" => Internode::AllToAll(AllToAll::Bruck { limit: 1000 }),
+            _ => Internode::Pair,
+        };
         let meet = |rank: usize, reply: Option<Vec<u8>>| {
             let (posed, transport) = (case.pose(rank), Tape { sent: Mutex::default(), reply });
-            let (step, class) = (posed.lowered(), TagClass::Signatures);
-            let summary = Summary::new(posed.signature(1), 0);
+            let (step, class) = (posed.lowered(), TagClass::Data);
             let subgroup = Subgroup { transport: &transport, class, members: &[0, 1], rank };
-            let inline = transport.reply.as_ref().map(|_| &step);
+            let mut exchanges = Exchanges::new(subgroup, Summary::of(&step, posed.signature(1)));
             let outcome = catch_unwind(AssertUnwindSafe(|| {
-                let agreement = pin!(agree(subgroup, summary, inline));
-                match agreement.poll(&mut Context::from_waker(Waker::noop())) {
-                    Poll::Ready(agreed) => agreed.is_ok_and(|(_, is_done)| is_done),
-                    Poll::Pending => unreachable!("this transport never waits"),
-                }
+                let call = pin!(internode::run(&mut exchanges, algorithm, &step));
+                call.poll(&mut Context::from_waker(Waker::noop())) == Poll::Ready(Continue(()))
             }));
             (outcome, transport.sent.into_inner(), posed)
         };
-        // Hearing a record without a payload, rank 1 sends its own and computes nothing.
-        let record = meet(1, Some(meet(0, None).1)).1;
+        let record = meet(1, None).1;
         let damaged = damage(rng, record.clone());
         let (outcome, _, posed) = meet(0, Some(damaged.clone()));
         let is_done = outcome.unwrap_or_else(|panic| {

@@ -9,6 +9,8 @@ pub(crate) struct HostMap {
     /// Each host's first rank, which represents it between hosts.
     pub(crate) leaders: Vec<usize>,
     pub(crate) everyone: Vec<usize>,
+    /// The most ranks that a host has.
+    pub(crate) most_ranks: usize,
 }
 
 impl HostMap {
@@ -23,7 +25,8 @@ impl HostMap {
             members[host].push(rank);
         }
         let leaders = members.iter().map(|ranks| ranks[0]).collect();
-        Self { members, everyone: (0..locations.len()).collect(), locations, leaders }
+        let most_ranks = members.iter().map(Vec::len).max().unwrap_or(0);
+        Self { members, everyone: (0..locations.len()).collect(), locations, leaders, most_ranks }
     }
 
     pub(crate) fn count(&self) -> usize {
@@ -55,7 +58,7 @@ impl HostMap {
 
     /// Whether every host has as many ranks as the others.
     pub(crate) fn are_alike(&self) -> bool {
-        self.members.iter().all(|ranks| ranks.len() == self.members[0].len())
+        self.most_ranks * self.count() == self.locations.len()
     }
 
     pub(crate) fn is_one_rank_each(&self) -> bool {

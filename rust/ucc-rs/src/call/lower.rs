@@ -6,6 +6,7 @@ use std::slice::from_ref as one;
 
 use super::{Collective, Step};
 use crate::base::dtype::DType;
+use crate::base::host_map::HostMap;
 use crate::memory::buffer::Buffer;
 use crate::reduce::Kernel;
 use crate::reduce::op::ReduceOp;
@@ -53,6 +54,8 @@ pub(crate) struct Lowered<'a> {
     pub(crate) op: Option<ReduceOp>,
     /// What an average divides by. A subgroup's share of a reduction may differ from `size`.
     pub(crate) divisor: usize,
+    /// What the inputs have been divided by already. See [`Self::on_host`].
+    pub(crate) scale: u32,
     pub(crate) dtype: DType,
     pub(crate) declared: DType,
     pub(crate) remaining: u32,
@@ -116,7 +119,20 @@ impl<'a> Lowered<'a> {
     pub(crate) fn refusal(rank: usize, size: usize) -> Self {
         let (kind, dtype, root, op) = (Kind::Refusal, DType::U8, None, None);
         let (divisor, declared, remaining, inputs, outputs) = (size, dtype, 0, &[], &[]);
-        Self { kind, rank, size, root, op, divisor, dtype, declared, remaining, inputs, outputs }
+        Self {
+            kind,
+            rank,
+            size,
+            root,
+            op,
+            divisor,
+            scale: 1,
+            dtype,
+            declared,
+            remaining,
+            inputs,
+            outputs,
+        }
     }
 
     /// The same step on other buffers, less those that this rank's role does not use.
@@ -197,6 +213,26 @@ impl<'a> Lowered<'a> {
     /// The same reduction of only some of the terms, which leaves an average undivided.
     pub(crate) fn partial(&self) -> Self {
         Self { divisor: 1, ..*self }
+    }
+
+    /// The same reduction of one host's terms. A float16 sum of those may overflow although the
+    /// average of all does not, so it is divided by a power of two, which is exact.
+    pub(crate) fn on_host(&self, hosts: &HostMap) -> Self {
+        let is_narrow = matches!(self.dtype, DType::F16 | DType::Complex32);
+        match is_narrow && self.op == Some(ReduceOp::Avg) {
+            true => Self { divisor: hosts.most_ranks.next_power_of_two(), ..*self },
+            false => self.partial(),
+        }
+    }
+
+    /// The same step among one rank of each host, on the results of [`Self::on_host`].
+    pub(crate) fn between_hosts(&self, hosts: &HostMap) -> Self {
+        let (divisor, scale) = match self.on_host(hosts).divisor {
+            done if self.divisor.is_multiple_of(done) => (self.divisor / done, 1),
+            done => (self.divisor, done as u32),
+        };
+        let (rank, root) = (hosts.host_of(self.rank), self.root.map(|root| hosts.host_of(root)));
+        Self { rank, size: hosts.count(), root, divisor, scale, ..*self }
     }
 }
 

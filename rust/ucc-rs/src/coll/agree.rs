@@ -6,6 +6,7 @@ use std::ops::ControlFlow::{self, Break, Continue};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::call::lower::{Kind, Lowered};
 use crate::call::signature::Signature;
 use crate::transport::shm::rounds::Rounds;
 
@@ -38,8 +39,8 @@ pub(super) type RoundResult<T = ()> = ControlFlow<Verdict, T>;
 pub(crate) struct Summary {
     /// On a device if any of the ranks is.
     pub(super) signature: Signature,
-    counts_checksum: u64,
-    /// The bytes of the longest input that leaves a host, which libucc's all-to-all must know.
+    pub(super) counts_checksum: u64,
+    /// The bytes of an all-to-all's longest part that leaves a host, which decide its algorithm.
     pub(super) longest: u64,
 }
 
@@ -48,21 +49,36 @@ impl Summary {
         Self { signature, counts_checksum: signature.counts_checksum(), longest }
     }
 
+    /// What a rank brings to a step on host memory between hosts.
+    pub(crate) fn of(step: &Lowered<'_>, signature: Signature) -> Self {
+        let parts = if step.kind == Kind::AllToAll { step.inputs } else { &[] };
+        Self::new(signature, parts.iter().map(|part| part.len() as u64).max().unwrap_or(0))
+    }
+
     /// The summary of all `size` ranks, given that of each.
     #[inline]
     pub(super) fn merge(size: usize, of: impl Fn(usize) -> Self) -> Result<Self, Mismatch> {
         let mut all = of(0);
         for next in (1..size).map(&of) {
-            if !all.signature.matches(next.signature) {
+            if !all.absorb(next) {
                 return Err((0..size).map(|rank| (rank, of(rank).signature)).collect());
             }
-            if next.signature.is_on_device() {
-                all.signature = all.signature.on_device();
-            }
-            all.counts_checksum = all.counts_checksum.wrapping_add(next.counts_checksum);
-            all.longest = all.longest.max(next.longest);
         }
         Ok(all)
+    }
+
+    /// Adds the summary of other ranks, if their signature matches, and says whether it does.
+    #[inline]
+    pub(super) fn absorb(&mut self, others: Self) -> bool {
+        if !self.signature.matches(others.signature) {
+            return false;
+        }
+        if others.signature.is_on_device() {
+            self.signature = self.signature.on_device();
+        }
+        self.counts_checksum = self.counts_checksum.wrapping_add(others.counts_checksum);
+        self.longest = self.longest.max(others.longest);
+        true
     }
 
     /// The verdict, if this is the summary of the whole team.

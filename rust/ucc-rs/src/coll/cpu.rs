@@ -5,12 +5,11 @@ use std::sync::Arc;
 
 use super::agree::{Summary, Verdict, collect};
 use super::hier::Cluster;
-use super::internode::bruck;
-use super::internode::subgroup::Subgroup;
 use super::intranode;
 use super::intranode::all_gather::all_gather;
 use super::intranode::zero_copy;
 use super::intranode::zero_copy::export::Export;
+use super::libucc::OutOfBand;
 use super::libucc::adapter::Libucc;
 use super::select::{Cpu, Intranode, Selection, select};
 use crate::base::counter::TrafficCounter;
@@ -21,7 +20,6 @@ use crate::fault::blame;
 use crate::fault::roster::Roster;
 use crate::memory::buffer::Scratch;
 use crate::transport::shm::slots::Slots;
-use crate::transport::ucx::tagged::TagClass;
 use crate::transport::ucx::team::UcxTeam;
 
 /// What a team keeps for its collectives on host memory.
@@ -104,8 +102,8 @@ impl CpuCall<'_> {
     pub(super) async fn announce_device(&mut self, step: &Lowered<'_>) -> Result<()> {
         let (slots, signature) = (&mut self.team.slots, Signature::of(step, self.id).on_device());
         let verdict = if let Some(cluster) = &self.team.cluster {
-            let agreed = cluster.agree(slots, Summary::new(signature, 0), None).await;
-            agreed.map_or_else(Verdict::Mismatch, |(all, _)| all.verdict())
+            let agreed = cluster.agree(slots, Summary::new(signature, 0)).await;
+            agreed.map_or_else(Verdict::Mismatch, Summary::verdict)
         } else {
             slots.set_signature(signature);
             intranode::barrier(slots).await.break_value().unwrap_or(Verdict::Run)
@@ -133,8 +131,7 @@ impl CpuCall<'_> {
             |rank: usize| all.buffer().part(rank * pair_len * step.size, pair_len * step.size);
         row(step.rank).write(&Vec::from_iter(ranks.clone().map(counts))[..]);
         if let Some(cluster) = &self.team.cluster {
-            let world = Subgroup { class: TagClass::Signatures, ..cluster.world() };
-            bruck::all_gather(world, row(step.rank), row).await;
+            cluster.world().all_gather(row(step.rank), all.buffer()).await;
         } else {
             _ = all_gather(&mut self.team.slots, row(step.rank), row).await;
         }

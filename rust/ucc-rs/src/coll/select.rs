@@ -1,14 +1,17 @@
-//! Picks the algorithm. Every threshold between two algorithms stands in this file.
+//! Picks the algorithm. Every threshold between two algorithms stands in this file, or follows
+//! from the model in [`cost`].
 //!
 //! [`select`] is a pure function of values that all ranks share, so all pick the same. Each phase
 //! of a hierarchical algorithm is a step on one level, and takes that level's branch of it:
 //! [`intranode`] or [`internode`].
 
+pub(crate) mod cost;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
 use std::sync::Arc;
 
+use self::cost::{AllToAll, CHUNK, Internode, LATENCY, log_steps, short_part};
 use super::libucc::reduction::Reduction;
 use crate::base::dtype::DType;
 use crate::base::host_map::HostMap;
@@ -21,9 +24,6 @@ const MIB: usize = 1 << 20;
 
 /// Slices and chunks are whole cache lines, which also keeps every element whole.
 pub(super) const LINE: usize = 64;
-
-/// Between hosts, fewer steps beat fewer bytes up to this many bytes in all.
-const SHORT: usize = 64 * KIB;
 
 /// The settings of a team that uses the network.
 pub(crate) struct ClusterConfig {
@@ -66,12 +66,34 @@ pub(super) enum Hier {
     Barrier,
     /// An [`Internode`] algorithm among all ranks.
     Flat,
-    /// Shared memory for the parts that stay on their host, and the network for the others.
-    SplitAllToAll,
-    /// Every rank takes one stripe of a long all-reduce across the network.
-    Striped(Chunks),
-    /// Unless the ranks agree first, the signatures travel with the first chunk.
-    LeaderBased { chunks: Chunks, agrees_first: bool },
+    /// Shared memory for the parts that stay on their host. The others go through the leaders if
+    /// none has more than `gathers_to` bytes, and else straight to their ranks.
+    AllToAll {
+        gathers_to: usize,
+    },
+    /// Every rank takes one stripe of a long step across the network.
+    Striped {
+        chunks: Chunks,
+        agrees_first: bool,
+    },
+    LeaderBased {
+        chunks: Chunks,
+        agrees_first: bool,
+    },
+}
+
+impl Hier {
+    /// Whether hosts of several ranks agree before any data moves. Otherwise the signatures travel
+    /// with the first chunk.
+    pub(super) fn agrees_first(self) -> bool {
+        match self {
+            Self::Barrier | Self::Flat => true,
+            Self::AllToAll { .. } => false,
+            Self::Striped { agrees_first, .. } | Self::LeaderBased { agrees_first, .. } => {
+                agrees_first
+            }
+        }
+    }
 }
 
 /// How a pipeline cuts a step: `count` times `bytes` of each part, in `scratch` bytes each time.
@@ -80,31 +102,6 @@ pub(super) struct Chunks {
     pub(super) count: usize,
     pub(super) bytes: usize,
     pub(super) scratch: usize,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Internode {
-    BinomialTree,
-    Chain,
-    RecursiveDoubling,
-    OneShot,
-    TwoShot(ReduceScatter, AllGather),
-    ReduceScatterGather(ReduceScatter),
-    ReduceScatter(ReduceScatter),
-    AllGather(AllGather),
-    Pairwise,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum ReduceScatter {
-    Ring,
-    Pairwise,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum AllGather {
-    Ring,
-    Bruck,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -189,7 +186,7 @@ pub(super) fn intranode(
 }
 
 fn hier(shape: Shape, cluster: &ClusterConfig, agrees_first: bool) -> Cpu {
-    let (Shape { kind, size, op, dtype, parts, longest, .. }, hosts) = (shape, &cluster.hosts);
+    let (Shape { kind, op, dtype, .. }, hosts) = (shape, &cluster.hosts);
     let in_rank_order = needs_rank_order(shape, cluster);
     let uses_libucc = match kind {
         _ if !cluster.has_libucc || in_rank_order => false,
@@ -198,71 +195,73 @@ fn hier(shape: Shape, cluster: &ClusterConfig, agrees_first: bool) -> Cpu {
         Kind::Gather | Kind::Scatter => hosts.are_alike(),
         _ => op.is_none_or(|op| Reduction::of(op, dtype).is_some()),
     };
-    // Small chunks overlap better and stay in cache, but each must still give every step of a ring
-    // a message that is worth its latency.
-    let chunk = cluster.chunk_bytes.unwrap_or((hosts.count() * 256 * KIB).min(16 * MIB));
     let algorithm = match kind {
         Kind::Refusal | Kind::Barrier => Hier::Barrier,
         _ if in_rank_order || hosts.is_one_rank_each() => Hier::Flat,
-        Kind::AllToAll => Hier::SplitAllToAll,
-        // libucc has no team for the ranks of a stripe.
-        Kind::AllReduce if longest > chunk && !uses_libucc && hosts.are_alike() => {
-            let stripes = size / hosts.count();
-            let bytes = longest.div_ceil(stripes).min(chunk).next_multiple_of(LINE);
-            let count = longest.div_ceil(bytes * stripes);
-            Hier::Striped(Chunks { count, bytes, scratch: bytes })
+        Kind::AllToAll if uses_libucc => Hier::AllToAll { gathers_to: 0 },
+        Kind::AllToAll => {
+            Hier::AllToAll { gathers_to: short_part(hosts.count(), hosts.most_ranks) }
+        }
+        _ if is_worth_striping(shape, cluster) => {
+            let stripes = hosts.most_ranks;
+            let chunks = match kind {
+                Kind::AllReduce => chunks(shape.longest.div_ceil(stripes), 1, cluster),
+                _ => chunks(shape.longest, hosts.count(), cluster),
+            };
+            // An all-gather's stripes cross from output to output.
+            let scratch = if kind == Kind::AllGather { 0 } else { chunks.scratch };
+            Hier::Striped { chunks: Chunks { scratch, ..chunks }, agrees_first }
         }
         _ => {
-            let bytes = (chunk / parts / LINE * LINE).max(LINE);
-            let (count, scratch) = (longest.div_ceil(bytes).max(1), longest.min(bytes) * parts);
-            Hier::LeaderBased { chunks: Chunks { count, bytes, scratch }, agrees_first }
+            Hier::LeaderBased { chunks: chunks(shape.longest, shape.parts, cluster), agrees_first }
         }
     };
     Cpu::Cluster { algorithm, uses_libucc }
 }
 
-pub(super) fn internode(shape: Shape, cluster: &ClusterConfig) -> Internode {
-    let (size, total, is_short) = (shape.size, shape.total, shape.total <= SHORT);
-    // A sum in rank order has no partial sums, and those of 16-bit floats would each be rounded.
-    let allows_partial_sums = !needs_rank_order(shape, cluster)
-        && !matches!(shape.dtype, DType::F16 | DType::BF16 | DType::Complex32);
-    let scatter = if allows_partial_sums || size <= 2 {
-        ReduceScatter::Ring
-    } else {
-        ReduceScatter::Pairwise
+/// Stripes multiply the messages, which pays once bytes take several times as long as latencies.
+/// The parts of each host take a round of their own, so those must not be tiny either.
+fn is_worth_striping(shape: Shape, cluster: &ClusterConfig) -> bool {
+    let (least_total, least_part) = match cluster.chunk_bytes {
+        Some(bytes) => (bytes, 0),
+        None => (log_steps(cluster.hosts.count()) * 512 * KIB, 4 * KIB),
     };
-    let gather = if is_short && size > 3 { AllGather::Bruck } else { AllGather::Ring };
-    match shape.kind {
-        Kind::Broadcast if is_short => Internode::BinomialTree,
-        Kind::Broadcast => Internode::Chain,
-        Kind::Reduce if size == 2 => Internode::ReduceScatter(scatter),
-        Kind::Reduce if !is_short => Internode::ReduceScatterGather(scatter),
-        Kind::AllReduce if size == 2 => Internode::RecursiveDoubling,
-        Kind::AllReduce | Kind::Reduce if is_short && allows_partial_sums => {
-            Internode::RecursiveDoubling
-        }
-        Kind::AllReduce | Kind::Reduce if total * size <= SHORT => Internode::OneShot,
-        Kind::AllReduce | Kind::Reduce => Internode::TwoShot(scatter, gather),
-        Kind::ReduceScatter if is_short && allows_partial_sums && size > 3 => {
-            Internode::RecursiveDoubling
-        }
-        Kind::ReduceScatter => Internode::ReduceScatter(scatter),
-        Kind::AllGather => Internode::AllGather(gather),
-        Kind::Gather | Kind::Scatter | Kind::AllToAll => Internode::Pairwise,
-        Kind::Refusal | Kind::Barrier => Internode::Pairwise,
-    }
+    matches!(shape.kind, Kind::AllReduce | Kind::AllGather | Kind::ReduceScatter)
+        && cluster.hosts.are_alike()
+        && !shape.is_uneven
+        && shape.total > least_total
+        && shape.longest >= least_part
 }
 
-/// The most bytes that a rank may send inline with its signature, to `size - 1` peers between
-/// hosts. With one peer none of them is wasted. With more, they also reach ranks that need none.
-pub(super) fn inline_limit(size: usize) -> usize {
-    // Two ranks also have room for the lengths of two parts.
-    if size == 2 { SHORT + 8 } else { 16 * KIB / (size - 1) }
+/// About equal chunks of `parts` parts of `len` bytes, which one rank takes across the network.
+fn chunks(len: usize, parts: usize, cluster: &ClusterConfig) -> Chunks {
+    // Small chunks overlap better and stay in cache, but each pays the latencies of all its steps.
+    // So they grow with the hosts, and on a long link it helps that there are only a few.
+    let hosts = cluster.hosts.count();
+    let worthwhile = (hosts * 256 * KIB).max(log_steps(hosts).saturating_sub(1) * 16 * LATENCY);
+    let chunk = cluster.chunk_bytes.unwrap_or(worthwhile.max(len * parts / 8).min(CHUNK));
+    let most = (chunk / parts / LINE * LINE).max(LINE);
+    let bytes = len.div_ceil(len.div_ceil(most).max(1)).next_multiple_of(LINE).max(LINE);
+    Chunks { count: len.div_ceil(bytes).max(1), bytes, scratch: bytes * parts }
+}
+
+/// The algorithm between hosts for a step that moves data.
+#[inline]
+pub(super) fn internode(shape: Shape, cluster: &ClusterConfig) -> Internode {
+    if shape.kind == Kind::AllToAll && !cluster.hosts.is_one_rank_each() {
+        // Short parts have gone through the leaders.
+        return Internode::AllToAll(AllToAll::Pairwise);
+    }
+    cost::internode(shape, needs_rank_order(shape, cluster))
+}
+
+/// Whether partial results must be float32, because they would otherwise each be rounded.
+pub(super) fn has_wide_sums(op: Option<ReduceOp>, dtype: DType) -> bool {
+    matches!(dtype, DType::F16 | DType::BF16 | DType::Complex32)
+        && !matches!(op, None | Some(ReduceOp::Min | ReduceOp::Max))
 }
 
 /// Whether the terms of all ranks must meet in one place, without a sum for each host.
-fn needs_rank_order(Shape { op, dtype, .. }: Shape, cluster: &ClusterConfig) -> bool {
-    // A float16 sum may overflow on one host although the average of all hosts does not.
-    let may_overflow = op == Some(ReduceOp::Avg) && matches!(dtype, DType::F16 | DType::Complex32);
-    op.is_some() && cluster.is_deterministic || may_overflow
+fn needs_rank_order(shape: Shape, cluster: &ClusterConfig) -> bool {
+    shape.op.is_some() && cluster.is_deterministic
 }

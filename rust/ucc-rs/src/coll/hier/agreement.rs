@@ -5,53 +5,55 @@
 use std::ops::ControlFlow::Break;
 
 use super::{Cluster, LEADER};
-use crate::call::lower::Lowered;
 use crate::coll::agree::{Mismatch, Summary, Verdict};
-use crate::coll::internode::agreement;
-use crate::coll::internode::subgroup::Subgroup;
+use crate::coll::internode::conclude;
+use crate::coll::internode::exchanges::Exchanges;
 use crate::coll::intranode::barrier;
 use crate::transport::shm::rounds::Rounds;
 use crate::transport::shm::slots::Slots;
 use crate::transport::ucx::tagged::Tagged;
 
 impl<T: Tagged> Cluster<T> {
-    /// Gives every rank the summary of all. Where every host has one rank, this may also complete
-    /// the `inline` step, and then gives true.
+    /// Gives every rank the summary of all, with no data.
     pub(crate) async fn agree(
         &self,
         slots: &mut Slots,
         mine: Summary,
-        inline: Option<&Lowered<'_>>,
-    ) -> Result<(Summary, bool), Mismatch> {
+    ) -> Result<Summary, Mismatch> {
         if self.config.hosts.is_one_rank_each() {
-            return self.agree_between(self.world(), mine, inline).await;
+            return self.conclude(&mut Exchanges::new(self.world(), mine)).await;
         }
+        let (host, mut all) = (self.agree_on_host(slots, mine).await?, None);
+        if let Some(leaders) = self.leaders() {
+            all = Some(self.conclude(&mut Exchanges::new(leaders, host)).await?);
+        }
+        Ok(share(slots, all).await)
+    }
+
+    /// Gives every rank the summary of its host.
+    pub(super) async fn agree_on_host(
+        &self,
+        slots: &mut Slots,
+        mine: Summary,
+    ) -> Result<Summary, Mismatch> {
         slots.set_signature(mine.signature);
         slots.send_slot(size_of::<u64>()).write(&mine.longest);
         // Any other verdict is about this host alone, and so is not yet the team's.
         if let Break(Verdict::Mismatch(mismatch)) = barrier(slots).await {
             return Err(self.renumber(mismatch));
         }
-        let mut all = None;
-        if let Some(leaders) = self.leaders() {
-            let of = |rank| Summary::new(slots.signature(rank), slots.peer_slot(rank).read());
-            let host = Summary::merge(slots.size(), of)?;
-            let team = all.insert(self.agree_between(leaders, host, None).await?.0);
-            slots.send_slot(size_of::<Summary>()).write(&*team);
-        }
-        _ = barrier(slots).await;
-        Ok((all.unwrap_or_else(|| slots.peer_slot(LEADER).read()), false))
+        let of = |rank| Summary::new(slots.signature(rank), slots.peer_slot(rank).read());
+        Summary::merge(slots.size(), of)
     }
 
-    /// Each leader stands for all ranks of its host, which have matched it.
-    pub(super) async fn agree_between(
+    /// Completes the agreement among one rank of each host. That stands for all ranks of its host,
+    /// which have matched it.
+    pub(super) async fn conclude(
         &self,
-        leaders: Subgroup<'_, T>,
-        host: Summary,
-        inline: Option<&Lowered<'_>>,
-    ) -> Result<(Summary, bool), Mismatch> {
+        exchanges: &mut Exchanges<'_, T>,
+    ) -> Result<Summary, Mismatch> {
         let hosts = &self.config.hosts;
-        agreement::agree(leaders, host, inline).await.map_err(|by_host| {
+        conclude(exchanges).await.map_err(|by_host| {
             hosts.everyone.iter().map(|&rank| (rank, by_host[hosts.host_of(rank)].1)).collect()
         })
     }
@@ -61,4 +63,11 @@ impl<T: Tagged> Cluster<T> {
         let ranks = self.config.hosts.local_ranks(self.rank);
         mismatch.into_iter().map(|(local, signature)| (ranks[local], signature)).collect()
     }
+}
+
+/// Gives every rank of a host the summary that its leader passes.
+pub(super) async fn share(slots: &mut Slots, all: Option<Summary>) -> Summary {
+    all.inspect(|all| slots.send_slot(size_of::<Summary>()).write(all));
+    _ = barrier(slots).await;
+    all.unwrap_or_else(|| slots.peer_slot(LEADER).read())
 }

@@ -4,8 +4,8 @@
 
 use std::ops::ControlFlow::Continue;
 
-use super::LEADER;
 use super::pipeline::Schedule;
+use super::{LEADER, only_if};
 use crate::base::host_map::HostMap;
 use crate::call::lower::{Kind, Lowered};
 use crate::coll::agree::RoundResult;
@@ -86,7 +86,7 @@ impl Schedule for LeaderBased<'_> {
             _ => {
                 let (kind, size, root, sides) =
                     (Kind::Reduce, slots.size(), Some(LEADER), [input, packed]);
-                let step = Lowered { kind, rank, size, root, ..step.partial() }
+                let step = Lowered { kind, rank, size, root, ..step.on_host(self.hosts) }
                     .with(&sides[..1], &sides[1..]);
                 let algorithm = select::intranode(step.shape(), slots.is_oversubscribed());
                 intranode::run(slots, algorithm, &step).await
@@ -137,8 +137,4 @@ async fn broadcast(
 ) -> RoundResult {
     let input = only_if(root == Some(slots.rank()), input);
     all_gather(slots, input, |from| only_if(root == Some(from), output)).await
-}
-
-fn only_if(condition: bool, buffer: Buffer<'_>) -> Buffer<'_> {
-    if condition { buffer } else { Buffer::EMPTY }
 }

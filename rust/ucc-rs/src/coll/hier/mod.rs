@@ -1,26 +1,25 @@
 //! The algorithms of a team that spans hosts, made of rounds within each host and steps between them.
 
 mod agreement;
+mod all_to_all;
 mod leader;
 mod pipeline;
 mod striped;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
-use futures_lite::future::try_zip;
-
 use self::leader::LeaderBased;
 use self::striped::Striped;
 use super::agree::{Summary, Verdict};
+use super::internode::exchanges::Exchanges;
 use super::internode::subgroup::Subgroup;
-use super::intranode::all_to_all::all_to_all;
 use super::libucc::adapter::Libucc;
 use super::select::{ClusterConfig, Hier};
 use super::{internode, select};
 use crate::base::error::Result;
-use crate::call::lower::Lowered;
+use crate::call::lower::{Lowered, Shape};
 use crate::call::signature::Signature;
-use crate::memory::buffer::{Buffer, Buffers};
+use crate::memory::buffer::Buffer;
 use crate::transport::shm::slots::Slots;
 use crate::transport::ucx::tagged::{TagClass, Tagged};
 
@@ -45,54 +44,58 @@ impl<T: Tagged> Cluster<T> {
         step: &Lowered<'_>,
         signature: Signature,
     ) -> Result<Verdict> {
-        let (hosts, host) = (&*self.config.hosts, self.config.hosts.host_of(self.rank));
-        let leader_based = |chunks| LeaderBased { step, hosts, chunks };
-        if let Hier::LeaderBased { chunks, agrees_first: false } = algorithm {
-            let (schedule, signature) = (leader_based(chunks), Some(signature));
-            return self.pipeline(slots, self.leaders(), libucc, &schedule, signature).await;
+        let (hosts, mine) = (&*self.config.hosts, Summary::of(step, signature));
+        if algorithm == Hier::Flat && hosts.is_one_rank_each() {
+            return self
+                .run_internode(Exchanges::new(self.world(), mine), libucc, step, step.shape())
+                .await;
         }
-        // No two ranks get the same bytes of an all-to-all, so a detour through the leaders would
-        // save the network nothing. Its parts for other hosts go straight to their ranks.
-        let local = if algorithm == Hier::SplitAllToAll { hosts.ranks_of(host) } else { &[] };
-        let [inputs, outputs] = [step.inputs, step.outputs].map(|parts| {
-            let mut parts = Buffers::from_iter(parts.iter().copied());
-            local.iter().for_each(|&rank| parts[rank] = Buffer::EMPTY);
-            parts
-        });
-        let longest = inputs.iter().map(|input| input.len() as u64).max().unwrap_or(0);
-        let inline = Some(step).filter(|_| algorithm == Hier::Flat && libucc.is_none());
-        let longest = match self.agree(slots, Summary::new(signature, longest), inline).await {
-            Ok((all, false)) if all.verdict() == Verdict::Run => all.longest as usize,
-            Ok((all, _)) => return Ok(all.verdict()),
-            Err(mismatch) => return Ok(Verdict::Mismatch(mismatch)),
-        };
+        // Boxed, so that the case above does not pay for the room that these need.
+        Box::pin(self.run_on_two_levels(slots, libucc, algorithm, step, mine)).await
+    }
+
+    async fn run_on_two_levels(
+        &self,
+        slots: &mut Slots,
+        libucc: Option<&mut Libucc>,
+        algorithm: Hier,
+        step: &Lowered<'_>,
+        mine: Summary,
+    ) -> Result<Verdict> {
+        let (hosts, mut signature) = (&*self.config.hosts, Some(mine.signature));
+        if algorithm.agrees_first() {
+            match self.agree(slots, mine).await.map_or_else(Verdict::Mismatch, Summary::verdict) {
+                Verdict::Run => signature = None,
+                verdict => return Ok(verdict),
+            }
+        }
         match algorithm {
-            Hier::Barrier => {
-                if let (Some(leaders), Some(libucc)) = (self.leaders(), libucc) {
-                    self.run_internode(leaders, Some(libucc), step, 0).await?;
+            Hier::Barrier => match self.leaders().filter(|_| libucc.is_some()) {
+                Some(leaders) => {
+                    self.run_internode(Exchanges::agreed(leaders, 0), libucc, step, step.shape())
+                        .await
                 }
+                None => Ok(Verdict::Run),
+            },
+            Hier::Flat => {
+                self.run_internode(Exchanges::agreed(self.world(), 0), libucc, step, step.shape())
+                    .await
             }
-            Hier::Flat => self.run_internode(self.world(), libucc, step, longest).await?,
-            Hier::SplitAllToAll => {
-                let remote = step.with(&inputs, &outputs);
-                let send_to = |to: usize| step.send_to(local[to]);
-                let recv_from = |from: usize| step.recv_from(local[from]);
-                let local = async { Ok(all_to_all(slots, send_to, recv_from).await.is_continue()) };
-                try_zip(self.run_internode(self.world(), libucc, &remote, longest), local).await?;
+            Hier::AllToAll { gathers_to } => {
+                self.all_to_all(slots, libucc, gathers_to, step, mine.signature).await
             }
-            Hier::Striped(chunks) => {
-                let index = hosts.local_rank(self.rank);
+            Hier::Striped { chunks, .. } => {
+                let (rank, index) = (hosts.host_of(self.rank), hosts.local_rank(self.rank));
                 let members = Vec::from_iter((0..hosts.count()).map(|h| hosts.ranks_of(h)[index]));
-                let group = Subgroup { members: &members, rank: host, ..self.world() };
-                let schedule = Striped { step, index, stripes: step.size / hosts.count(), chunks };
-                return self.pipeline(slots, Some(group), None, &schedule, None).await;
+                let group = Subgroup { members: &members, rank, ..self.world() };
+                let schedule = Striped { step, hosts, chunks };
+                self.pipeline(slots, Some(group), libucc, &schedule, signature).await
             }
             Hier::LeaderBased { chunks, .. } => {
-                let schedule = leader_based(chunks);
-                return self.pipeline(slots, self.leaders(), libucc, &schedule, None).await;
+                let schedule = LeaderBased { step, hosts, chunks };
+                self.pipeline(slots, self.leaders(), libucc, &schedule, signature).await
             }
         }
-        Ok(Verdict::Run)
     }
 
     pub(super) fn world(&self) -> Subgroup<'_, T> {
@@ -106,18 +109,33 @@ impl<T: Tagged> Cluster<T> {
         (members[rank] == self.rank).then(|| Subgroup { members, rank, ..self.world() })
     }
 
-    /// Runs a step whose signatures have matched. `longest` is an all-to-all's longest part.
+    /// Runs a step between hosts, and its agreement if that is still to come. Ours carry it in their
+    /// first steps, while libucc is entered only after it.
     async fn run_internode(
         &self,
-        group: Subgroup<'_, T>,
+        mut exchanges: Exchanges<'_, T>,
         libucc: Option<&mut Libucc>,
         step: &Lowered<'_>,
-        longest: usize,
-    ) -> Result<()> {
-        if let Some(libucc) = libucc {
-            return Box::pin(libucc.run(&group, step, longest)).await;
+        shape: Shape,
+    ) -> Result<Verdict> {
+        let mut is_broken_off = false;
+        if libucc.is_none() {
+            let algorithm = select::internode(shape, &self.config);
+            is_broken_off = internode::run(&mut exchanges, algorithm, step).await.is_break();
         }
-        Box::pin(internode::run(group, select::internode(step.shape(), &self.config), step)).await;
-        Ok(())
+        let all = match self.conclude(&mut exchanges).await {
+            Ok(all) if all.verdict() == Verdict::Run => all,
+            Ok(all) => return Ok(all.verdict()),
+            Err(mismatch) => return Ok(Verdict::Mismatch(mismatch)),
+        };
+        assert!(!is_broken_off, "a peer with the same signature sent data of another length");
+        if let Some(libucc) = libucc {
+            Box::pin(libucc.run(&exchanges.group, step, all.longest as usize)).await?;
+        }
+        Ok(Verdict::Run)
     }
+}
+
+fn only_if(condition: bool, buffer: Buffer<'_>) -> Buffer<'_> {
+    if condition { buffer } else { Buffer::EMPTY }
 }

@@ -3,15 +3,19 @@
 
 use std::ops::ControlFlow::{Break, Continue};
 use std::slice::from_ref as one;
+use std::sync::Arc;
 
 use futures_lite::future::try_zip;
 
 use super::Cluster;
 use crate::base::error::Result;
-use crate::call::lower::Lowered;
+use crate::call::lower::{Lowered, Shape};
 use crate::call::signature::Signature;
 use crate::coll::agree::{RoundResult, Summary, Verdict};
+use crate::coll::internode::exchanges::Exchanges;
+use crate::coll::internode::local::{dry_buffer, is_dry_run};
 use crate::coll::internode::subgroup::Subgroup;
+use crate::coll::intranode::barrier;
 use crate::coll::libucc::adapter::Libucc;
 use crate::coll::select::Chunks;
 use crate::memory::bounce::BounceBuffer;
@@ -29,8 +33,8 @@ pub(super) trait Schedule {
     /// What they pass to the same collective between hosts, in place: one buffer, or one per host.
     fn blocks<'a>(&'a self, chunk: usize, scratch: Buffer<'a>) -> Buffers<'a>;
 
-    /// Brings the result to the ranks that want it. Every rank takes a round, even with nothing to
-    /// get, because that is how it learns that the other hosts agree.
+    /// Brings the result to the ranks that want it. A rank that does not use the network takes a
+    /// round even with nothing to get, because that is how it learns that the other hosts agree.
     async fn fan_out(&self, slots: &mut Slots, chunk: usize, scratch: Buffer) -> RoundResult;
 }
 
@@ -47,10 +51,14 @@ impl<T: Tagged> Cluster<T> {
     ) -> Result<Verdict> {
         signature.inspect(|&signature| slots.set_signature(signature));
         let (step, Chunks { count, scratch, .. }) = schedule.step();
-        let memory = Vec::from_iter((0..count.min(3)).map(|_| BounceBuffer::new(scratch)));
-        let scratch = |chunk: usize| memory[chunk % 3].buffer();
+        let allocate = |_| Arc::new(BounceBuffer::new(if is_dry_run() { 0 } else { scratch }));
+        let memory = Vec::from_iter((0..count.min(3)).map(allocate));
+        let scratch = |chunk: usize| dry_buffer(scratch).unwrap_or(memory[chunk % 3].buffer());
         for turn in 0..count + 2 {
             let local = async {
+                if is_dry_run() {
+                    return barrier(slots).await;
+                }
                 if turn >= 2 {
                     schedule.fan_out(slots, turn - 2, scratch(turn - 2)).await?;
                 }
@@ -61,26 +69,30 @@ impl<T: Tagged> Cluster<T> {
             };
             let remote = async {
                 let Some(group) = group.filter(|_| (1..=count).contains(&turn)) else {
-                    return Ok(None);
+                    return Ok(Verdict::Run);
                 };
                 let blocks = schedule.blocks(turn - 1, scratch(turn - 1));
                 let own = one(blocks.get(group.rank).unwrap_or(&blocks[0]));
                 let side = |is_per_host| if is_per_host { &blocks[..] } else { own };
-                let root = step.root.map(|root| self.config.hosts.host_of(root));
-                let step = Lowered { rank: group.rank, size: group.size(), root, ..*step }
+                let step = step
+                    .between_hosts(&self.config.hosts)
                     .with(side(step.kind.scatters()), side(step.kind.gathers()));
-                if let (1, Some(signature)) = (turn, signature) {
-                    let inline = libucc.is_none().then_some(&step);
-                    match self.agree_between(group, Summary::new(signature, 0), inline).await {
-                        Ok((_, false)) => {}
-                        done_or_mismatch => return Ok(done_or_mismatch.err()),
-                    }
-                }
-                self.run_internode(group, libucc.as_deref_mut(), &step, 0).await.map(|()| None)
+                // In a gather or a scatter, a host's own block does not tell it the others' lengths.
+                let lens = || blocks.iter().map(|block| block.len());
+                let shape = Shape {
+                    longest: lens().max().unwrap_or(0),
+                    total: lens().sum(),
+                    ..step.shape()
+                };
+                let exchanges = match signature.filter(|_| turn == 1) {
+                    Some(signature) => Exchanges::new(group, Summary::new(signature, 0)),
+                    None => Exchanges::agreed(group, 0),
+                };
+                self.run_internode(exchanges, libucc.as_deref_mut(), &step, shape).await
             };
             match try_zip(remote, async { Ok(local.await) }).await? {
-                (None, Continue(())) => {}
-                (Some(mismatch), _) => return Ok(Verdict::Mismatch(mismatch)),
+                (Verdict::Run, Continue(())) => {}
+                (verdict, Continue(())) => return Ok(verdict),
                 (_, Break(Verdict::Mismatch(local))) => {
                     return Ok(Verdict::Mismatch(self.renumber(local)));
                 }

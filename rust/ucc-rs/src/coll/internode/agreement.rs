@@ -1,110 +1,99 @@
-//! The agreement between hosts: an all-gather of signatures, with a short step's data inline.
+//! The agreement between hosts: the signatures are reduced along the [`Pattern`].
 //!
-//! Bruck's pattern: `ceil(log2(size))` steps. The messages pair up whatever the ranks have called,
-//! so a mismatch is always seen, and a short step needs no other message.
+//! Each step adds one header to a message. Its 64 bytes stand for all ranks that the sender has
+//! heard from, and after the last step every rank has heard from all.
 
-use std::iter::successors;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::subgroup::{Subgroup, concat};
-use crate::call::lower::{Kind, Lowered};
-use crate::coll::agree::{Mismatch, Summary, Verdict};
-use crate::coll::select::inline_limit;
-use crate::memory::bounce::BounceBuffer;
-use crate::memory::buffer::{Buffer, Buffers};
-use crate::transport::ucx::tagged::{TagClass, Tagged};
+use super::pattern::Pattern;
+use crate::coll::agree::{Summary, Verdict};
+use crate::memory::buffer::Buffer;
 
-/// A rank's record is its summary, the length of its inline payload, and that payload. A payload
-/// is a run of parts, each after its length, and is empty if the parts did not fit.
-const LENGTH: usize = size_of::<u32>();
-const HEADER: usize = size_of::<Summary>() + LENGTH;
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Header {
+    summary: Summary,
+    /// The bytes of the step's data.
+    len: u64,
+    differs: u32,
+    /// How many of [`Agreement::checksums`] follow.
+    checksums: u32,
+}
 
-/// Merges the ranks' summaries. If the verdict is `Run` and every rank's data fits inline, this also
-/// completes the `inline` step, and says so.
-pub(crate) async fn agree(
-    group: Subgroup<'_, impl Tagged>,
-    mine: Summary,
-    inline: Option<&Lowered<'_>>,
-) -> Result<(Summary, bool), Mismatch> {
-    let (Subgroup { transport, members, rank, .. }, size) = (group, group.size());
-    // Together these hold the records in rank order, rotated to start with this rank's.
-    let mut messages = vec![pack(mine, inline)];
-    for held in (0..size.next_power_of_two().ilog2()).map(|step| 1 << step) {
-        let count = held.min(size - held);
-        let (to, from) = (members[group.before(held)], members[group.after(held)]);
-        let sent = transport.send(TagClass::Signatures, to, concat(&records(&messages)[..count]));
-        let most = count * (HEADER + inline_limit(size));
-        messages.push(transport.receive(TagClass::Signatures, from, most).await);
-        sent.await;
+const WORD: usize = size_of::<u64>();
+
+/// The most bytes that [`Agreement::write`] writes.
+pub(super) const LONGEST_HEADER: usize = size_of::<Header>() + WORD * u32::BITS as usize;
+
+/// What one rank knows of the calls of the ranks that it has heard from.
+#[derive(Clone)]
+pub(super) struct Agreement {
+    /// With this rank's own signature.
+    pub(super) summary: Summary,
+    /// Whether any two of their signatures differ.
+    pub(super) differs: bool,
+    /// Entry `n` is the checksum of counts of the rank that lies `n` short of the farthest. Each
+    /// must be added exactly once, so a step that gains one rank fewer than its skip takes the
+    /// farthest out again. Trailing zeros are left out, so calls with even parts have no entries.
+    checksums: Vec<u64>,
+}
+
+impl Agreement {
+    pub(super) fn new(summary: Summary) -> Self {
+        let checksums = Vec::from_iter(Some(summary.counts_checksum).filter(|&sum| sum != 0));
+        Self { summary, differs: false, checksums }
     }
-    let mut records = records(&messages);
-    let records = &mut records[..size];
-    records.rotate_right(rank);
-    let all = Summary::merge(size, |rank| records[rank].read())?;
-    let is_complete = records.iter().all(|&record| !payload(record).is_empty());
-    let step = inline.filter(|_| is_complete && all.verdict() == Verdict::Run);
-    step.inspect(|step| unpack(step, records));
-    Ok((all, step.is_some()))
-}
 
-/// The bytes that follow the length at `offset`.
-fn prefixed(bytes: Buffer<'_>, offset: usize) -> Buffer<'_> {
-    bytes.part(offset + LENGTH, bytes.part(offset, LENGTH).read::<u32>() as usize)
-}
-
-fn payload(record: Buffer<'_>) -> Buffer<'_> {
-    prefixed(record, size_of::<Summary>())
-}
-
-fn records<'a>(messages: &'a [BounceBuffer]) -> Buffers<'a> {
-    let len = |rest: Buffer| HEADER + payload(rest).len();
-    let next = |rest: &Buffer<'a>| {
-        Some(rest.window(len(*rest), usize::MAX)).filter(|rest| !rest.is_empty())
-    };
-    let starts = messages.iter().flat_map(|message| successors(Some(message.buffer()), next));
-    starts.map(|rest| rest.part(0, len(rest))).collect()
-}
-
-/// What a rank sends to its peers, in at least one part. What only it receives stays out.
-fn inline_parts<'a>(step: &Lowered<'a>) -> Buffers<'a> {
-    let part = |to| if to == step.rank { Buffer::EMPTY } else { step.send_to(to) };
-    match step.kind {
-        kind if kind.scatters() && !step.inputs.is_empty() => (0..step.size).map(part).collect(),
-        Kind::Reduce | Kind::Gather => step.root.map(part).into_iter().collect(),
-        _ => Buffers::from_iter([step.input()]),
+    /// Whether the call may yet turn out to run, or with `is_complete`, does.
+    pub(super) fn may_run(&self, is_complete: bool) -> bool {
+        let is_stopped = match is_complete {
+            true => self.summary.verdict() != Verdict::Run,
+            false => self.summary.signature.is_on_device(),
+        };
+        !self.differs && !is_stopped
     }
-}
 
-fn pack(summary: Summary, inline: Option<&Lowered>) -> BounceBuffer {
-    let bytes = |parts: &Buffers| parts.iter().map(|part| LENGTH + part.len()).sum::<usize>();
-    let fits = |step: &Lowered, parts: &Buffers| bytes(parts) <= inline_limit(step.size);
-    let parts = inline.and_then(|step| Some(inline_parts(step)).filter(|parts| fits(step, parts)));
-    let parts = parts.unwrap_or_default();
-    let (record, mut at) = (BounceBuffer::new(HEADER + bytes(&parts)), HEADER);
-    let write_length = |at, len: usize| record.buffer().part(at, LENGTH).write(&(len as u32));
-    record.buffer().write(&summary);
-    write_length(HEADER - LENGTH, bytes(&parts));
-    for &part in parts.iter() {
-        write_length(at, part.len());
-        prefixed(record.buffer(), at).copy_from(part);
-        at += LENGTH + part.len();
+    /// The entries that this step and the later ones take out.
+    fn sent_checksums(&self, pattern: Pattern, step: usize) -> &[u64] {
+        let overlaps = (step..pattern.steps).filter(|&k| pattern.gain(k) < pattern.skip(k));
+        &self.checksums[..overlaps.take(self.checksums.len()).count()]
     }
-    record
-}
 
-/// Computes this rank's outputs from every rank's payload. Reductions add in rank order.
-fn unpack(step: &Lowered, records: &[Buffer]) {
-    let from = |peer: usize| {
-        if peer == step.rank {
-            return step.send_to(peer);
+    pub(super) fn header_len(&self, pattern: Pattern, step: usize) -> usize {
+        size_of::<Header>() + size_of_val(self.sent_checksums(pattern, step))
+    }
+
+    /// Starts `message` with the header of a step that sends `len` bytes.
+    pub(super) fn write(&self, message: Buffer<'_>, pattern: Pattern, step: usize, len: usize) {
+        let (summary, words) = (self.summary, self.sent_checksums(pattern, step));
+        let (differs, checksums) = (self.differs.into(), words.len() as u32);
+        message.write(&Header { summary, len: len as u64, differs, checksums });
+        message.part(size_of::<Header>(), size_of_val(words)).write(words);
+    }
+
+    /// The length of the data that a message announces, and what follows its header.
+    pub(super) fn open(message: Buffer<'_>) -> (usize, Buffer<'_>) {
+        let Header { len, checksums, .. } = message.read();
+        (len as usize, message.window(size_of::<Header>() + WORD * checksums as usize, usize::MAX))
+    }
+
+    /// Takes in the header that this step has received.
+    pub(super) fn merge(&mut self, message: Buffer<'_>, pattern: Pattern, step: usize) {
+        let Header { mut summary, differs, checksums, .. } = message.read();
+        let theirs = |nth: usize| match nth < checksums as usize {
+            true => message.part(size_of::<Header>() + WORD * nth, WORD).read(),
+            false => 0u64,
+        };
+        let overlap = pattern.skip(step) - pattern.gain(step);
+        if overlap == 1 {
+            summary.counts_checksum = summary.counts_checksum.wrapping_sub(theirs(0));
         }
-        let (parts, nth) =
-            (payload(records[peer]), if step.kind.scatters() { step.rank } else { 0 });
-        prefixed(parts, (0..nth).fold(0, |at, _| at + LENGTH + prefixed(parts, at).len()))
-    };
-    if step.op.is_some() {
-        return step.output().reduce(step.kernel(), None, (0..step.size).map(from));
-    }
-    for peer in (0..step.size).filter(|&peer| !step.recv_from(peer).is_empty()) {
-        step.recv_from(peer).copy_from(from(peer));
+        self.differs |= differs != 0 || !self.summary.absorb(summary);
+        if step + 1 < pattern.steps && (checksums > 0 || !self.checksums.is_empty()) {
+            // The sender's ranks are now the farthest.
+            let gained = (overlap..pattern.skip(step)).map(theirs);
+            self.checksums = gained.chain(self.checksums.drain(..)).take(pattern.steps).collect();
+            while self.checksums.pop_if(|sum| *sum == 0).is_some() {}
+        }
     }
 }

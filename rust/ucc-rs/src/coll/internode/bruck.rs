@@ -1,57 +1,68 @@
-//! Bruck's all-gather, for short parts, and the one-shot all-reduce that is built on it.
+//! Bruck's all-to-all, for short parts. As a gather or a scatter it is a binomial tree.
 //!
-//! `ceil(log2(size))` steps for any size. A rank sends as many bytes as on a ring, and copies all
-//! parts once more.
+//! `ceil(log2(size))` steps. A part takes each step of its route, so up to half of the parts move
+//! in each. The ranks between do not know its length, so that travels before it.
 
-use super::subgroup::Subgroup;
-use crate::call::lower::Lowered;
-use crate::coll::libucc::OutOfBand;
+use std::ops::ControlFlow::Continue;
+
+use super::exchanges::{Exchanges, Flow};
 use crate::memory::bounce::BounceBuffer;
 use crate::memory::buffer::Buffer;
-use crate::transport::ucx::tagged::{TagClass, Tagged};
+use crate::transport::ucx::tagged::Tagged;
 
-/// Copies rank `r`'s `input` into every rank's `recv_from(r)`.
-pub(crate) async fn all_gather<'a>(
-    group: Subgroup<'_, impl Tagged>,
-    input: Buffer<'_>,
-    recv_from: impl Fn(usize) -> Buffer<'a>,
-) {
-    let size = group.size();
-    // The parts are packed in rank order, rotated to start with this rank's.
-    let mut starts = vec![0];
-    (0..size).for_each(|nth| starts.push(starts[nth] + recv_from(group.after(nth)).len()));
-    let packed = BounceBuffer::new(starts[size]);
-    let span = |first: usize, count: usize| {
-        packed.buffer().part(starts[first], starts[first + count] - starts[first])
-    };
-    span(0, 1).copy_from(input);
-    for held in (0..size.next_power_of_two().ilog2()).map(|step| 1 << step) {
-        let (to, from, count) = (group.before(held), group.after(held), held.min(size - held));
-        group.sendrecv((to, span(0, count)), (from, span(held, count))).await;
+const LENGTH: usize = size_of::<u32>();
+
+/// Far more than short parts can add up to.
+const LONGEST_MESSAGE: usize = 64 << 20;
+
+/// Calls `deliver(s, part)` on rank `r` with each other rank `s`'s `send_to(r)`, and gives true. If
+/// any rank's summary has a part longer than `limit`, all ranks deliver nothing and give false.
+pub(crate) async fn all_to_all<'a>(
+    exchanges: &mut Exchanges<'_, impl Tagged>,
+    limit: usize,
+    send_to: impl Fn(usize) -> Buffer<'a>,
+    mut deliver: impl FnMut(usize, Buffer<'_>),
+) -> Flow<bool> {
+    if exchanges.longest() > limit {
+        return Continue(false);
     }
-    (0..size).for_each(|nth| recv_from(group.after(nth)).copy_from(span(nth, 1)));
+    let (pattern, rank, routes) =
+        (exchanges.pattern, exchanges.group.rank, exchanges.pattern.routes());
+    // A rank holds one part for each length of route. Once that has moved, it is in the message
+    // of some step, at some offset.
+    let (mut messages, mut moved) =
+        (Vec::<BounceBuffer>::new(), vec![None::<(usize, usize)>; pattern.size]);
+    for step in 0..pattern.steps {
+        let moving = Vec::from_iter((1..pattern.size).filter(|&far| routes[far] >> step & 1 == 1));
+        let part = |distance: usize| match moved[distance] {
+            Some((step, at)) => prefixed(messages[step].buffer(), at),
+            None => send_to(pattern.ahead(rank, distance)),
+        };
+        let outgoing = BounceBuffer::new(moving.iter().map(|&far| LENGTH + part(far).len()).sum());
+        moving.iter().map(|&distance| part(distance)).fold(0, |at, part| {
+            outgoing.buffer().part(at, LENGTH).write(&(part.len() as u32));
+            prefixed(outgoing.buffer(), at).copy_from(part);
+            at + LENGTH + part.len()
+        });
+        let message = exchanges.exchange_any(outgoing.buffer(), LONGEST_MESSAGE).await?;
+        if exchanges.longest() > limit {
+            return Continue(false);
+        }
+        moving.iter().fold(0, |at, &distance| {
+            moved[distance] = Some((step, at));
+            at + LENGTH + prefixed(message.buffer(), at).len()
+        });
+        messages.push(message);
+    }
+    for (distance, moved) in moved.into_iter().enumerate() {
+        if let Some((step, at)) = moved {
+            deliver(pattern.behind(rank, distance), prefixed(messages[step].buffer(), at));
+        }
+    }
+    Continue(true)
 }
 
-/// Gathers all terms on every rank, which adds them in rank order and rounds once.
-pub(super) async fn all_reduce(group: Subgroup<'_, impl Tagged>, step: &Lowered<'_>) {
-    let len = step.input().len();
-    let terms = BounceBuffer::new(len * step.size);
-    let term = |rank: usize| terms.buffer().part(rank * len, len);
-    all_gather(group, step.input(), term).await;
-    step.output().reduce(step.kernel(), None, (0..step.size).map(term));
-}
-
-impl<T: Tagged> OutOfBand for Subgroup<'_, T> {
-    fn rank(&self) -> usize {
-        self.rank
-    }
-
-    fn size(&self) -> usize {
-        self.members.len()
-    }
-
-    async fn all_gather(&self, mine: Buffer<'_>, all: Buffer<'_>) {
-        let group = Subgroup { class: TagClass::Signatures, ..*self };
-        all_gather(group, mine, move |rank| all.part(rank * mine.len(), mine.len())).await;
-    }
+/// The bytes that follow the length at `offset`.
+fn prefixed(bytes: Buffer<'_>, offset: usize) -> Buffer<'_> {
+    bytes.part(offset + LENGTH, bytes.part(offset, LENGTH).read::<u32>() as usize)
 }

@@ -1,11 +1,7 @@
 //! Some ranks of a team, and the sends and receives that the algorithms between hosts are made of.
 
-use futures_lite::future::yield_now;
-
-use crate::memory::bounce::BounceBuffer;
 use crate::memory::buffer::Buffer;
 use crate::transport::ucx::tagged::{TagClass, Tagged};
-use crate::transport::ucx::transfer::FRAGMENT;
 
 /// Some ranks of a team, numbered from 0, and the class of their tags.
 pub(crate) struct Subgroup<'a, T> {
@@ -63,26 +59,4 @@ impl<T: Tagged> Subgroup<'_, T> {
     pub(super) async fn send(self, to: usize, data: Buffer<'_>) {
         self.sendrecv((to, data), (to, Buffer::EMPTY)).await;
     }
-
-    pub(super) async fn recv(self, from: usize, target: Buffer<'_>) {
-        self.sendrecv((from, Buffer::EMPTY), (from, target)).await;
-    }
-}
-
-/// A local copy, one fragment to a poll, so that other teams get their turn.
-pub(super) async fn copy(target: Buffer<'_>, source: Buffer<'_>) {
-    for offset in (0..target.len()).step_by(FRAGMENT) {
-        if offset > 0 {
-            yield_now().await;
-        }
-        target.window(offset, FRAGMENT).copy_from(source.window(offset, FRAGMENT));
-    }
-}
-
-/// A copy of `parts`, end to end.
-pub(super) fn concat(parts: &[Buffer]) -> BounceBuffer {
-    let lens = || parts.iter().map(|part| part.len());
-    let packed = BounceBuffer::new(lens().sum());
-    packed.buffer().split(lens()).iter().zip(parts).for_each(|(to, &from)| to.copy_from(from));
-    packed
 }

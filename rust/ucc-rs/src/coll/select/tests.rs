@@ -60,56 +60,48 @@ fn on_one_host() {
 
 #[test]
 fn between_hosts() {
-    use super::{AllGather as Ag, ReduceScatter as Rs};
     use Internode::*;
-    // The last two are for float32, and for sums that must not be taken at each hop.
-    for (kind, size, bytes, plain, one_pass) in [
-        (Kind::Broadcast, 8, 64 * KIB, BinomialTree, BinomialTree),
-        (Kind::Broadcast, 8, 64 * KIB + 4, Chain, Chain),
-        (Kind::AllReduce, 2, 64 * MIB, RecursiveDoubling, RecursiveDoubling),
-        (Kind::AllReduce, 8, 8 * KIB, RecursiveDoubling, OneShot),
-        (Kind::AllReduce, 8, 8 * KIB + 4, RecursiveDoubling, TwoShot(Rs::Pairwise, Ag::Bruck)),
-        (Kind::AllReduce, 3, 64 * KIB, RecursiveDoubling, TwoShot(Rs::Pairwise, Ag::Ring)),
+    use cost::{AllGather as Ag, AllToAll as A2a, ReduceScatter as Rs};
+    let (halving, direct) = (Rs::RecursiveHalving, Rs::Direct(A2a::Pairwise));
+    let (doubling, bruck) = (Ag::RecursiveDoubling, A2a::Bruck { limit: 6250 });
+    // On 16 hosts: for float32, for 16-bit floats, and in rank order.
+    for (kind, bytes, expected) in [
+        (Kind::Broadcast, 128 * KIB, [Broadcast { passes: 1 }; 3]),
+        (Kind::Broadcast, 256 * KIB, [Broadcast { passes: 2 }; 3]),
+        (Kind::Broadcast, 64 * MIB, [Broadcast { passes: 12 }; 3]),
+        (Kind::AllReduce, 16 * KIB, [RecursiveDoubling, RecursiveDoubling, OneShot]),
         (
             Kind::AllReduce,
-            8,
-            64 * KIB + 4,
-            TwoShot(Rs::Ring, Ag::Ring),
-            TwoShot(Rs::Pairwise, Ag::Ring),
+            64 * KIB,
+            [RecursiveDoubling, RecursiveDoubling, TwoShot(Rs::Direct(bruck), doubling)],
         ),
-        (Kind::Reduce, 2, 8, ReduceScatter(Rs::Ring), ReduceScatter(Rs::Ring)),
-        (Kind::Reduce, 8, 8 * KIB, RecursiveDoubling, OneShot),
-        (Kind::Reduce, 8, 64 * KIB, RecursiveDoubling, TwoShot(Rs::Pairwise, Ag::Bruck)),
+        (Kind::AllReduce, 256 * KIB, [halving, halving, direct].map(|s| TwoShot(s, doubling))),
+        (Kind::AllReduce, 8 * MIB, [halving, direct, direct].map(|s| TwoShot(s, Ag::Ring))),
+        (Kind::AllReduce, 16 * MIB, [Rs::Ring, direct, direct].map(|s| TwoShot(s, Ag::Ring))),
+        (Kind::Reduce, 16 * KIB, [RecursiveDoubling, RecursiveDoubling, OneShot]),
         (
             Kind::Reduce,
-            8,
-            64 * KIB + 4,
-            ReduceScatterGather(Rs::Ring),
-            ReduceScatterGather(Rs::Pairwise),
+            MIB,
+            [halving, halving, direct].map(|s| ReduceScatterGather(s, A2a::Pairwise)),
         ),
-        (Kind::ReduceScatter, 3, 8, ReduceScatter(Rs::Ring), ReduceScatter(Rs::Pairwise)),
-        (Kind::ReduceScatter, 4, 16 * KIB, RecursiveDoubling, ReduceScatter(Rs::Pairwise)),
-        (
-            Kind::ReduceScatter,
-            4,
-            16 * KIB + 4,
-            ReduceScatter(Rs::Ring),
-            ReduceScatter(Rs::Pairwise),
-        ),
-        (Kind::AllGather, 3, 8, AllGather(Ag::Ring), AllGather(Ag::Ring)),
-        (Kind::AllGather, 4, 16 * KIB, AllGather(Ag::Bruck), AllGather(Ag::Bruck)),
-        (Kind::AllGather, 4, 16 * KIB + 4, AllGather(Ag::Ring), AllGather(Ag::Ring)),
-        (Kind::Gather, 8, 8, Pairwise, Pairwise),
-        (Kind::Scatter, 8, MIB, Pairwise, Pairwise),
-        (Kind::AllToAll, 8, 0, Pairwise, Pairwise),
+        (Kind::ReduceScatter, 8, [halving, halving, Rs::Direct(bruck)].map(ReduceScatter)),
+        (Kind::ReduceScatter, MIB, [Rs::Ring, direct, direct].map(ReduceScatter)),
+        (Kind::AllGather, 256 * KIB, [AllGather(doubling); 3]),
+        (Kind::AllGather, 512 * KIB, [AllGather(Ag::Ring); 3]),
+        (Kind::Gather, 6250, [AllToAll(bruck); 3]),
+        (Kind::Scatter, 6252, [AllToAll(A2a::Pairwise); 3]),
+        (Kind::AllToAll, 0, [AllToAll(bruck); 3]),
     ] {
-        let (shape, config) = (shape(kind, size, bytes), cluster(&[0, 1]));
-        assert_eq!(internode(shape, &config), plain, "{shape:?}");
+        let (shape, config) = (shape(kind, 16, bytes), cluster(&[0, 1]));
+        assert_eq!(internode(shape, &config), expected[0], "{shape:?}");
+        assert_eq!(internode(Shape { size: 2, ..shape }, &config), Pair);
         for dtype in [DType::F16, DType::BF16, DType::Complex32] {
-            assert_eq!(internode(Shape { dtype, ..shape }, &config), one_pass, "{shape:?}");
+            assert_eq!(internode(Shape { dtype, ..shape }, &config), expected[1], "{shape:?}");
+            let greatest = Shape { dtype, op: shape.op.and(Some(ReduceOp::Max)), ..shape };
+            assert_eq!(internode(greatest, &config), expected[0], "{shape:?}");
         }
         let config = ClusterConfig { is_deterministic: true, ..config };
-        assert_eq!(internode(shape, &config), one_pass, "{shape:?}");
+        assert_eq!(internode(shape, &config), expected[2], "{shape:?}");
     }
 }
 
@@ -119,22 +111,30 @@ fn on_several_hosts() {
         chunks: Chunks { count, bytes, scratch },
         agrees_first,
     };
-    let striped = |count, bytes| Hier::Striped(Chunks { count, bytes, scratch: bytes });
+    let striped = |count, bytes, scratch, agrees_first| Hier::Striped {
+        chunks: Chunks { count, bytes, scratch },
+        agrees_first,
+    };
     let (alike, unlike, one_each) = (&[0, 0, 1, 1], &[0, 0, 0, 1], &[0, 1, 2, 3]);
     for (kind, bytes, labels, expected) in [
         (Kind::Refusal, 0, alike, Hier::Barrier),
         (Kind::Barrier, 0, one_each, Hier::Barrier),
         (Kind::AllReduce, 64 * MIB, one_each, Hier::Flat),
         (Kind::AllToAll, 0, one_each, Hier::Flat),
-        (Kind::AllToAll, 0, unlike, Hier::SplitAllToAll),
-        (Kind::AllReduce, 0, alike, leader_based(1, 512 * KIB, 0, false)),
+        (Kind::AllToAll, 0, unlike, Hier::AllToAll { gathers_to: 8333 }),
+        (Kind::AllReduce, 0, alike, leader_based(1, 64, 64, false)),
         (Kind::AllReduce, 512 * KIB, alike, leader_based(1, 512 * KIB, 512 * KIB, false)),
-        (Kind::AllReduce, 512 * KIB + 4, alike, striped(1, 256 * KIB + 64)),
-        (Kind::AllReduce, 8 * MIB, alike, striped(8, 512 * KIB)),
+        (Kind::AllReduce, 512 * KIB + 4, alike, striped(1, 256 * KIB + 64, 256 * KIB + 64, false)),
+        (Kind::AllReduce, 8 * MIB, alike, striped(8, 512 * KIB, 512 * KIB, true)),
+        (Kind::AllReduce, 64 * MIB, alike, striped(8, 4 * MIB, 4 * MIB, true)),
+        (Kind::AllReduce, 1024 * MIB, alike, striped(32, 16 * MIB, 16 * MIB, true)),
         (Kind::AllReduce, 4 * MIB, unlike, leader_based(8, 512 * KIB, 512 * KIB, false)),
-        (Kind::AllReduce, 4 * MIB + 4, unlike, leader_based(9, 512 * KIB, 512 * KIB, true)),
-        (Kind::AllGather, MIB, alike, leader_based(8, 128 * KIB, 512 * KIB, false)),
-        (Kind::AllGather, MIB + 4, alike, leader_based(9, 128 * KIB, 512 * KIB, true)),
+        (Kind::AllReduce, 8 * MIB, unlike, leader_based(8, MIB, MIB, true)),
+        (Kind::AllGather, 128 * KIB, alike, leader_based(1, 128 * KIB, 512 * KIB, false)),
+        (Kind::AllGather, MIB, alike, striped(4, 256 * KIB, 0, false)),
+        (Kind::AllGather, MIB, unlike, leader_based(8, 128 * KIB, 512 * KIB, false)),
+        (Kind::ReduceScatter, MIB, alike, striped(4, 256 * KIB, 512 * KIB, false)),
+        (Kind::ReduceScatter, 2 * MIB, alike, striped(8, 256 * KIB, 512 * KIB, true)),
     ] {
         let selected = on_cluster(shape(kind, 4, bytes), &cluster(labels));
         assert_eq!(selected, (expected, false), "{kind:?} of {bytes} on {labels:?}");
@@ -145,9 +145,7 @@ fn on_several_hosts() {
 fn sums_in_rank_order_skip_the_leaders_and_libucc() {
     let config = ClusterConfig { has_libucc: true, ..cluster(&[0, 0, 1, 1]) };
     let sum = shape(Kind::AllReduce, 4, KIB);
-    let average = |dtype| Shape { op: Some(ReduceOp::Avg), dtype, ..sum };
-    assert_eq!(on_cluster(average(DType::F16), &config), (Hier::Flat, false));
-    assert_ne!(on_cluster(average(DType::BF16), &config).0, Hier::Flat);
+    assert_ne!(on_cluster(sum, &config).0, Hier::Flat);
     let config = ClusterConfig { is_deterministic: true, ..config };
     assert_eq!(on_cluster(sum, &config), (Hier::Flat, false));
     assert_ne!(on_cluster(shape(Kind::AllGather, 4, KIB), &config).0, Hier::Flat);
@@ -172,7 +170,7 @@ fn libucc_gets_only_what_it_does_right() {
         let config = ClusterConfig { has_libucc: true, ..cluster(labels) };
         let (algorithm, uses_libucc) = on_cluster(shape, &config);
         assert_eq!(uses_libucc, expected, "{shape:?} on {labels:?}");
-        assert_eq!(matches!(algorithm, Hier::Striped(_)), shape.op.is_some() && !expected);
+        assert_eq!(matches!(algorithm, Hier::Striped { .. }), shape.op.is_some());
     }
 }
 
@@ -242,15 +240,19 @@ proptest! {
     ) {
         let config = ClusterConfig { chunk_bytes, ..cluster(&labels) };
         let shape = case.pose(0).lowered().shape();
-        let (chunks, stripes) = match on_cluster(shape, &config).0 {
-            Hier::LeaderBased { chunks, .. } => (chunks, 1),
-            Hier::Striped(chunks) => (chunks, config.hosts.ranks_of(0).len()),
+        let (chunks, stripes, parts) = match on_cluster(shape, &config).0 {
+            Hier::LeaderBased { chunks, .. } => (chunks, 1, shape.parts),
+            Hier::Striped { chunks, .. } => match shape.kind {
+                Kind::AllReduce => (chunks, config.hosts.most_ranks, 1),
+                Kind::AllGather => (chunks, 1, 0),
+                _ => (chunks, 1, config.hosts.count()),
+            },
             _ => return Ok(()),
         };
         let each = chunks.bytes * stripes;
         prop_assert_eq!(chunks.bytes % 64, 0);
         prop_assert!(chunks.count * each >= shape.longest);
         prop_assert!((chunks.count - 1) * each < shape.longest.max(1));
-        prop_assert!(chunks.scratch >= shape.parts * chunks.bytes.min(shape.longest));
+        prop_assert!(chunks.scratch >= parts * chunks.bytes.min(shape.longest));
     }
 }

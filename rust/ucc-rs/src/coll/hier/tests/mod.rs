@@ -1,5 +1,9 @@
 //! The algorithms between hosts on a simulated network, checked for their results and their costs.
 
+mod algorithms;
+mod costs;
+mod timed;
+
 use std::collections::{HashMap, VecDeque};
 use std::pin::Pin;
 use std::sync::Arc;
@@ -10,6 +14,8 @@ use proptest::prelude::*;
 
 use super::Cluster;
 use crate::base::host_map::HostMap;
+use crate::call::lower::Lowered;
+use crate::call::signature::Signature;
 use crate::coll::agree::{Summary, Verdict};
 use crate::coll::select::{ClusterConfig, Cpu, select};
 use crate::memory::bounce::BounceBuffer;
@@ -103,6 +109,17 @@ impl Tagged for FakeTransport {
     }
 }
 
+async fn run_selected(
+    cluster: &Cluster<impl Tagged>,
+    slots: &mut Slots,
+    step: &Lowered<'_>,
+    signature: Signature,
+) -> Verdict {
+    let selected = select(step.shape(), false, Some(&cluster.config));
+    let Cpu::Cluster { algorithm, .. } = selected.cpu else { panic!("{selected:?}") };
+    cluster.run(slots, None, algorithm, step, signature).await.unwrap()
+}
+
 #[derive(Clone, Debug, Default)]
 struct World {
     /// Each rank's host.
@@ -122,10 +139,14 @@ impl World {
     }
 
     fn ranks(&self) -> (Vec<(Cluster<FakeTransport>, Slots)>, Arc<FakeNetwork>) {
-        let (size, hosts) = (self.labels.len(), Arc::new(HostMap::new(self.labels.clone())));
-        let costs = Mutex::new(vec![Cost::default(); size]);
+        let costs = Mutex::new(vec![Cost::default(); self.labels.len()]);
         let network =
             Arc::new(FakeNetwork { directions: Mutex::default(), costs, is_eager: self.is_eager });
+        (self.ranks_on(|rank| FakeTransport(network.clone(), rank)), network)
+    }
+
+    fn ranks_on<T>(&self, transport: impl Fn(usize) -> T) -> Vec<(Cluster<T>, Slots)> {
+        let (size, hosts) = (self.labels.len(), Arc::new(HostMap::new(self.labels.clone())));
         let views = Vec::from_iter((0..hosts.count()).map(|host| {
             let ranks = hosts.ranks_of(host).len();
             host_views(Layout::new(ranks, false).with_capacity(4096 * ranks), ranks)
@@ -138,10 +159,9 @@ impl World {
                 has_libucc: false,
                 chunk_bytes: self.chunk_bytes,
             };
-            let cluster = Cluster { transport: FakeTransport(network.clone(), rank), rank, config };
-            (cluster, slots)
+            (Cluster { transport: transport(rank), rank, config }, slots)
         });
-        (ranks.collect(), network)
+        ranks.collect()
     }
 
     /// Runs `program(rank)` on each rank, checks each result that a rank accepts, and gives how many
@@ -154,15 +174,9 @@ impl World {
                 for (done, case) in program.iter().enumerate() {
                     let posed = case.pose(rank);
                     let (step, signature) = (posed.lowered(), posed.signature(0));
-                    let selected = select(step.shape(), false, Some(&cluster.config));
-                    let Cpu::Cluster { algorithm, .. } = selected.cpu else {
-                        panic!("{selected:?}")
-                    };
-                    let mut call =
-                        Box::pin(cluster.run(&mut slots, None, algorithm, &step, signature));
+                    let mut call = Box::pin(run_selected(&cluster, &mut slots, &step, signature));
                     let ended = std::future::poll_fn(|context| match call.as_mut().poll(context) {
-                        Poll::Ready(Ok(Verdict::Run)) => Poll::Ready(true),
-                        Poll::Ready(Err(error)) => panic!("{error}"),
+                        Poll::Ready(Verdict::Run) => Poll::Ready(true),
                         Poll::Pending if !*has_stopped.lock() => Poll::Pending,
                         _ => Poll::Ready(false),
                     });
@@ -284,12 +298,36 @@ proptest! {
                 false => Summary::new(signature, 5),
             };
             Box::pin(async move {
-                let (all, _) = cluster.agree(&mut slots, mine, None).await.unwrap();
+                let all = cluster.agree(&mut slots, mine).await.unwrap();
                 (all.verdict(), all.longest)
             }) as Pin<Box<dyn Future<Output = _>>>
         });
         let heard = run_shuffled(ranks.collect(), world.seed);
         prop_assert!(heard.iter().all(|heard| *heard == (Verdict::Device, 9u64)));
+    }
+
+    #[test]
+    fn a_short_all_to_all_hears_of_a_device_on_any_host_and_can_be_run_again(
+        (world, calls) in world_and_calls(20),
+        odd_rank: prop::sample::Index,
+    ) {
+        let case = &Case { operation: "all_to_all", ..calls[0].clone() };
+        let ranks = world.ranks().0.into_iter().map(|(cluster, mut slots)| {
+            Box::pin(async move {
+                let posed = case.pose(cluster.rank);
+                let (step, signature) = (posed.lowered(), posed.signature(0));
+                let verdict = if cluster.rank == odd_rank.index(case.size) {
+                    let mine = Summary::new(signature.on_device(), 0);
+                    cluster.agree(&mut slots, mine).await.unwrap().verdict()
+                } else {
+                    run_selected(&cluster, &mut slots, &step, signature).await
+                };
+                assert_eq!(verdict, Verdict::Device);
+                assert_eq!(run_selected(&cluster, &mut slots, &step, signature).await, Verdict::Run);
+                case.verify(cluster.rank, &posed);
+            }) as Pin<Box<dyn Future<Output = ()>>>
+        });
+        run_shuffled(ranks.collect(), world.seed);
     }
 }
 
@@ -300,55 +338,47 @@ mod at_1024_ranks {
     const HOSTS: usize = 128;
     const LOG: usize = 7;
 
-    /// What a signature takes on the network.
-    const RECORD: usize = 52;
+    /// What the signatures take in each step of the agreement.
+    const HEADER: usize = 64;
 
-    /// The steps and the bytes per host, beyond those that give each host every other's signature.
+    /// The steps, and the bytes per host beyond the agreement's.
     fn cost(operation: &'static str, count: usize) -> (usize, usize) {
         let cost = World::of(HOSTS, 8).cost(operation, count);
-        (cost.steps - LOG, cost.bytes_sent - (HOSTS - 1) * RECORD)
+        (cost.steps, cost.bytes_sent - LOG * HEADER)
     }
 
     #[test]
-    fn the_shortest_calls_ride_with_their_signatures() {
-        assert_eq!(cost("barrier", 0), (0, 0));
-        // A part travels after four bytes that give its length.
-        assert_eq!(cost("all_reduce", 16), (0, (HOSTS - 1) * (4 + 64)));
-        assert_eq!(cost("all_gather", 2), (0, (HOSTS - 1) * (4 + 8 * 8)));
-    }
-
-    #[test]
-    fn short_calls_take_log_steps() {
+    fn short_calls_take_log_steps_in_all() {
+        assert_eq!(cost("barrier", 0), (LOG, 0));
         assert_eq!(cost("all_reduce", 256), (LOG, LOG * 1024));
+        assert_eq!(cost("reduce", 256), (LOG, LOG * 1024));
+        assert_eq!(cost("broadcast", 256), (LOG, LOG * 1024));
         assert_eq!(cost("all_gather", 8), (LOG, (HOSTS - 1) * 8 * 32));
-        assert_eq!(cost("reduce_scatter", 1), (LOG, LOG * 1024 * 4));
-        assert_within(cost("reduce", 256), (LOG, LOG * 1024));
-        assert_within(cost("broadcast", 256), (LOG, LOG * 1024));
+        assert_eq!(cost("reduce_scatter", 1), (LOG, (HOSTS - 1) * 8 * 4));
     }
 
     #[test]
-    fn long_calls_send_the_fewest_bytes_possible() {
-        let bytes = 128 << 10;
-        let all_gather = bytes / HOSTS * (HOSTS - 1);
-        assert_eq!(cost("all_reduce", bytes / 4), (2 * (HOSTS - 1), 2 * all_gather));
-        assert_eq!(cost("all_gather", bytes / 4 / 1024), (HOSTS - 1, all_gather));
-        assert_eq!(cost("reduce_scatter", bytes / 4 / 1024), (HOSTS - 1, all_gather));
-        assert_within(cost("reduce", bytes / 4), (HOSTS, bytes));
-        assert_within(cost("broadcast", bytes / 4), (HOSTS - 1, bytes));
+    fn a_longer_all_reduce_sends_the_fewest_bytes_possible_in_twice_as_many() {
+        let bytes = 256 << 10;
+        let (steps, sent) = cost("all_reduce", bytes / 4);
+        // This network counts a header and the data that follows it as two steps.
+        assert!((2 * LOG..=2 * LOG + 1).contains(&steps), "{steps}");
+        assert_eq!(sent, 2 * bytes / HOSTS * (HOSTS - 1));
+    }
+
+    /// In each step half of the blocks move, each after four bytes that give its length.
+    #[test]
+    fn short_parts_for_single_ranks_are_gathered_by_host_and_take_log_steps() {
+        let lengths = LOG * HOSTS / 2 * 4;
+        assert_eq!(cost("scatter", 16), (LOG, lengths + (HOSTS - 1) * 8 * 64));
+        assert_eq!(cost("gather", 16), (LOG, lengths + HOSTS / 2 * 8 * 64));
+        assert_eq!(cost("all_to_all", 1), (LOG, lengths + LOG * HOSTS / 2 * 8 * 8 * 4));
     }
 
     #[test]
-    fn parts_for_single_ranks_cross_the_network_once() {
-        assert_within(cost("gather", 64), (1, 8 * 256));
-        assert_within(cost("scatter", 64), (1, (HOSTS - 1) * 8 * 256));
-        let (steps, bytes) = cost("all_to_all", 1);
-        assert!(steps < 1024);
-        assert_eq!(bytes, 8 * (1024 - 8) * 4);
-    }
-
-    /// In a rooted call, the hosts that have nothing to send still say so, in four bytes each.
-    fn assert_within((steps, bytes): (usize, usize), bound: (usize, usize)) {
-        assert_eq!(steps, bound.0);
-        assert!((bound.1..=bound.1 + 4 * HOSTS).contains(&bytes), "{bytes} against {}", bound.1);
+    fn longer_parts_for_single_ranks_cross_the_network_once() {
+        assert_eq!(cost("gather", 128).1, 8 * 512);
+        assert_eq!(cost("scatter", 128), (LOG + 1, (HOSTS - 1) * 8 * 512));
+        assert_eq!(World::of(8, 4).cost("all_to_all", 1024).bytes_sent, 3 * HEADER + 4 * 28 * 4096);
     }
 }
