@@ -30,12 +30,12 @@ impl EngineConfig {
     }
 
     /// Why libucc is not even tried on a rank, if it is not.
-    pub(crate) fn rules_out_libucc(self, is_tcp_only: bool) -> Option<&'static str> {
+    pub(crate) fn rules_out_libucc(self, _is_tcp_only: bool) -> Option<&'static str> {
         match self.engine {
             Engine::Native => Some("the native engine was asked for"),
             _ if self.is_deterministic => Some("deterministic results were asked for"),
-            Engine::Auto if is_tcp_only => Some("over TCP alone, libucc is slower"),
-            Engine::Auto | Engine::Ucc => None,
+            Engine::Auto => Some("the native engine is the default, over TCP and RDMA alike"),
+            Engine::Ucc => None,
         }
     }
 
