@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use super::OutOfBand;
 use super::communicator::Communicator;
@@ -10,18 +10,28 @@ use super::library::Library;
 use crate::base::counter::TrafficCounter;
 use crate::base::error::Result;
 use crate::call::lower::Lowered;
+use crate::memory::bounce::BounceBuffer;
 use crate::reduce::op::ReduceOp;
 
 pub(crate) struct Libucc {
     library: Arc<Library>,
     traffic: Arc<TrafficCounter>,
-    /// By their size: one for the leaders, and one for all ranks. Each is made when first needed.
+    /// By their size: one for all ranks, and one for this rank's counterparts on the other hosts.
+    /// Each is made when first needed.
     communicators: BTreeMap<usize, Communicator>,
+    workspaces: Vec<Weak<BounceBuffer>>,
 }
 
 impl Libucc {
     pub(crate) fn new(library: Arc<Library>, traffic: Arc<TrafficCounter>) -> Self {
-        Self { library, traffic, communicators: BTreeMap::new() }
+        Self { library, traffic, communicators: BTreeMap::new(), workspaces: Vec::new() }
+    }
+
+    /// A step that lies in this memory of the engine's own will run there, and not on a copy.
+    #[allow(dead_code)]
+    pub(crate) fn add_workspace(&mut self, memory: &Arc<BounceBuffer>) {
+        self.workspaces.retain(|earlier| earlier.strong_count() > 0);
+        self.workspaces.push(Arc::downgrade(memory));
     }
 
     /// Runs a step whose signatures have matched. `longest` is an all-to-all's longest part.
@@ -38,7 +48,8 @@ impl Libucc {
                 entry.insert(Communicator::create(self.library.clone(), group).await?)
             }
         };
-        communicator.run(step, longest).await?;
+        let workspaces = Vec::from_iter(self.workspaces.iter().filter_map(Weak::upgrade));
+        communicator.run(step, longest, &workspaces).await?;
         // libucc has only added the terms.
         if step.op == Some(ReduceOp::Avg) {
             step.output().reduce(step.kernel(), None, [step.output()].into_iter());

@@ -9,6 +9,7 @@ use parking_lot::{Mutex, MutexGuard};
 use ucc_sys::ucc::*;
 
 use crate::base::error::{Error, ErrorKind, Result};
+use crate::transport::ucx::config;
 
 /// libucc's transports for accelerators and for network offload, none of which serves us.
 const OTHER_TRANSPORTS: [&str; 5] = ["cuda", "nccl", "rccl", "mlx5", "sharp"];
@@ -42,7 +43,7 @@ pub(super) struct Context {
 unsafe impl Send for Context {}
 
 impl Library {
-    /// Involves no other rank. libucc configures its UCX from the `UCX_*` variables alone.
+    /// Involves no other rank. Call it once our own worker has started, whose NICs it takes.
     pub(crate) fn open(ucc: &'static Ucc) -> Result<Arc<Self>> {
         let process = std::process::id();
         let mut spare = SPARE.lock();
@@ -125,6 +126,14 @@ fn create_context(ucc: &Ucc, lib: ucc_lib_h) -> Result<ucc_context_h> {
         .filter(|_| !is_set("UCC_TLS") && !is_set("UCC_CL_BASIC_TLS"))
         .filter(|name| !is_set(&format!("UCC_TL_{}_TUNE", name.to_uppercase())))
         .filter_map(|name| CString::new(format!("tl/{name}")).ok());
+    // As for our own worker: the rank's NICs, and the hint by which UCX chooses between RC and DC.
+    let settings = [
+        ("NET_DEVICES", config::chosen_devices()),
+        ("ESTIMATED_NUM_EPS", config::estimated_endpoints().map(|count| count.to_string())),
+    ];
+    let settings = settings.into_iter().filter(|(name, _)| !is_set(&format!("UCC_{name}")));
+    let settings =
+        settings.filter_map(|(name, value)| CString::new(name).ok().zip(CString::new(value?).ok()));
     let (mut config, mut context) = (null_mut(), null_mut());
     // SAFETY: `lib` is live, the other pointers are to locals and C strings, and the configuration
     // is used only once it is read.
@@ -133,6 +142,9 @@ fn create_context(ucc: &Ucc, lib: ucc_lib_h) -> Result<ucc_context_h> {
         for name in unwanted {
             // A score of 0 turns it off. This fails only where the transport is absent.
             (ucc.ucc_context_config_modify)(config, name.as_ptr(), c"TUNE".as_ptr(), c"0".as_ptr());
+        }
+        for (name, value) in settings {
+            (ucc.ucc_context_config_modify)(config, null(), name.as_ptr(), value.as_ptr());
         }
         let status = (ucc.ucc_context_create)(lib, &params, config, &mut context);
         (ucc.ucc_context_config_release)(config);

@@ -4,6 +4,7 @@
 //! dropped or fails leaves that memory, the request and the team to libucc for good.
 
 pub(crate) mod adapter;
+mod arguments;
 mod communicator;
 pub(crate) mod library;
 pub(super) mod reduction;

@@ -6,7 +6,7 @@ use crate::base::dtype::DType;
 use crate::reduce::op::ReduceOp;
 
 /// An operator and an element type, in libucc's terms.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Reduction {
     pub(super) op: ucc_reduction_op_t,
     pub(super) datatype: ucc_datatype_t,

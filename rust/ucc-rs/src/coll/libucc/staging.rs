@@ -5,6 +5,31 @@ use ucc_sys::ucc::*;
 use super::reduction::Reduction;
 use crate::memory::buffer::{Buffer, MemoryKind};
 
+/// How libucc wants one side of a request described.
+#[derive(Clone, Copy)]
+pub(super) enum Layout {
+    Whole,
+    /// Part by part, with counts and displacements of this many bits.
+    Parts32,
+    Parts64,
+}
+
+pub(super) fn describe_whole(
+    start: *mut u8,
+    bytes: usize,
+    reduction: Reduction,
+) -> ucc_coll_buffer_union {
+    let (buffer, count) = (start.cast(), (bytes / reduction.element_size) as u64);
+    let mut described = ucc_coll_buffer_union { info_v: Default::default() };
+    described.info = ucc_coll_buffer_info_t {
+        buffer,
+        count,
+        datatype: reduction.datatype,
+        mem_type: UCC_MEMORY_TYPE_HOST,
+    };
+    described
+}
+
 /// One side of a request: parts that lie end to end, and their description for libucc.
 #[derive(Default)]
 pub(super) struct Staging {
@@ -12,7 +37,10 @@ pub(super) struct Staging {
     words: Vec<u64>,
     counts: Vec<ucc_count_t>,
     displacements: Vec<ucc_aint_t>,
-    datatype: ucc_datatype_t,
+    /// The counts and then the displacements, for [`Layout::Parts32`].
+    narrow: Vec<u32>,
+    bytes: usize,
+    reduction: Reduction,
 }
 
 impl Staging {
@@ -22,7 +50,7 @@ impl Staging {
         lens: impl Iterator<Item = usize>,
         reduction: Reduction,
     ) -> Result<(), std::collections::TryReserveError> {
-        self.datatype = reduction.datatype;
+        self.reduction = reduction;
         self.counts.clear();
         self.displacements.clear();
         let mut end = 0;
@@ -31,6 +59,7 @@ impl Staging {
             self.displacements.push((end / reduction.element_size) as u64);
             end += len;
         }
+        self.bytes = end;
         let words = end.div_ceil(size_of::<u64>()).max(self.words.len());
         self.words.try_reserve_exact(words - self.words.len())?;
         self.words.resize(words, 0);
@@ -67,20 +96,22 @@ impl Staging {
         })
     }
 
-    /// Describes the parts one by one, or else as one buffer. Valid until the next `arrange`.
-    pub(super) fn describe(&mut self, is_by_part: bool) -> ucc_coll_buffer_union {
-        let (buffer, datatype) = (self.words.as_mut_ptr().cast(), self.datatype);
-        let mem_type = UCC_MEMORY_TYPE_HOST;
-        let mut described = ucc_coll_buffer_union { info_v: Default::default() };
-        if is_by_part {
-            let (counts, displacements) =
-                (self.counts.as_mut_ptr(), self.displacements.as_mut_ptr());
-            described.info_v =
-                ucc_coll_buffer_info_v_t { buffer, counts, displacements, datatype, mem_type };
-        } else {
-            let count = self.counts.iter().sum();
-            described.info = ucc_coll_buffer_info_t { buffer, count, datatype, mem_type };
-        }
-        described
+    /// Valid until the next `arrange`.
+    pub(super) fn describe(&mut self, layout: Layout) -> ucc_coll_buffer_union {
+        let start = self.words.as_mut_ptr();
+        let (counts, displacements) = match layout {
+            Layout::Whole => return describe_whole(start.cast(), self.bytes, self.reduction),
+            Layout::Parts64 => (self.counts.as_mut_ptr(), self.displacements.as_mut_ptr()),
+            Layout::Parts32 => {
+                let narrow = |&wide: &u64| u32::try_from(wide).expect("a chunk is below 4 GiB");
+                self.narrow = self.counts.iter().chain(&self.displacements).map(narrow).collect();
+                let counts = self.narrow.as_mut_ptr();
+                (counts.cast(), counts.wrapping_add(self.counts.len()).cast())
+            }
+        };
+        let (buffer, datatype, mem_type) =
+            (start.cast(), self.reduction.datatype, UCC_MEMORY_TYPE_HOST);
+        let info_v = ucc_coll_buffer_info_v_t { buffer, counts, displacements, datatype, mem_type };
+        ucc_coll_buffer_union { info_v }
     }
 }

@@ -63,13 +63,11 @@ pub(crate) fn libraries() -> Result<&'static Libraries> {
 
 /// What this process's UCX context was given as `NET_DEVICES`, for libucc to use too. `None` if
 /// the user has set that, or if no device is left out.
-#[allow(dead_code)]
 pub(crate) fn chosen_devices() -> Option<String> {
     CHOSEN.lock().clone()?.0
 }
 
 /// How many endpoints this process's UCX context was told to expect.
-#[allow(dead_code)]
 pub(crate) fn estimated_endpoints() -> Option<usize> {
     CHOSEN.lock().as_ref().map(|&(_, endpoints)| endpoints)
 }

@@ -20,10 +20,11 @@ fn a_dropped_step_touches_no_buffer_and_disturbs_no_other_team() {
             };
             // Each rank posts its request and gives up, so libucc finishes them all unattended.
             for (rank, posed) in team.iter_mut().zip(&posed) {
-                let _ = poll_once(pin!(rank.run(&posed.lowered(), 400_000)));
+                let _ = poll_once(pin!(rank.run(&posed.lowered(), 400_000, &[])));
             }
             let before = outputs();
-            let refusal = join([team[0].run(&posed[0].lowered(), 400_000)]).remove(0).unwrap_err();
+            let refusal =
+                join([team[0].run(&posed[0].lowered(), 400_000, &[])]).remove(0).unwrap_err();
             assert!(refusal.to_string().contains("an earlier one did not finish"));
             drop(team);
             run_case(&mut bystander, &super::case("all_reduce", 3, 300_000));
@@ -91,7 +92,7 @@ fn repeat(team: &mut Communicator, case: &Case, rank: usize, mut is_time_up: imp
     loop {
         let posed = case.pose(rank);
         let step = posed.lowered();
-        let mut running = pin!(team.run(&step, 4 * case.count));
+        let mut running = pin!(team.run(&step, 4 * case.count, &[]));
         loop {
             match poll_once(running.as_mut()) {
                 Poll::Ready(Ok(())) => break case.verify(rank, &posed),

@@ -131,7 +131,7 @@ fn run<'a>(team: &mut [Communicator], steps: impl Iterator<Item = &'a Step<'a>>)
     let steps = Vec::from_iter(steps.enumerate().map(|(rank, step)| step.lower(rank, team.len())));
     let inputs = steps.iter().flat_map(|step| step.inputs);
     let longest = inputs.map(|buffer| buffer.len()).max().unwrap_or(0);
-    let running = team.iter_mut().zip(&steps).map(|(rank, step)| rank.run(step, longest));
+    let running = team.iter_mut().zip(&steps).map(|(rank, step)| rank.run(step, longest, &[]));
     join(running).into_iter().for_each(Result::unwrap);
 }
 

@@ -1,9 +1,14 @@
 //! What healthy ranks get.
 
+use rustix::process::{Resource, Rlimit, getrlimit};
+
 use super::*;
 use crate::base::dtype::DType;
 use crate::call::Collective;
+use crate::call::lower::Kind;
+use crate::coll::libucc::communicator::part_len;
 use crate::coll::libucc::reduction::Reduction;
+use crate::memory::bounce::BounceBuffer;
 use crate::memory::buffer::Scratch;
 use crate::reduce::Kernel;
 use crate::reduce::op::ReduceOp;
@@ -32,7 +37,120 @@ fn every_operation_is_exact_on_any_number_of_ranks() {
 
 #[test]
 fn steps_of_several_rounds_are_exact() {
-    quietly(|| run_every_operation(3, &[1_100_003]));
+    quietly(|| run_every_operation(3, &[1_100_003, 1_700_003]));
+}
+
+#[test]
+fn a_chunk_has_32_kib_for_each_of_1024_ranks_and_never_outgrows_32_bit_counts() {
+    assert_eq!(part_len(1024), 32 << 10);
+    for parts in 1..=16_384 {
+        let len = part_len(parts);
+        assert!(len > 0 && len.is_multiple_of(16) && parts * len <= 64 << 20, "{parts}: {len}");
+    }
+}
+
+#[test]
+fn a_short_all_to_all_on_64_ranks_connects_only_a_few_of_the_pairs() {
+    quietly(|| {
+        let descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count();
+        rustix::process::setrlimit(
+            Resource::Nofile,
+            Rlimit { current: getrlimit(Resource::Nofile).maximum, ..getrlimit(Resource::Nofile) },
+        )
+        .unwrap();
+        let mut team = form(&libraries(64));
+        let before = descriptors();
+        for is_uneven in [false, true] {
+            run_case(&mut team, &Case { is_uneven, ..case("all_to_all", 64, 2) });
+        }
+        // Each rank has 6 peers on either side. Pairwise, it would have 63.
+        assert!(descriptors() - before <= 64 * 24, "{}", descriptors() - before);
+    });
+}
+
+#[test]
+fn a_step_in_a_workspace_is_exact_and_keeps_it_if_given_up() {
+    quietly(|| {
+        for size in [2, 3, 4, 5, 8] {
+            let mut team = form(&libraries(size));
+            for kind in [Kind::AllReduce, Kind::AllGather, Kind::ReduceScatter] {
+                for count in [1, 7, 1025, 70_001] {
+                    let ranks = Vec::from_iter(
+                        (0..size).map(|rank| InWorkspace::new(kind, rank, size, count)),
+                    );
+                    join(team.iter_mut().zip(&ranks).map(|(team, rank)| rank.run(team)))
+                        .into_iter()
+                        .for_each(Result::unwrap);
+                    ranks.iter().for_each(InWorkspace::verify);
+                    assert!(ranks.iter().all(|rank| Arc::strong_count(&rank.memory) == 1));
+                }
+            }
+            // Each rank gives up. libucc may still write into the memory.
+            let ranks = Vec::from_iter(
+                (0..size).map(|rank| InWorkspace::new(Kind::AllReduce, rank, size, 70_001)),
+            );
+            for (mut team, rank) in team.into_iter().zip(&ranks) {
+                assert!(poll_once(std::pin::pin!(rank.run(&mut team))).is_pending());
+                drop(team);
+                assert_eq!(Arc::strong_count(&rank.memory), 2);
+            }
+        }
+    });
+}
+
+/// One rank's side of a step as a pipeline poses it: in place, with its parts end to end.
+struct InWorkspace {
+    kind: Kind,
+    rank: usize,
+    size: usize,
+    count: usize,
+    memory: Arc<BounceBuffer>,
+}
+
+impl InWorkspace {
+    /// Element `i` of rank `r` is `i + 1000 r`.
+    fn new(kind: Kind, rank: usize, size: usize, count: usize) -> Self {
+        let parts = if kind == Kind::AllReduce { 1 } else { size };
+        let values = (0..parts * count).flat_map(|i| ((i + 1000 * rank) as u32).to_ne_bytes());
+        Self {
+            kind,
+            rank,
+            size,
+            count,
+            memory: BounceBuffer::from_bytes(&Vec::from_iter(values)).into(),
+        }
+    }
+
+    async fn run(&self, team: &mut Communicator) -> crate::base::error::Result<()> {
+        let (whole, op) = (self.memory.buffer(), ReduceOp::Sum);
+        let parts = whole.split((0..whole.len() / 4 / self.count).map(|_| 4 * self.count));
+        let collective = match self.kind {
+            Kind::AllReduce => Collective::AllReduce { input: whole, output: whole, op },
+            Kind::AllGather => Collective::AllGather { input: parts[self.rank], outputs: parts },
+            _ => Collective::ReduceScatter { output: parts[self.rank], inputs: parts, op },
+        };
+        let step = Step::new(collective, DType::U32);
+        team.run(&step.lower(self.rank, self.size), 0, std::slice::from_ref(&self.memory)).await
+    }
+
+    fn verify(&self) {
+        let &Self { kind, rank, size, count, .. } = self;
+        let written = match kind {
+            Kind::ReduceScatter => rank * count..(rank + 1) * count,
+            _ => 0..self.memory.buffer().len() / 4,
+        };
+        for i in written {
+            let expected = match kind {
+                Kind::AllGather => i + 1000 * (i / count),
+                _ => size * i + 500 * size * (size - 1),
+            };
+            let found: u32 = self.memory.buffer().part(4 * i, 4).read();
+            assert_eq!(
+                found as usize, expected,
+                "{kind:?} of {count} on {size}: rank {rank}, element {i}"
+            );
+        }
+    }
 }
 
 #[test]
@@ -157,7 +275,7 @@ fn teams_of_one_context_form_and_run_at_the_same_time() {
                 for operation in OPERATIONS {
                     let case = case(operation, 3, 3000 + team);
                     let posed = case.pose(slots.rank);
-                    communicator.run(&posed.lowered(), 4 * case.count).await.unwrap();
+                    communicator.run(&posed.lowered(), 4 * case.count, &[]).await.unwrap();
                     case.verify(slots.rank, &posed);
                 }
             })
