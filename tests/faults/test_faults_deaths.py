@@ -317,7 +317,7 @@ def test_completed_sends_reach_a_receiver_that_was_stopped_until_the_sender_had_
     job.run(send_and_exit, seconds=SECONDS, dying=[1])
 
 
-def test_a_rank_whose_child_keeps_its_connections_open_is_named_by_the_timeout(fresh):
+def test_a_rank_whose_child_keeps_its_connections_open_is_named_as_dead(fresh):
     def die_before_the_child(rank, size):
         group = dist.new_group(timeout=timedelta(seconds=3))
         check_usable(group)
@@ -327,7 +327,7 @@ def test_a_rank_whose_child_keeps_its_connections_open_is_named_by_the_timeout(f
                 os._exit(0)
             die()
         try:
-            with blames(1):
+            with blames(1, "died"):
                 dist.barrier(group)
         finally:
             reach("raised")

@@ -15,12 +15,18 @@ pub(crate) enum ControlMessage {
     LeaveAck,
     /// Another team of the sender has failed, which explains it if the sender leaves soon.
     OtherTeamFailed(Error),
-    /// A leader passes on the team's first fault.
+    /// The team's first fault, on its way to every rank.
     RelayedFault { rank: usize, reason: LossReason },
     /// Asks for a [`ControlMessage::Status`].
     StatusQuery,
     /// The answer to a `StatusQuery`.
     Status(Status, Connections),
+    /// Between leaders: `asker` wants every rank's status, for the `number`th time.
+    RelayedQuery { asker: usize, number: u64 },
+    /// The sender had that query first from the receiver, and will send its answers there.
+    QueryTaken { asker: usize },
+    /// The answer of `rank`, on its way back to `asker`.
+    RelayedStatus { asker: usize, rank: usize, status: Status, connections: Connections },
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

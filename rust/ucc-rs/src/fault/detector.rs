@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::blame;
 use super::control::{ControlMessage, Departure, LossReason, Status};
+use super::relay::RelayedQuery;
 use super::roster::{CallName, Roster};
 use super::timeout::Query;
 use super::timing::{LEAVE_ACK_TIME, OTHER_FAILURE_TIME, SUSPICION_TIME};
@@ -49,15 +50,19 @@ pub(crate) struct Detector {
     pub(super) uses_network: bool,
     pub(super) losses: BTreeMap<usize, Loss>,
     /// The first fault that a leader relayed to this rank.
-    relayed_fault: Option<(usize, LossReason)>,
-    has_relayed: bool,
+    pub(super) relayed_fault: Option<(usize, LossReason)>,
+    pub(super) has_relayed: bool,
+    /// By the rank that asks.
+    pub(super) relayed_queries: BTreeMap<usize, RelayedQuery>,
+    /// When this rank last answered a status query.
+    pub(super) last_asked: Option<Instant>,
     /// Each rank's last failure on another team, this rank's included.
     other_failures: BTreeMap<usize, (Instant, Error)>,
     /// The ranks of other hosts that would notice this process's end.
     pub(super) connected: BTreeSet<usize>,
     /// Those of them that have sent `Subscribe`. They are sure to say so when they leave.
     pub(super) subscribers: BTreeSet<usize>,
-    /// Those of them that a call or the ring has connected to, and not only a status query.
+    /// Those of them that a call or the bootstrap has connected to, and not only a probe.
     pub(super) in_use: BTreeSet<usize>,
     /// The ranks from which no `LeaveAck` is to be awaited.
     acknowledged: BTreeSet<usize>,
@@ -98,18 +103,20 @@ impl Detector {
             }
             FaultEvent::Received(from, message) => self.receive(from, message, now),
             FaultEvent::Asked(from, status) => {
-                // Its `Subscribe` may have been for this query alone.
-                self.in_use.remove(&from);
+                self.last_asked = Some(now);
+                self.was_probed_by(from);
                 self.send(from, ControlMessage::Status(status, self.connections()));
             }
-            FaultEvent::Bootstrapped => self.ring().into_iter().for_each(|rank| self.connect(rank)),
+            FaultEvent::Bootstrapped => {
+                self.standing().into_iter().for_each(|rank| self.connect(rank))
+            }
             FaultEvent::OtherTeamFailed(cause) if self.departure.is_none() => {
                 self.other_failures.insert(self.roster.rank, (now, cause.clone()));
                 self.announce(&ControlMessage::OtherTeamFailed(cause));
             }
             FaultEvent::OtherTeamFailed(_) | FaultEvent::Tick => {}
         }
-        self.relay(now);
+        self.relay_fault(now);
     }
 
     fn receive(&mut self, from: usize, message: ControlMessage, now: Instant) {
@@ -151,12 +158,25 @@ impl Detector {
                 self.relayed_fault = Some((rank, reason));
             }
             ControlMessage::Status(status, connections) => {
-                if let Some(query) = &mut self.query {
-                    query.record(from, status, &connections);
+                self.record_answer(from, status.clone(), &connections, now);
+                for asker in self.take_askers(from) {
+                    self.relay_status(asker, from, status.clone(), connections.clone());
+                }
+            }
+            ControlMessage::RelayedQuery { asker, number } if asker < self.roster.size() => {
+                self.was_probed_by(from);
+                self.relay_query(from, asker, number);
+            }
+            ControlMessage::QueryTaken { asker } => self.ask_child(from, asker),
+            ControlMessage::RelayedStatus { asker, rank, status, connections } => {
+                match asker == self.roster.rank {
+                    true => self.record_answer(rank, status, &connections, now),
+                    false => self.relay_status(asker, rank, status, connections),
                 }
             }
             // A query comes as `FaultEvent::Asked`.
-            ControlMessage::RelayedFault { .. } | ControlMessage::StatusQuery => {}
+            ControlMessage::StatusQuery => {}
+            ControlMessage::RelayedFault { .. } | ControlMessage::RelayedQuery { .. } => {}
         }
     }
 
@@ -183,6 +203,23 @@ impl Detector {
         }
     }
 
+    /// Sends to a rank that may have left in good order before this one could hear of it. So it is
+    /// no fault if the connection fails.
+    pub(super) fn probe(&mut self, rank: usize, message: ControlMessage) {
+        let is_new = !self.connected.contains(&rank);
+        self.send(rank, message);
+        if is_new {
+            self.in_use.remove(&rank);
+        }
+    }
+
+    /// Its `Subscribe` may have been for that alone.
+    fn was_probed_by(&mut self, rank: usize) {
+        if self.in_use.contains(&rank) && !self.standing().contains(&rank) {
+            self.in_use.remove(&rank);
+        }
+    }
+
     /// Tells all that would notice this process's end.
     fn announce(&mut self, message: &ControlMessage) {
         let local = self.hosts.local_ranks(self.roster.rank);
@@ -190,30 +227,10 @@ impl Detector {
         ranks.into_iter().for_each(|rank| self.send(rank, message.clone()));
     }
 
-    /// If this rank leads its host, the leaders before and after it. Each leader connects to those
-    /// two, so a host's death is noticed whether or not any data was ever sent to it.
-    fn ring(&self) -> Vec<usize> {
-        let (leaders, host) = (&self.hosts.leaders, self.hosts.host_of(self.roster.rank));
-        let sides = if leaders[host] == self.roster.rank { leaders.len() - 1 } else { 0 };
-        let steps = [1, leaders.len() - 1].into_iter().take(sides);
-        steps.map(|step| leaders[(host + step) % leaders.len()]).collect()
-    }
-
-    /// A leader passes the team's first fault on: along the ring, and to its own host.
-    fn relay(&mut self, now: Instant) {
-        if self.has_relayed || self.is_healthy() || self.ring().is_empty() {
-            return;
-        }
-        let Some((rank, mut reason)) = self.first_fault(now) else { return };
-        if self.other_failure(rank, now).is_some() {
-            let departure = reason.departure().cloned().unwrap_or_default();
-            let cause = Some(self.describe(rank, &reason, now));
-            reason = LossReason::Left(Departure { cause, ..departure });
-        }
-        self.has_relayed = true;
-        let message = ControlMessage::RelayedFault { rank, reason };
-        let ranks = [&self.ring(), self.hosts.local_ranks(self.roster.rank)].concat();
-        ranks.into_iter().for_each(|rank| self.send(rank, message.clone()));
+    /// The ranks that this one connects to at once, so that a host's death is noticed whether or not
+    /// any data was ever sent to it.
+    fn standing(&self) -> BTreeSet<usize> {
+        if self.is_leader(self.roster.rank) { self.neighbours() } else { BTreeSet::new() }
     }
 
     /// Leaves the team, with the first cause if it has failed. Only the first call counts.
@@ -276,13 +293,18 @@ impl Detector {
         })
     }
 
-    /// The fault that a leader has relayed, or else the likeliest that this rank has seen.
-    fn first_fault(&self, now: Instant) -> Option<(usize, LossReason)> {
+    /// The fault that a leader has relayed, or else the likeliest that this rank had seen by then.
+    pub(super) fn first_fault(
+        &self,
+        seen_by: Instant,
+        now: Instant,
+    ) -> Option<(usize, LossReason)> {
         self.relayed_fault.clone().or_else(|| {
             let is_fault = |rank: &usize| {
                 self.losses[rank].reason.is_fault() || self.other_failure(*rank, now).is_some()
             };
-            let rank = self.likeliest(self.lost_ranks(now).into_iter().filter(is_fault), now)?;
+            let rank =
+                self.likeliest(self.lost_ranks(seen_by).into_iter().filter(is_fault), now)?;
             Some((rank, self.losses[&rank].reason.clone()))
         })
     }
@@ -293,14 +315,14 @@ impl Detector {
         // A connection also breaks when its rank exits after an earlier fault.
         if matches!(reason, LossReason::Unreachable(_))
             && self.other_failure(rank, now).is_none()
-            && let Some((earlier, reason)) = self.first_fault(now)
+            && let Some((earlier, reason)) = self.first_fault(now, now)
         {
             return self.describe(earlier, &reason, now);
         }
         self.describe(rank, reason, now)
     }
 
-    fn describe(&self, rank: usize, reason: &LossReason, now: Instant) -> Error {
+    pub(super) fn describe(&self, rank: usize, reason: &LossReason, now: Instant) -> Error {
         let roster = &self.roster;
         match (reason, self.other_failure(rank, now)) {
             (LossReason::Left(Departure { cause: Some(cause), .. }), _) => cause.clone(),

@@ -6,13 +6,15 @@
 //!
 //! - A rank that leaves tells the ranks that are connected to it how far it got, and the first
 //!   cause if the team has failed. So all name the same rank.
-//! - The leaders of the hosts connect in a ring, and relay the first fault along it.
+//! - The leaders of the hosts relay the first fault to every rank, in log2(hosts) hops.
 //! - A rank whose call times out asks every member for its status. Their progress threads answer,
 //!   which tells a late rank from a stopped one, and from one that is itself waiting.
+//!   In a large team the leaders relay the query and its answers.
 
 pub(crate) mod blame;
 pub(crate) mod control;
 pub(crate) mod detector;
+mod relay;
 pub(crate) mod roster;
 #[cfg(all(test, not(loom)))]
 pub(crate) mod tests;

@@ -43,9 +43,21 @@ pub(super) const CHAIN_TIME: Duration = Duration::from_millis(1500);
 /// are older are stale. Hosts beyond the [`FIRST_HOSTS`] wait this long before they ask.
 pub(super) const QUERY_TIME: Duration = Duration::from_secs(2);
 
-/// How many hosts send a status query as soon as their time is up. A query connects to every
-/// member, so this trades connections against the chance that none of these hosts is waiting.
+/// How many hosts send a status query as soon as their time is up. Every member answers each query,
+/// so this trades messages against the chance that none of these hosts is waiting.
 pub(super) const FIRST_HOSTS: usize = 4;
+
+/// The most ranks of other hosts that a rank asks itself at one time. With more, the leaders relay
+/// its query first. Trades connections against how many silent ranks an error can name.
+pub(super) const MOST_ASKED: usize = 32;
+
+/// After this long with no new answer through the leaders, a rank asks the silent ones itself.
+/// Trades a later timeout error against connecting to ranks whose answers are under way.
+pub(super) const RELAY_TIME: Duration = Duration::from_millis(100);
+
+/// In a large team, the time between the turns of hosts that nobody has asked, as behind a partition.
+/// Trades a later error against queries that start before they can hear of an earlier one.
+pub(super) const TURN_TIME: Duration = Duration::from_millis(150);
 
 /// How long a closing rank waits to hear that other hosts have all that it sent. Trades a slow exit
 /// beside a stopped rank against losing a completed send in an outage.

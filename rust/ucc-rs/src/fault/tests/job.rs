@@ -17,7 +17,7 @@ use crate::fault::timing::PROGRESS_TICK;
 use crate::fault::verdict::{Awaited, Wait};
 use crate::progress::lane::PendingCall;
 
-/// The programs start once the rings have connected.
+/// The programs start once the leaders have connected.
 pub(super) const START: Time = 200 * MS;
 
 /// What a process does once its program has ended, with an error or without.
@@ -71,6 +71,7 @@ struct Process {
     received: BTreeSet<usize>,
     /// The processes to which its connection has failed.
     lost: BTreeSet<usize>,
+    connections: usize,
     next_wake: Time,
     /// What has come while it is stopped.
     backlog: Option<Vec<Packet>>,
@@ -87,6 +88,7 @@ pub(super) struct Job<'a> {
     pub(super) unfinished: usize,
     /// Whether some program has ended with no error.
     pub(super) has_any_succeeded: bool,
+    pub(super) control_messages: usize,
     epoch: Instant,
 }
 
@@ -112,6 +114,7 @@ impl<'a> Job<'a> {
             processes,
             unfinished: size,
             has_any_succeeded: false,
+            control_messages: 0,
             epoch,
         };
         for process in 0..size {
@@ -141,6 +144,16 @@ impl<'a> Job<'a> {
     pub(super) fn has_left(&self, process: usize) -> bool {
         self.ending(process).is_some()
             && self.processes[process].afterwards != Some(Afterwards::Stay)
+    }
+
+    /// The most ranks of other hosts that any process has connected to, on the team of all.
+    pub(super) fn most_connections(&self) -> usize {
+        self.processes.iter().map(|process| process.connections).max().unwrap()
+    }
+
+    /// The lost ranks that a process knows of, on the team of all.
+    pub(super) fn lost_ranks(&mut self, process: usize) -> Vec<usize> {
+        self.with(process, 0, |detector, now| detector.lost_ranks(now)).unwrap()
     }
 
     pub(super) fn kill(&mut self, process: usize) {
@@ -198,6 +211,7 @@ impl<'a> Job<'a> {
         let detector = &mut self.member(process, team)?.detector;
         let result = action(detector, now);
         for (rank, message) in detector.take_messages() {
+            self.control_messages += 1;
             let to = self.connect(process, team, rank);
             if !matches!(message, ControlMessage::Subscribe) {
                 self.network.send(process, to, Payload::Control(team, message));
@@ -222,6 +236,7 @@ impl<'a> Job<'a> {
         if self.network.is_remote(process, to)
             && self.member(process, team).is_some_and(|member| member.connected.insert(rank))
         {
+            self.processes[process].connections += usize::from(team == 0);
             self.network.send(process, to, Payload::Control(team, ControlMessage::Subscribe));
             self.handle(process, team, FaultEvent::Connected(rank));
             if self.processes[process].lost.contains(&to) {

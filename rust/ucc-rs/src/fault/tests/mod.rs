@@ -4,6 +4,7 @@ mod job;
 mod network;
 mod program;
 mod random_faults;
+mod scale;
 mod timers;
 
 use std::sync::Arc;

@@ -75,6 +75,17 @@ impl Program {
         program
     }
 
+    /// Hosts of one size, whose ranks compute for `time` and then make one collective.
+    pub(super) fn one_collective(hosts: usize, per_host: usize, time: Time) -> Self {
+        let size = hosts * per_host;
+        let hosts = Vec::from_iter((0..size).map(|process| process / per_host));
+        let steps = vec![vec![Step::Compute(time)]; size];
+        let mut program = Self { hosts, teams: Vec::new(), steps, tags: 0 };
+        program.add_team((0..size).collect());
+        program.collective(0, 1);
+        program
+    }
+
     fn add_team(&mut self, processes: Vec<usize>) {
         let hosts = Arc::new(HostMap::new(processes.iter().map(|&process| self.hosts[process])));
         self.teams.push(Team { rosters: rosters(&processes), processes, hosts });

@@ -13,8 +13,8 @@ use super::network::{MS, Time};
 use super::program::Program;
 
 const FAULTS: u64 = 10_000;
-const NEVER: Time = 1 << 50;
-const SILENT: &str = "does not answer";
+pub(super) const NEVER: Time = 1 << 50;
+pub(super) const SILENT: &str = "does not answer";
 const LATE: &str = "is late";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -54,7 +54,7 @@ fn size_of_job(seed: u64, rng: &mut Rng) -> usize {
 }
 
 /// The ranks that an error says have died, left, fallen silent or are late, each with the words for that.
-fn accused(error: &str) -> Vec<(usize, &'static str)> {
+pub(super) fn accused(error: &str) -> Vec<(usize, &'static str)> {
     let accusation = |text: &str| {
         let (rank, rest) = text.split_once(" (host n07, pid 5120) ")?;
         let mut words = ["died", SILENT, LATE, "exited or destroyed"].into_iter();
