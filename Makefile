@@ -30,9 +30,14 @@ HOST_COLLECTIVES := all_reduce,all_gather_base,reduce_scatter_base,all_to_all_si
 LIBUCC := .deps/ucc
 # Kept out of the environments, so that tests can also see what happens with no UCX at all.
 UCX_WHEEL := .deps/ucx-wheel
+# The oldest UCX that we support.
+UCX_OLDEST := .deps/ucx-oldest
 # NVIDIA's cuda.h, for checking our bindings and for the stand-in driver.
 CUDA_HEADER := .deps/cuda
-TEST_LIBRARIES = $(LIBRARIES) $(UCX_WHEEL)/.installed $(CUDA_HEADER)/.installed
+# QEMU and a kernel with Soft-RoCE.
+RDMA_MACHINE := .deps/rdma-machine
+IN_RDMA_MACHINE = $(PYTHON) $(abspath tests/rdma/machine.py) run $(abspath $(RDMA_MACHINE))
+TEST_LIBRARIES = $(LIBRARIES) $(OLD_LIBRARIES) $(UCX_WHEEL)/.installed $(CUDA_HEADER)/.installed
 CARGO_TEST = CUDA_HEADER_PREFIX=$(abspath $(CUDA_HEADER))/nvidia/cu13 cargo test --workspace $(CARGO_ARGS)
 # With no bytecode on disk, every rank would compile the harness and its test's file again.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(VENV)/bin/python -m pytest --numprocesses auto --dist loadgroup
@@ -56,6 +61,8 @@ else
 LIBRARIES := no-libucc
 endif
 endif
+
+OLD_LIBRARIES := $(if $(shell command -v micromamba),$(UCX_OLDEST)/.installed)
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
@@ -95,6 +102,14 @@ test-tch: $(VENV)/.dependencies ## Build and test the collectives on tch tensors
 
 test-install: wheel ## Install the wheel, the sdist and the repository into new environments
 	$(TOOLS)/python -m pytest release $(ARGS)
+
+test-rdma: $(RDMA_MACHINE)/.installed $(LIBRARIES) ## Test the engine on Soft-RoCE, in an emulated machine
+	$(CARGO_TEST) --test rdma --config 'target."cfg(unix)".runner = "$(IN_RDMA_MACHINE)"' \
+		-- --ignored --test-threads 1 $(ARGS)
+
+test-rdma-ddp: $(RDMA_MACHINE)/.installed $(LIBRARIES) develop ## Train with PyTorch's DDP in that machine
+	UCC_RS_CACHE_DIR=$${UCC_RS_CACHE_DIR:-$${XDG_CACHE_HOME:-$$HOME/.cache}/ucc_rs} \
+		$(IN_RDMA_MACHINE) $(abspath $(VENV))/bin/python tests/rdma/ddp.py
 
 test-gpu: ## Run the GPU tests on real CUDA, with the ucc_rs and pytest that PYTHON has installed
 	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU")'
@@ -171,6 +186,17 @@ $(LIBUCC)/.installed:
 	@rm -rf $(LIBUCC)
 	micromamba create --yes --quiet --prefix $(abspath $(LIBUCC)) \
 		--override-channels --channel conda-forge 'ucc=1.8'
+	@touch $@
+
+$(UCX_OLDEST)/.installed:
+	@rm -rf $(@D)
+	micromamba create --yes --quiet --prefix $(abspath $(@D)) \
+		--override-channels --channel conda-forge 'ucx=1.14'
+	@touch $@
+
+$(RDMA_MACHINE)/.installed:
+	@echo "==> Unpacking QEMU and a kernel into $(RDMA_MACHINE)"
+	$(PYTHON) tests/rdma/machine.py install $(RDMA_MACHINE)
 	@touch $@
 
 $(UCX_WHEEL)/.installed: | .venv/.build-tools
