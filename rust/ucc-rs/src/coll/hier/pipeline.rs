@@ -53,6 +53,9 @@ impl<T: Tagged> Cluster<T> {
         let (step, Chunks { count, scratch, .. }) = schedule.step();
         let allocate = |_| Arc::new(BounceBuffer::new(if is_dry_run() { 0 } else { scratch }));
         let memory = Vec::from_iter((0..count.min(3)).map(allocate));
+        if let Some(libucc) = &mut libucc {
+            memory.iter().for_each(|memory| libucc.add_workspace(memory));
+        }
         let scratch = |chunk: usize| dry_buffer(scratch).unwrap_or(memory[chunk % 3].buffer());
         for turn in 0..count + 2 {
             let local = async {

@@ -28,7 +28,6 @@ impl Libucc {
     }
 
     /// A step that lies in this memory of the engine's own will run there, and not on a copy.
-    #[allow(dead_code)]
     pub(crate) fn add_workspace(&mut self, memory: &Arc<BounceBuffer>) {
         self.workspaces.retain(|earlier| earlier.strong_count() > 0);
         self.workspaces.push(Arc::downgrade(memory));
