@@ -148,6 +148,10 @@ bench-hosts: develop $(LIBRARIES) ## Time collectives between two hosts made of 
 		--b 64 --collective $(HOST_COLLECTIVES) $(ARGS)
 	PYTHONPATH=tests $(VENV)/bin/python -m harness.torchrun 2+2 -m -- ucc_rs bench --b 16M --e 16M
 
+bench-model: develop $(LIBRARIES) ## Count steps and bytes on up to 2,048 simulated hosts, and time 16 real ones (as root)
+	cargo test -p ucc-rs --lib -- --ignored --nocapture --test-threads 1 costs::tables costs::worst_cases
+	PYTHONPATH=tests $(VENV)/bin/python benchmarks/cost_model.py
+
 soak: develop $(LIBRARIES) ## Kill and stop ranks at random, and check every result and culprit
 	PYTHONPATH=tests $(VENV)/bin/python -m soak $(ARGS)
 
