@@ -26,7 +26,6 @@ WHEELS := target/develop
 SHIMS := target/shim
 SHIM_WORKSPACE := $(SHIMS)/$(notdir $(abspath $(VENV)))
 BENCH_COLLECTIVES := all_reduce,broadcast,all_gather_base,reduce_scatter_base,all_to_all_single,send_recv,barrier
-HOST_COLLECTIVES := all_reduce,all_gather_base,reduce_scatter_base,all_to_all_single,send_recv
 LIBUCC := .deps/ucc
 # Kept out of the environments, so that tests can also see what happens with no UCX at all.
 UCX_WHEEL := .deps/ucx-wheel
@@ -143,10 +142,9 @@ bench-python: develop ## Time a small call beside an idle backend, and training 
 bench-interference: develop ## Time small calls beside a huge one, and among 100,000 others
 	$(VENV)/bin/python benchmarks/interference.py $(ARGS)
 
-bench-hosts: develop $(LIBRARIES) ## Time collectives between two hosts made of namespaces (as root)
-	PYTHONPATH=tests $(VENV)/bin/python -m harness.torchrun 1+1 -m -- ucc_rs bench --f 8 \
-		--b 64 --collective $(HOST_COLLECTIVES) $(ARGS)
-	PYTHONPATH=tests $(VENV)/bin/python -m harness.torchrun 2+2 -m -- ucc_rs bench --b 16M --e 16M
+bench-hosts: develop $(LIBRARIES) .deps/openmpi/.installed ## Time calls between namespaces, on several links (as root)
+	cargo build --release --package race
+	PYTHONPATH=tests $(VENV)/bin/python benchmarks/hosts.py $(ARGS)
 
 bench-model: develop $(LIBRARIES) ## Count steps and bytes on up to 2,048 simulated hosts, and time 16 real ones (as root)
 	cargo test -p ucc-rs --lib -- --ignored --nocapture --test-threads 1 costs::tables costs::worst_cases

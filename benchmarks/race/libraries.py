@@ -32,6 +32,8 @@ class Library:
     launcher: Sequence[str] = ()
     environment: Mapping[str, str] = field(default_factory=dict)
     has_send_recv: bool = True
+    # For ranks that are started directly on several hosts, the command that enters each one's.
+    hosts: Sequence[Sequence[str]] = ()
 
     def supports(self, case: Case) -> bool:
         if self.name == OURS:
@@ -51,11 +53,14 @@ class Library:
             listener.settimeout(TIMEOUT)
             adapter = [str(self.adapter)] if self.adapter else []
             command = [str(driver), folder, ",".join(map(str, cpus)), *adapter]
+            if self.hosts:
+                command.append("--posted")
             if self.launcher:
                 command = [*self.launcher, str(len(cpus)), *command]
             for rank in range(1 if self.launcher else len(cpus)):
                 environment = {**os.environ, **self.environment, "RANK": str(rank)}
-                process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL)
+                words = [*self.hosts[rank], *command] if self.hosts else command
+                process = subprocess.Popen(words, env=environment, stdin=subprocess.DEVNULL)
                 stack.callback(_end, process)
             sockets = []
             for _ in cpus:

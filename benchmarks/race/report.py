@@ -11,12 +11,12 @@ from .libraries import OURS
 Times = Mapping[Case, Mapping[str, Sequence[float]]]
 
 
-def _size(size: int) -> str:
+def format_size(size: int) -> str:
     unit, name = next(pair for pair in ((MIB, "MiB"), (KIB, "KiB"), (1, "B")) if size >= pair[0])
     return f"{size / unit:g} {name}"
 
 
-def _time(microseconds: float) -> str:
+def format_time(microseconds: float) -> str:
     return f"{microseconds:,.{2 if microseconds < 10 else 1 if microseconds < 100 else 0}f}"
 
 
@@ -25,7 +25,7 @@ def _ratio(above: Sequence[float], below: Sequence[float]) -> float:
     return median(a / b for a, b in zip(above, below, strict=True))
 
 
-def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def format_table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [f"| {' | '.join(row)} |" for row in (head, *rows)]
     return "\n".join([lines[0], "|---|" + "--:|" * (len(head) - 1), *lines[1:]])
 
@@ -43,7 +43,7 @@ class Report:
         return [title, *(texts.get(size, "") for size in self._sizes)]
 
     def _head(self, title: str) -> list[str]:
-        return [title, *map(_size, self._sizes)]
+        return [title, *map(format_size, self._sizes)]
 
     def _speed_ups(self, row: Row) -> dict[int, float]:
         """Ours against the fastest other library, for each size."""
@@ -67,7 +67,7 @@ class Report:
                     )
                     target = f"{row.target[0]}, {row.target[1]}: {verdict}"
                 lines.append([*self._line(row.title, texts), f"{mean:.2f}", target])
-        return _table([*self._head("Speed-up"), "Mean", "Target: mean, worst"], lines)
+        return format_table([*self._head("Speed-up"), "Mean", "Target: mean, worst"], lines)
 
     def times(self) -> str:
         lines = []
@@ -75,12 +75,13 @@ class Report:
             cases = self._cases(row)
             for name in next((self._times[case] for case in cases.values()), {}):
                 texts = {
-                    size: _time(median(self._times[case][name])) for size, case in cases.items()
+                    size: format_time(median(self._times[case][name]))
+                    for size, case in cases.items()
                 }
                 lines.append(
                     self._line(row.title if row == COPY else f"{row.title}: {name}", texts)
                 )
-        return _table(self._head("µs"), lines)
+        return format_table(self._head("µs"), lines)
 
     def multiples(self, title: str, rows: Iterable[Row], base: Row) -> str:
         """Our time in each of `rows`, divided by that in `base`."""
@@ -91,7 +92,7 @@ class Report:
             ratios = {size: _ratio(ours[size], bases[size]) for size in ours.keys() & bases}
             if ratios:
                 lines.append(self._line(row.title, {s: f"{r:.2f}" for s, r in ratios.items()}))
-        return _table(self._head(title), lines)
+        return format_table(self._head(title), lines)
 
     def plot(self, path: Path, title: str) -> None:
         from matplotlib.figure import Figure
@@ -105,6 +106,6 @@ class Report:
         axes.axhline(1, color="black", linewidth=0.8)
         axes.set_yscale("log", base=2)
         axes.yaxis.set_major_formatter("{x:g}")
-        axes.set_xticks(range(len(self._sizes)), [_size(size) for size in self._sizes])
+        axes.set_xticks(range(len(self._sizes)), [format_size(size) for size in self._sizes])
         figure.legend(loc="outside right center", frameon=False)
         figure.savefig(path, dpi=100)

@@ -58,6 +58,8 @@ def test_a_printed_size_reads_back_the_same(number, shift):
         ("--np 100000000", "--np is too large"),
         ("--b 8x", "--b"),
         ("--b 0", "--b"),
+        ("--ss 8,,16", "--ss"),
+        ("--ss 8 --f 4", "--ss lists every size"),
         ("--b 2M --e 1M", "--b (2 MiB) is larger than --e (1 MiB)"),
         ("--e 100000000G", "--e is too large"),
         ("--f 1", "--f"),
@@ -172,7 +174,7 @@ def test_a_closed_pipe_ends_the_run_without_a_traceback(command):
 @pytest.mark.slow
 def test_every_collective_and_type_runs_on_an_odd_number_of_ranks(command):
     every = f"--collective {','.join(COLLECTIVES)} --data-types {','.join(DTYPES)}"
-    flags = "--np 3 --root 2 --backend ucc_rs --b 1 --e 64k --f 65536 --n 1 --w 0"
+    flags = "--np 3 --root 2 --backend ucc_rs --ss 64k,1 --n 1 --w 0"
     rows = command(f"bench {flags} {every}").rows()
     assert len(rows) == (len(COLLECTIVES) - 1) * len(DTYPES) + 1
     assert [row[0] for row in rows["all_reduce-float64"]] == [8, 65536]

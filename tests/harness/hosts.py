@@ -141,7 +141,7 @@ class Network:
         )
 
     def close(self):
-        for holder in self._holders:
+        for holder in reversed(self._holders):
             holder.kill()
             holder.communicate()
         self._holders = []

@@ -1,13 +1,15 @@
 //! One rank of the benchmark. Every library is timed by the loop in this file.
 //!
-//! The arguments are a folder, each rank's CPU, and another library's adapter unless our engine
-//! runs. Cases come as lines of JSON from the folder's `socket`. Each is answered with its time.
+//! The arguments are a folder, each rank's CPU, and another library's adapter, `--posted`, or
+//! nothing for our safe interface. Cases come as lines of JSON from the folder's `socket`. Each is
+//! answered with its time.
 
 mod adapter;
 mod case;
 mod engine;
 mod memory;
 mod oob;
+mod posted;
 
 use std::env;
 use std::io::{BufRead, BufReader, Write};
@@ -44,6 +46,7 @@ fn main() -> Result<()> {
     let socket = UnixStream::connect(folder.join("socket"))?;
     let oob = Oob::open(&folder.join("oob"), rank, cpus.len())?;
     let backend: Box<dyn Backend> = match adapter {
+        [flag] if flag == "--posted" => Box::new(posted::Posted::open(folder, &oob)?),
         [adapter] => Box::new(adapter::Adapter::open(Path::new(adapter), &oob)?),
         _ => Box::new(engine::Engine::open(folder, &oob)?),
     };

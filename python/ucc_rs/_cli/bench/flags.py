@@ -67,6 +67,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="upper limit of the size (default: 128M, and 4M with --pt2pt)",
     )
     add("--f", type=at_least(2), metavar="N", help="factor from each size to the next (default: 2)")
+    add(
+        "--ss",
+        type=lambda text: sorted({parse_size(size) for size in text.split(",")}),
+        metavar="LIST",
+        help="sizes, separated by commas, in place of --b, --e and --f",
+    )
     add("--root", type=at_least(0), metavar="RANK", help="within its group (default: 0)")
 
     add = parser.add_argument_group("how").add_argument

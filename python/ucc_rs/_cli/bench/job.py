@@ -20,7 +20,7 @@ _BUFFERS_PER_CALL = 4
 _BYTES_PER_RANK = 16 << 20
 # The handles and queue entries of a send and a receive in flight.
 _BYTES_PER_MESSAGE_IN_FLIGHT = 4 << 10
-_SIZE_FLAGS = ("data_types", "b", "e", "f")
+_SIZE_FLAGS = ("data_types", "b", "e", "f", "ss")
 # The flags that each mode has no use for. The first mode that is asked for counts.
 _UNUSED_FLAGS = {
     "replay": ("pt2pt", "window", "overlap", "collective", "root", "multi_comms", *_SIZE_FLAGS),
@@ -74,7 +74,8 @@ def plan_job(flags: argparse.Namespace, launcher: Launcher | None) -> Job:
         schedule = None
         largest = max(sweep.cases, key=lambda case: case.size * sweep.burst(case))
         needed = largest.size * sweep.burst(largest) * _BUFFERS_PER_CALL
-        culprit = f"{'--e' if flags.e else '--b or --e'} is too large: {format_size(largest.size)}"
+        flag = "--ss" if flags.ss else "--e" if flags.e else "--b or --e"
+        culprit = f"{flag} is too large: {format_size(largest.size)}"
         if mode == "pt2pt" and (handles := sweep.window * _BYTES_PER_MESSAGE_IN_FLIGHT) > needed:
             needed, culprit = handles, f"--window is too large: {sweep.window} messages"
     # A GPU's allocator raises when it is full. On the host, the OOM killer would end a process.
@@ -98,7 +99,11 @@ def _choose_mode(flags: argparse.Namespace) -> str:
     return mode
 
 
-def _list_cases(flags: argparse.Namespace, ranks: int) -> list[Case]:
+def _list_sizes(flags: argparse.Namespace) -> list[int]:
+    if flags.ss:
+        if flags.b or flags.e or flags.f:
+            raise CommandError("--ss lists every size. Leave out --b, --e and --f.")
+        return list(flags.ss)
     first, factor = flags.b or 8, flags.f or 2
     # Each of --pt2pt's runs sends a whole window of messages.
     last = flags.e or max(first, 4 << 20 if flags.pt2pt else 128 << 20)
@@ -107,8 +112,11 @@ def _list_cases(flags: argparse.Namespace, ranks: int) -> list[Case]:
     sizes = [first]
     while sizes[-1] * factor <= last:
         sizes.append(sizes[-1] * factor)
-    dtypes = flags.data_types or ["float32"]
+    return sizes
 
+
+def _list_cases(flags: argparse.Namespace, ranks: int) -> list[Case]:
+    sizes, dtypes = _list_sizes(flags), flags.data_types or ["float32"]
     if flags.pt2pt:
         if ranks == 1:
             raise CommandError("--pt2pt needs --np 2 or more")

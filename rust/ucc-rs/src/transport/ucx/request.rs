@@ -17,8 +17,9 @@ use crate::memory::buffer::Buffer;
 use crate::memory::loan;
 
 impl UcxTeam {
-    pub(crate) fn is_tcp(&self, _rank: usize) -> bool {
-        self.network.is_tcp_only
+    pub(crate) fn is_tcp(&self, rank: usize) -> bool {
+        self.watch(rank);
+        self.endpoint(rank).is_some_and(|endpoint| endpoint.is_tcp())
     }
 
     /// How many bytes of a transfer may always leave before its receiver has begun it.
