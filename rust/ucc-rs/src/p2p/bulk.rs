@@ -9,7 +9,8 @@ use std::sync::Arc;
 use crate::memory::buffer::Buffer;
 use crate::transport::ucx::tagged::TagClass::{MessageHead, MessageRest};
 use crate::transport::ucx::team::UcxTeam;
-use crate::transport::ucx::transfer::{Receiver, Sender};
+use crate::transport::ucx::transfer::receiver::Receiver;
+use crate::transport::ucx::transfer::sender::Sender;
 
 /// One end of such a message: its head, and its rest.
 pub(super) enum Bulk<'a> {

@@ -11,7 +11,7 @@ use crate::base::error::Result;
 use crate::fault::verdict::Awaited;
 use crate::memory::buffer::Buffer;
 use crate::transport::team::TeamState;
-use crate::transport::ucx::transfer::Receiver;
+use crate::transport::ucx::transfer::receiver::Receiver;
 
 /// The largest message that is sent before its receive is posted.
 pub(super) const EAGER_LIMIT: usize = 64 << 10;

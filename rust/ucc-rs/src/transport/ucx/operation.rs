@@ -7,8 +7,9 @@ use std::task::Poll;
 
 use ucc_sys::ucp::*;
 
+use super::endpoint::Endpoint;
 use super::transfer::revocable::{self, RevocableTarget};
-use super::worker::{Endpoint, Worker};
+use super::worker::Worker;
 use crate::base::id::TeamId;
 use crate::memory::bounce::BounceBuffer;
 use crate::memory::buffer::Buffer;

@@ -5,16 +5,16 @@
 //! are read from it afterwards never complete a receive.
 
 pub(super) mod flow;
-mod receiver;
+pub(crate) mod receiver;
 pub(super) mod revocable;
-mod sender;
+pub(crate) mod sender;
 mod window;
 
 use std::future::poll_fn;
 use std::task::Poll;
 
-pub(crate) use self::receiver::Receiver;
-pub(crate) use self::sender::Sender;
+use self::receiver::Receiver;
+use self::sender::Sender;
 use crate::memory::buffer::Buffer;
 
 /// A fragment stays in L2 between the kernel's copy and ours. Each costs a few system calls.
