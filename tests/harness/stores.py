@@ -4,16 +4,20 @@ import torch.distributed as dist
 
 
 class SpyStore(dist.Store):
-    """Notes each call as (method, key), and passes values through `translate` both ways."""
+    """Notes each call as (method, key), and passes values through `translate` both ways.
 
-    def __init__(self, store, translate=lambda value: value):
+    `after_set` is called with each key that has been set.
+    """
+
+    def __init__(self, store, translate=lambda value: value, after_set=lambda key: None):
         super().__init__()
-        self._store, self._translate = store, translate
+        self._store, self._translate, self._after_set = store, translate, after_set
         self.calls = []
 
     def set(self, key, value):
         self.calls.append(("set", key))
         self._store.set(key, self._translate(value))
+        self._after_set(key)
 
     def append(self, key, value):
         self.calls.append(("append", key))

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <set>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <utility>
 
 #include "backend/backend.h"
 #include "base/interpreter.h"
@@ -23,13 +24,15 @@ constexpr int kShrinkAbort = 1;
 constexpr milliseconds kCallbackGrace{1000};
 
 TeamPtr form_team(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
-                  const GroupOptions& options) {
+                  GroupOptions& options) {
   TORCH_CHECK_VALUE(rank >= 0 && rank < size, "Rank ", rank, " is not in a group of ", size, ".");
   const auto& ranks = options.global_ranks_in_group;
+  const auto former_ranks = std::exchange(options.former_ranks, {});
   bridge::Spec spec{.name = rust::String::lossy(options.group_name),
                     .rank = static_cast<size_t>(rank),
                     .size = static_cast<size_t>(size),
                     .global_ranks = {ranks.data(), ranks.size()},
+                    .former_ranks = {former_ranks.data(), former_ranks.size()},
                     .timeout_ms = options.timeout.count(),
                     .engine = options.engine.value_or(""),
                     .overrides_deterministic = options.deterministic.has_value(),
@@ -139,7 +142,8 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::
   return child;
 }
 
-// Only the store is used, so it does not matter what state this group or the excluded ranks are in.
+// It makes no call on this group, so it does not matter what state that or the excluded ranks are
+// in.
 c10::intrusive_ptr<c10d::Backend> Backend::shrink(const std::vector<int64_t>& excluded, int flags,
                                                   const c10::intrusive_ptr<Options>& opts) {
   const std::set<int64_t> leaving(excluded.begin(), excluded.end());
@@ -156,11 +160,15 @@ c10::intrusive_ptr<c10d::Backend> Backend::shrink(const std::vector<int64_t>& ex
   // PyTorch numbers the ranks of a shrunk world anew, and errors follow it.
   const auto& global_ranks = options_->global_ranks_in_group;
   const bool renumbers = global_ranks.empty() || pg_desc_ == "default_pg";
-  options->global_ranks_in_group.clear();
-  for (int rank = 0; rank < size_ && !renumbers; ++rank) {
+  for (int rank = 0; rank < size_; ++rank) {
     if (!leaving.contains(rank)) {
-      options->global_ranks_in_group.push_back(global_ranks[rank]);
+      options->former_ranks.push_back(global_ranks.empty() ? rank : global_ranks[rank]);
     }
+  }
+  options->global_ranks_in_group.clear();
+  if (!renumbers) {
+    options->global_ranks_in_group.assign(options->former_ranks.begin(),
+                                          options->former_ranks.end());
   }
   if ((flags & kShrinkAbort) != 0) {
     abort();

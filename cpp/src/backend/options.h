@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "base/torch_versions.h"
 
@@ -22,6 +23,8 @@ struct GroupOptions final : c10d::Backend::Options {
 
   std::optional<std::string> engine;
   std::optional<bool> deterministic;
+  // From shrink() until the group has formed: the global ranks that its members had before.
+  std::vector<size_t> former_ranks;
 };
 
 }  // namespace ucc_rs

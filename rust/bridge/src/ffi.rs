@@ -124,6 +124,8 @@ mod bridge {
         rank: usize,
         size: usize,
         global_ranks: &'a [usize],
+        /// Empty unless the group is made by shrinking another.
+        former_ranks: &'a [usize],
         timeout_ms: i64,
         /// Empty to take it from the environment.
         engine: String,

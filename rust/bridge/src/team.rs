@@ -34,6 +34,7 @@ pub fn form_team(
     let form = || {
         logger::enable(Settings::from_env()?.log);
         let engine = (!spec.engine.is_empty()).then(|| spec.engine.parse());
+        let former_ranks = spec.former_ranks;
         let spec = TeamSpec {
             name: spec.name.clone(),
             rank: spec.rank,
@@ -43,7 +44,7 @@ pub fn form_team(
             engine: engine.transpose()?,
             deterministic: spec.overrides_deterministic.then_some(spec.deterministic),
         };
-        engine::Team::form(spec, store)
+        engine::Team::form_shrunk(spec, former_ranks, store)
     };
     let team = catch_panic(form)?.map_err(|error| {
         *failure = convert::failure(&error);

@@ -42,7 +42,7 @@ pub use crate::group::builder::Builder;
 pub use crate::group::element::Element;
 pub use crate::group::file_store::FileStore;
 pub use crate::reduce::op::ReduceOp;
-pub use crate::team::bootstrap::rendezvous::Store;
+pub use crate::team::bootstrap::store::Store;
 
 /// What the PyTorch backend is built on. It may change in any release.
 ///

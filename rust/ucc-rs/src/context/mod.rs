@@ -2,6 +2,7 @@
 //!
 //! The context lives from the first team's bootstrap to the last team's closing.
 
+pub(crate) mod directory;
 mod progress_thread;
 pub(crate) mod team_table;
 
@@ -11,6 +12,7 @@ use std::thread::{self, JoinHandle};
 
 use parking_lot::Mutex;
 
+use self::directory::Directory;
 use self::team_table::TeamTable;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::fork::ForkGuard;
@@ -26,6 +28,7 @@ pub(crate) struct Context {
     pub(crate) reactor: Arc<Reactor>,
     pub(crate) listener: Listener,
     pub(crate) teams: TeamTable,
+    pub(crate) directory: Directory,
     /// It is locked after a lane, and never before one.
     pub(crate) order: Arc<Mutex<Order>>,
     network: OnceLock<Arc<Network>>,
@@ -39,7 +42,23 @@ impl Context {
         let reactor = Arc::new(Reactor::new()?);
         let listener = Listener::new(reactor.clone())?;
         let (teams, order, network, opening_network, libucc, is_stopped) = Default::default();
-        Ok(Self { reactor, listener, teams, order, network, opening_network, libucc, is_stopped })
+        let directory = Directory::default();
+        Ok(Self {
+            reactor,
+            listener,
+            teams,
+            directory,
+            order,
+            network,
+            opening_network,
+            libucc,
+            is_stopped,
+        })
+    }
+
+    /// The network, if a team has started it.
+    pub(crate) fn network(&self) -> Option<Arc<Network>> {
+        self.network.get().cloned()
     }
 
     /// The network, started if need be, and ready to keep the frames of team `team_id`.
@@ -74,6 +93,14 @@ impl Context {
             team.monitor().handle(FaultEvent::OtherTeamFailed(cause.clone()));
         }
         self.reactor.wake();
+    }
+
+    /// Starts to keep what comes for a new team. A network that is open hears of the team before
+    /// any peer can, since it must first have them drop the connections that it has lost.
+    pub(crate) fn add_team(&self) -> TeamId {
+        let team_id = self.teams.register();
+        self.network.get().inspect(|network| network.add_team(team_id));
+        team_id
     }
 
     pub(crate) fn remove_team(&self, team_id: TeamId) {

@@ -11,6 +11,7 @@ use rustix::io::Errno;
 
 use crate::base::error::Error;
 use crate::base::id::TeamId;
+use crate::fault::roster::Roster;
 use crate::memory::segment::Segment;
 use crate::progress::lane::Lane;
 use crate::transport::control::{Delivery, TeamMessage};
@@ -22,6 +23,11 @@ pub(crate) trait TeamHandle: Send + Sync {
     fn lanes(&self) -> [Arc<Lane>; 2];
 
     fn monitor(&self) -> &Monitor;
+
+    fn roster(&self) -> &Roster;
+
+    /// Whether its ranks are the global ones.
+    fn is_world(&self) -> bool;
 
     /// Acts on what has come, and on the passing of time.
     fn serve(&self, inbox: Vec<Delivery>, teams: &TeamTable);
@@ -56,8 +62,12 @@ impl TeamTable {
         std::mem::take(&mut teams.entry(team_id).or_default().inbox)
     }
 
-    pub(crate) fn attach(&self, team_id: TeamId, team: Arc<dyn TeamHandle>) {
-        self.teams.lock().entry(team_id).and_modify(|entry| entry.team = Some(team));
+    /// `inbox` is what the bootstrap has taken, and has not acted on.
+    pub(crate) fn attach(&self, team_id: TeamId, team: Arc<dyn TeamHandle>, inbox: Vec<Delivery>) {
+        self.teams.lock().entry(team_id).and_modify(|entry| {
+            entry.inbox.splice(..0, inbox);
+            entry.team = Some(team);
+        });
     }
 
     pub(super) fn remove(&self, team_id: TeamId) {
@@ -68,7 +78,8 @@ impl TeamTable {
         self.teams.lock().get(&team_id)?.team.clone()
     }
 
-    pub(super) fn all(&self) -> Vec<Arc<dyn TeamHandle>> {
+    /// The formed teams, oldest first.
+    pub(crate) fn all(&self) -> Vec<Arc<dyn TeamHandle>> {
         self.teams.lock().values().filter_map(|entry| entry.team.clone()).collect()
     }
 

@@ -13,6 +13,7 @@
 
 pub(crate) mod blame;
 pub(crate) mod control;
+mod deaths;
 pub(crate) mod detector;
 mod relay;
 pub(crate) mod roster;

@@ -19,6 +19,13 @@ pub(crate) struct Identity {
     pub(crate) pid: u32,
 }
 
+/// Shows as `rank 3 (host n07, pid 5120)`.
+impl Display for Identity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "rank {} (host {}, pid {})", self.global_rank, self.host, self.pid)
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Roster {
     pub(crate) rank: usize,
@@ -68,8 +75,7 @@ impl Roster {
 
     /// `rank 3 (host n07, pid 5120)`
     pub(crate) fn label(&self, rank: usize) -> String {
-        let Identity { global_rank, host, pid } = &self.members[rank];
-        format!("rank {global_rank} (host {host}, pid {pid})")
+        self.members[rank].to_string()
     }
 
     /// An error that arose on this rank, with the rank in front for the others who will read it.

@@ -6,7 +6,7 @@ use ucc_rs_topology::{Launch, process};
 
 use super::Group;
 use crate::base::error::{Error, ErrorKind};
-use crate::team::bootstrap::rendezvous::Store;
+use crate::team::bootstrap::store::Store;
 use crate::team::{Team, TeamSpec};
 
 /// Says how to join a [`Group`].

@@ -6,7 +6,7 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::PathBuf;
 
 use crate::base::error::{Error, ErrorKind};
-use crate::team::bootstrap::rendezvous::Store;
+use crate::team::bootstrap::store::Store;
 
 /// Lets ranks meet in a folder that all of them see, on a file system that has locks.
 ///

@@ -15,14 +15,14 @@ pub(crate) struct Membership {
     pub(crate) id: TeamId,
     pub(super) rank: usize,
     /// Each rank's process, and the number that it has for this group.
-    pub(super) members: Vec<(u128, TeamId)>,
+    pub(super) members: Arc<[(u128, TeamId)]>,
     /// What [`Origin::SharedGroup`] calls each other group here, once that has been worked out.
     shared_ids: Mutex<HashMap<TeamId, Option<TeamId>>>,
     pub(super) is_active: AtomicBool,
 }
 
 impl Membership {
-    pub(crate) fn new(rank: usize, members: Vec<(u128, TeamId)>) -> Self {
+    pub(crate) fn new(rank: usize, members: Arc<[(u128, TeamId)]>) -> Self {
         let (id, is_active) = (members[rank].1, AtomicBool::new(false));
         Self { id, rank, members, shared_ids: Mutex::default(), is_active }
     }

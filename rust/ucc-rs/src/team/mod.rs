@@ -19,8 +19,9 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use self::bootstrap::rendezvous::Store;
-use self::bootstrap::{EngineChoice, Formed, Registration};
+use self::bootstrap::failure::NETWORK_HINT;
+use self::bootstrap::store::Store;
+use self::bootstrap::{Bootstrap, EngineChoice, Formed, Registration};
 use self::collectives::Collectives;
 use self::queue::CallQueue;
 use crate::base::error::{Error, ErrorKind, Result};
@@ -33,7 +34,7 @@ use crate::context::{Context, ContextGuard};
 use crate::fault::blame;
 use crate::fault::control::{ControlMessage, Status};
 use crate::fault::detector::FaultEvent;
-use crate::fault::roster::CallName;
+use crate::fault::roster::{CallName, Roster};
 use crate::memory::buffer::Buffer;
 use crate::order::membership::Membership;
 use crate::order::{Order, Posted, STALL_TIME};
@@ -44,8 +45,6 @@ use crate::progress::request::{Completion, Request, in_forked_child};
 use crate::transport::control::{Delivery, TeamMessage};
 use crate::transport::monitor::Monitor;
 use crate::transport::team::TeamState;
-
-const NETWORK_HINT: &str = "If that rank is running, UCX has no working path to it: name an interface that connects the hosts in UCX_NET_DEVICES, and check the firewall.";
 
 /// One rank's description of the team to form.
 #[derive(Clone, Debug)]
@@ -95,22 +94,31 @@ struct Core {
     state: Arc<TeamState>,
     collectives: Arc<Lane<Collectives>>,
     messages: Arc<Lane<Messages>>,
+    is_world: bool,
 }
 
 impl Team {
     /// Joins a team. It returns when every rank has called it with the same store.
     pub fn form(spec: TeamSpec, store: &dyn Store) -> Result<Self> {
-        Self::form_in(ContextGuard::shared(), &spec, store)
+        Self::form_shrunk(spec, &[], store)
+    }
+
+    /// The same for a team that is made of some members of another, which each of them still holds.
+    /// `former_ranks` has their global ranks there, which may not be those of `spec`.
+    pub fn form_shrunk(spec: TeamSpec, former_ranks: &[usize], store: &dyn Store) -> Result<Self> {
+        Self::form_in(ContextGuard::shared(), &spec, former_ranks, store)
     }
 
     fn form_in(
         context: Result<Arc<ContextGuard>>,
         spec: &TeamSpec,
+        former_ranks: &[usize],
         store: &dyn Store,
     ) -> Result<Self> {
         let forming = |error: Error| error.at(format!("forming group {:?}", spec.name));
-        let Formed { registration, state, shm, dispatcher, chosen, wait_policy } =
-            bootstrap::run(spec, store, context).map_err(forming)?;
+        let (formed, mut bootstrap) =
+            Bootstrap::run(spec, former_ranks, store, context).map_err(forming)?;
+        let Formed { registration, state, shm, dispatcher, chosen, wait_policy } = formed;
         let (state, context) = (Arc::new(state), &registration.guard.context);
         let members = state.monitor.control.members.clone();
         let (order, membership) = (context.order.clone(), Membership::new(spec.rank, members));
@@ -120,8 +128,9 @@ impl Team {
         let collectives = Collectives::new(state.clone(), queue, shm.clone(), dispatcher);
         let collectives = Arc::new(Lane::new(collectives, reactor.clone(), wait_policy));
         let messages = Arc::new(Lane::new(Messages::new(state.clone(), shm), reactor, wait_policy));
-        let core = Arc::new(Core { state, collectives, messages });
-        context.teams.attach(registration.team_id, core.clone());
+        let is_world = spec.global_ranks.is_empty();
+        let core = Arc::new(Core { state, collectives, messages, is_world });
+        context.teams.attach(registration.team_id, core.clone(), bootstrap.take_inbox());
         // Messages may be waiting in the inbox.
         context.reactor.wake();
         let team = Self {
@@ -136,7 +145,7 @@ impl Team {
             is_draining: AtomicBool::new(false),
             fork_guard: ForkGuard::current(),
         };
-        team.try_network(store).map_err(forming)?;
+        team.try_network(&mut bootstrap).map_err(forming)?;
         log::info!("rank {} of {} has joined group {:?}", spec.rank, spec.size, spec.name);
         Ok(team)
     }
@@ -145,7 +154,7 @@ impl Team {
     ///
     /// A rank that passes it first may fail the team at once. The slower ranks then form too, and
     /// their first call raises, so that all go through the same program.
-    fn try_network(&self, store: &dyn Store) -> Result<()> {
+    fn try_network(&self, bootstrap: &mut Bootstrap<'_>) -> Result<()> {
         let (monitor, collectives) = (self.core.monitor(), &self.core.collectives);
         let Some(_) = monitor.control.ucx else { return Ok(()) };
         monitor.handle(FaultEvent::Bootstrapped);
@@ -153,9 +162,19 @@ impl Team {
         collectives.post(Mode::Blocking, |driver| driver.push_first(timeout, &completion));
         let request = Request::new(collectives.clone(), completion);
         while !request.wait(Duration::from_millis(100)) {
-            if store.interrupted() {
-                self.abort();
-                return Err(Error::new(ErrorKind::Interrupted, "interrupted."));
+            match bootstrap.check() {
+                Ok(()) => {}
+                Err(cause) if cause.kind() == ErrorKind::Interrupted => {
+                    self.abort();
+                    return Err(cause);
+                }
+                Err(cause) if monitor.with(|detector, _| detector.is_formed()) => {
+                    self.core.end_calls(monitor.fail(cause));
+                }
+                Err(cause) => {
+                    self.core.end_calls(monitor.fail(cause.clone()));
+                    return Err(cause);
+                }
             }
         }
         let has_failed = matches!(request.outcome(), Some(Err(_)));
@@ -393,6 +412,14 @@ impl TeamHandle for Core {
 
     fn monitor(&self) -> &Monitor {
         &self.state.monitor
+    }
+
+    fn roster(&self) -> &Roster {
+        &self.state.roster
+    }
+
+    fn is_world(&self) -> bool {
+        self.is_world
     }
 
     fn serve(&self, inbox: Vec<Delivery>, teams: &TeamTable) {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::local::connection::{Connection, Packet};
 use super::ucx::team::UcxTeam;
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use crate::base::host_map::HostMap;
 use crate::base::id::{ProcessId, TeamId};
 use crate::fault::control::ControlMessage;
@@ -21,6 +21,17 @@ pub(crate) enum TeamMessage {
     Mapped,
     Vote(VoteMessage),
     Fault(ControlMessage),
+    /// While the team forms, to a neighbour in its tree.
+    Table(Piece),
+    /// The same: the team will not form, for this cause.
+    GaveUp(Error),
+}
+
+/// Part of a table that may be larger than a packet.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Piece {
+    pub(crate) bytes: Vec<u8>,
+    pub(crate) is_last: bool,
 }
 
 impl TeamMessage {
@@ -45,7 +56,7 @@ pub(crate) struct ControlChannel {
     pub(crate) rank: usize,
     pub(crate) hosts: Arc<HostMap>,
     /// Each rank's process, and the number that it has for this team.
-    pub(crate) members: Vec<(ProcessId, TeamId)>,
+    pub(crate) members: Arc<[(ProcessId, TeamId)]>,
     /// The sockets to the other ranks of this host.
     pub(crate) sockets: Vec<Option<Arc<Connection>>>,
     /// `None` for a team that never leaves shared memory.

@@ -10,11 +10,9 @@ use crate::progress::wait_policy::WaitPolicy;
 /// The CPUs that one rank may use.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Cores {
-    /// The kernel's boot id. Containers of one machine compete for its CPUs.
-    pub(crate) machine: String,
     pub(crate) affinity: Vec<u16>,
     /// The cgroup's quota in CPUs, where it is tighter than the affinity.
-    quota: Option<usize>,
+    pub(crate) quota: Option<usize>,
 }
 
 impl Cores {
@@ -23,24 +21,36 @@ impl Cores {
         let affinity = (0..CpuSet::MAX_CPU).filter(|&cpu| mask.is_set(cpu)).map(|cpu| cpu as u16);
         let affinity = Vec::from_iter(affinity);
         let usable = std::thread::available_parallelism().map(usize::from).ok();
-        let machine = std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
-            .unwrap_or_else(|_| rustix::system::uname().nodename().to_string_lossy().into_owned());
-        Self { machine, quota: usable.filter(|&usable| usable < affinity.len()), affinity }
+        Self { quota: usable.filter(|&usable| usable < affinity.len()), affinity }
     }
+}
 
-    pub(crate) fn shares_cpus(&self, other: &Self) -> bool {
-        self.machine == other.machine
-    }
+/// What the ranks that a team has on one machine may use together.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Load {
+    ranks: usize,
+    cpus: usize,
+    /// Pinned ranks share their cores with no rank outside the team.
+    is_pinned: bool,
+    /// The tightest.
+    quota: Option<usize>,
+}
 
-    /// How `processes` processes should wait, of which those in this team may use `cores`.
-    pub(crate) fn wait_policy(cores: &[&Self], processes: usize) -> WaitPolicy {
+impl Load {
+    pub(crate) fn of(cores: &[&Cores]) -> Self {
         let cpus: BTreeSet<u16> = cores.iter().flat_map(|c| c.affinity.iter().copied()).collect();
-        // Pinned ranks share their cores with no rank outside the team.
         let is_pinned = cores.iter().map(|c| c.affinity.len()).sum::<usize>() == cpus.len();
-        let competing = if is_pinned && cores.len() > 1 { cores.len() } else { processes };
-        if cores.iter().any(|c| c.quota.is_some_and(|quota| quota < processes)) {
+        let quota = cores.iter().filter_map(|c| c.quota).min();
+        Self { ranks: cores.len(), cpus: cpus.len(), is_pinned, quota }
+    }
+
+    /// How a rank should wait if the job has `processes` here, or else just this team's.
+    pub(crate) fn wait_policy(self, processes: usize) -> WaitPolicy {
+        let processes = processes.max(self.ranks);
+        let competing = if self.is_pinned && self.ranks > 1 { self.ranks } else { processes };
+        if self.quota.is_some_and(|quota| quota < processes) {
             WaitPolicy::SLEEP
-        } else if !cpus.is_empty() && cpus.len() < competing {
+        } else if (1..competing).contains(&self.cpus) {
             WaitPolicy::YIELD
         } else {
             WaitPolicy::SPIN
@@ -53,12 +63,8 @@ mod tests {
     use super::*;
 
     fn wait_policy(affinities: &[&[u16]], quota: Option<usize>, processes: usize) -> WaitPolicy {
-        let cores = affinities.iter().map(|cpus| Cores {
-            machine: String::new(),
-            affinity: cpus.to_vec(),
-            quota,
-        });
-        Cores::wait_policy(&Vec::from_iter(&Vec::from_iter(cores)), processes)
+        let cores = affinities.iter().map(|cpus| Cores { affinity: cpus.to_vec(), quota });
+        Load::of(&Vec::from_iter(&Vec::from_iter(cores))).wait_policy(processes)
     }
 
     #[test]

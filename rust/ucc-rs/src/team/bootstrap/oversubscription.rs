@@ -13,7 +13,7 @@ use crate::fault::roster::Roster;
 static HAS_WARNED: AtomicBool = AtomicBool::new(false);
 
 /// What the job has on one rank's host. Zero means unknown.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(crate) struct CpuBudget {
     cpus: usize,
     ranks: usize,
@@ -29,20 +29,25 @@ impl CpuBudget {
     }
 }
 
-/// The team's first rank warns for all hosts, since a large job has the same fault on each.
-pub(crate) fn warn_once<'a>(roster: &Roster, ranks: impl Iterator<Item = (&'a Cores, CpuBudget)>) {
-    if HAS_WARNED.load(Ordering::Relaxed) {
-        return;
-    }
+pub(super) fn keep_quiet() {
+    HAS_WARNED.store(true, Ordering::Relaxed);
+}
+
+/// The team's first rank warns for all hosts, since a large job has the same fault on each. `ranks`
+/// has each rank's machine. True if there is cause to warn.
+pub(super) fn warn_once<'a>(
+    roster: &Roster,
+    ranks: impl Iterator<Item = (&'a str, &'a Cores, CpuBudget)>,
+) -> bool {
     let mut machines = BTreeMap::<&str, Vec<_>>::new();
-    for (rank, (cores, budget)) in ranks.enumerate() {
+    for (rank, (machine, cores, budget)) in ranks.enumerate() {
         let cpus = CpuSet::from_iter(cores.affinity.iter().copied().map(u32::from));
-        machines.entry(&cores.machine).or_default().push((rank, cpus, budget));
+        machines.entry(machine).or_default().push((rank, cpus, budget));
     }
     let oversubscribed =
         Vec::from_iter(machines.values().filter_map(|ranks| first_oversubscribed(ranks)));
-    let Some((ranks, cpus, allowed)) = oversubscribed.iter().min() else { return };
-    if !HAS_WARNED.swap(true, Ordering::Relaxed) && roster.rank == 0 {
+    let Some((ranks, cpus, allowed)) = oversubscribed.iter().min() else { return false };
+    if !HAS_WARNED.swap(true, Ordering::Relaxed) {
         let others = match oversubscribed.len() {
             1 => String::new(),
             hosts => format!(" {hosts} hosts are like this."),
@@ -53,6 +58,7 @@ pub(crate) fn warn_once<'a>(roster: &Roster, ranks: impl Iterator<Item = (&'a Co
             roster.label_all(ranks)
         );
     }
+    true
 }
 
 /// Some ranks of one machine that share CPUs needlessly, their CPUs, and how many the job has.

@@ -1,241 +1,299 @@
-//! How the ranks of a new team find each other through a store.
+//! How the ranks of a new team learn, through the store, that all have arrived.
 //!
-//! Keys may hold leftovers of an earlier team of the same name, or of a job that was restarted. So
-//! rank 0 opens a random *epoch*, everyone appends an entry under it, and rank 0 publishes the full
-//! list. A rank accepts a list only if it holds the random number in the rank's own entry. The
-//! number of store calls depends on how long a rank waits, and not on the number of ranks.
+//! A rank marks its card complete once its children's are, and then rank 0 sets the epoch's state.
+//! A rank joins only an epoch whose state is still unset. So a state that it sees was set after it
+//! came, by a rank that runs, and until then it acts on nothing that it has read.
 
-use std::cell::Cell;
-use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use rustix::io::Errno;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
+use super::engine_choice::EngineConfig;
+use super::io::Io;
+use super::store::{
+    Card, EPOCH_KEY, Key, Preamble, State, Terms, decode, encode, garbled, store_failed,
+};
+use super::tree;
 use crate::base::error::{Error, ErrorKind, Result};
-use crate::base::id::random;
-use crate::fault::roster::Ranks;
-use crate::fault::timing::FAILURE_CHECK;
+use crate::fault::roster::{Identity, Ranks, Roster};
 use crate::team::TeamSpec;
 
-const EPOCH_KEY: &str = "ucc_rs/epoch";
+const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-/// A key-value store that all ranks of a team can reach, and that no other team uses at once.
-pub trait Store {
-    /// Sets a key.
-    fn set(&self, key: &str, value: &[u8]) -> Result<(), String>;
-
-    /// Atomically adds to a key's value, which starts out empty.
-    fn append(&self, key: &str, value: &[u8]) -> Result<(), String>;
-
-    /// A key's value, without waiting for the key to appear.
-    fn get(&self, key: &str) -> Result<Option<Vec<u8>>, String>;
-
-    /// Whether the user wants to stop waiting. Asked at least ten times a second.
-    fn interrupted(&self) -> bool {
-        false
-    }
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Stage {
+    Meeting,
+    Agreeing,
+    /// Other ranks may have their team already.
+    Finishing,
 }
 
-/// Every release must be able to read this much, to tell users that their versions differ.
-#[derive(Serialize, Deserialize)]
-struct Entry {
-    version: String,
-    rank: usize,
-    size: usize,
-    nonce: u128,
-    body: Vec<u8>,
+/// One rank's dealings with the store. `failure` has the waits, which may end in an error.
+pub(super) struct Rendezvous<'a, I> {
+    pub(super) io: I,
+    pub(super) spec: &'a TeamSpec,
+    pub(super) identity: Identity,
+    /// The epoch that this rank has joined.
+    pub(super) epoch: Option<String>,
+    pub(super) stage: Stage,
+    pub(super) stage_began: Duration,
+    /// When this rank last looked for a failure.
+    pub(super) checked: Duration,
+    /// When it first found that a member had died.
+    pub(super) death_found: Option<Duration>,
+    /// The neighbours that it reaches over UCX.
+    pub(super) remote: Vec<usize>,
+    /// Why it has given up.
+    pub(super) failure: Option<Error>,
 }
 
-/// The entries of a list by rank. A rank's later entry replaces its earlier one.
-fn parse(mut list: &[u8]) -> Result<BTreeMap<usize, Entry>> {
-    let mut entries = BTreeMap::new();
-    while !list.is_empty() {
-        let (entry, rest) = postcard::take_from_bytes::<Entry>(list).map_err(garbled)?;
-        entries.insert(entry.rank, entry);
-        list = rest;
-    }
-    Ok(entries)
+/// What a rank knows of the epoch that it has joined.
+struct Joined {
+    /// Rank 0's, unless this rank objects to them.
+    terms: Option<Terms>,
+    parent: usize,
+    incomplete: Vec<usize>,
 }
 
-fn garbled(error: postcard::Error) -> Error {
-    let cure = "Give the job a store of its own.";
-    Error::new(ErrorKind::System, format!("the store holds unreadable data ({error}). {cure}"))
-}
-
-fn store_failed(reason: String) -> Error {
-    // A FileStore opens its file for every call.
-    if reason.contains("Too many open files") {
-        return Error::os("use the store", Errno::MFILE);
-    }
-    let reason = reason.trim_end_matches(['.', '\n']);
-    let hint = "If rank 0 hosts the store, look for an error in its log.";
-    Error::new(ErrorKind::System, format!("the store failed: {reason}. {hint}"))
-}
-
-pub(crate) struct Rendezvous<'a> {
-    store: &'a dyn Store,
-    spec: &'a TeamSpec,
-    started: Instant,
-    nonce: u128,
-    /// Known from the start on rank 0, and elsewhere after the first exchange.
-    epoch: Option<String>,
-    exchanges: u32,
-    /// Where ranks say why they gave up. Unset until all have met, as the epoch may be a stale one.
-    failure_key: Option<String>,
-    failure_checked: Cell<Instant>,
-}
-
-impl<'a> Rendezvous<'a> {
-    pub(crate) fn open(store: &'a dyn Store, spec: &'a TeamSpec) -> Result<Self> {
-        let nonce = random().map_err(|errno| Error::os("get a random number", errno))?;
-        let epoch = (spec.rank == 0).then(|| format!("{nonce:032x}"));
-        if let Some(epoch) = &epoch {
-            store.set(EPOCH_KEY, epoch.as_bytes()).map_err(store_failed)?;
+impl<'a, I: Io> Rendezvous<'a, I> {
+    pub(super) fn new(io: I, spec: &'a TeamSpec, identity: Identity) -> Self {
+        let (epoch, stage_began, checked, death_found, remote, failure) = Default::default();
+        let stage = Stage::Meeting;
+        Self {
+            io,
+            spec,
+            identity,
+            epoch,
+            stage,
+            stage_began,
+            checked,
+            death_found,
+            remote,
+            failure,
         }
-        let (started, exchanges, failure_key) = (Instant::now(), 0, None);
-        let failure_checked = Cell::new(started);
-        Ok(Self { store, spec, started, nonce, epoch, exchanges, failure_key, failure_checked })
     }
 
-    /// Gives every rank's value to every rank.
-    pub(crate) fn all_gather<T>(&mut self, value: &T) -> Result<Vec<T>>
-    where
-        T: Serialize + for<'de> Deserialize<'de>,
-    {
-        let TeamSpec { rank, size, .. } = *self.spec;
-        let (version, nonce) = (env!("CARGO_PKG_VERSION"), self.nonce);
-        let body = postcard::to_stdvec(value).map_err(garbled)?;
-        let entry = Entry { version: version.to_owned(), rank, size, nonce, body };
-        self.exchanges += 1;
-        let entries = self.exchange(&postcard::to_stdvec(&entry).map_err(garbled)?)?;
-        let mismatch = |other: &Entry, theirs: String, mine: String, cure: &str| {
-            let (other, me) = (self.spec.global(other.rank), self.spec.global(rank));
-            let message = format!("rank {other} {theirs}, but rank {me} {mine}. {cure}");
-            Err(Error::new(ErrorKind::Mismatch, message))
-        };
-        if let Some(other) = entries.values().find(|other| other.version != version) {
-            let (theirs, mine) =
-                (format!("runs ucc_rs {}", other.version), format!("runs {version}"));
-            return mismatch(other, theirs, mine, "Install one version everywhere.");
-        }
-        if let Some(other) = entries.values().find(|o| o.size != size || o.rank >= size) {
-            let (theirs, mine) =
-                (format!("expects {} ranks", other.size), format!("expects {size}"));
-            return mismatch(other, theirs, mine, "Pass the same world size.");
-        }
-        if entries.len() != size {
-            return Err(garbled(postcard::Error::DeserializeUnexpectedEnd));
-        }
-        entries.values().map(|entry| postcard::from_bytes(&entry.body).map_err(garbled)).collect()
+    fn read_under(&self, epoch: &str, key: Key) -> Result<Option<Vec<u8>>> {
+        self.io.store().get(&key.under(epoch)).map_err(store_failed)
     }
 
-    fn exchange(&mut self, entry: &[u8]) -> Result<BTreeMap<usize, Entry>> {
-        let (store, exchange) = (self.store, self.exchanges);
-        let key = |epoch: &str, what: &str| format!("ucc_rs/{epoch}/{exchange}/{what}");
-        let get = |key: &str| store.get(key).map_err(store_failed);
-        let mut joined: Option<String> = None;
+    /// With no epoch joined, every key is unset.
+    pub(super) fn get<T: DeserializeOwned>(&self, key: Key) -> Result<Option<T>> {
+        let Some(epoch) = &self.epoch else { return Ok(None) };
+        self.read_under(epoch, key)?.as_deref().map(decode).transpose()
+    }
+
+    /// With no epoch joined, nobody would read it.
+    pub(super) fn set(&self, key: Key, value: &impl Serialize) -> Result<()> {
+        let Some(epoch) = &self.epoch else { return Ok(()) };
+        self.io.store().set(&key.under(epoch), &encode(value)).map_err(store_failed)
+    }
+
+    pub(super) fn enter(&mut self, stage: Stage) {
+        (self.stage, self.stage_began) = (stage, self.io.now());
+    }
+
+    /// Returns rank 0's terms once all ranks have arrived and none objects. A rank that cannot take
+    /// part passes its error for `own`, so that nobody waits for it. `nonce` is random.
+    pub(super) async fn meet(
+        &mut self,
+        nonce: u128,
+        own: Result<&Terms, &Error>,
+        card: &mut Card,
+    ) -> Result<Terms> {
+        let is_root = self.spec.rank == 0;
+        let opened = is_root.then(|| self.open(nonce, own.ok())).transpose()?;
+        let (mut seen, mut joined, mut looked) = (None, None::<Joined>, Duration::ZERO);
         loop {
-            let current = match &self.epoch {
-                Some(epoch) => Some(epoch.clone()),
-                None => get(EPOCH_KEY)?.map(|epoch| String::from_utf8_lossy(&epoch).into_owned()),
-            };
-            // The list comes first: rank 0 may have opened its next epoch since publishing it.
-            if let Some(epoch) = &joined {
-                let is_leader = self.spec.rank == 0;
-                let list = get(&key(epoch, if is_leader { "open" } else { "full" }))?;
-                let entries = parse(list.as_deref().unwrap_or_default())?;
-                let is_mine = entries.get(&self.spec.rank).is_some_and(|e| e.nonce == self.nonce);
-                if is_mine && (!is_leader || entries.len() >= self.spec.size) {
-                    if is_leader {
-                        let list = list.unwrap_or_default();
-                        store.set(&key(epoch, "full"), &list).map_err(store_failed)?;
-                        store.set(&key(epoch, "open"), &[]).map_err(store_failed)?;
-                    }
-                    self.failure_key = Some(format!("ucc_rs/{epoch}/failures"));
-                    self.failure_checked.set(Instant::now());
-                    self.epoch = joined;
-                    return Ok(entries);
-                }
+            // A poll reads the one key that this rank waits for, and the others once in a tick.
+            let reads_all = self.io.now() - looked >= self.tick() || self.is_overdue();
+            if reads_all {
+                looked = self.io.now();
             }
-            if let Some(epoch) = current.filter(|epoch| Some(epoch) != joined.as_ref()) {
-                store.append(&key(&epoch, "open"), entry).map_err(store_failed)?;
-                joined = Some(epoch);
+            let latest = match &opened {
+                Some(epoch) => Some(epoch.clone()),
+                None if joined.is_some() && !reads_all => None,
+                None => (self.io.store().get(EPOCH_KEY).map_err(store_failed)?)
+                    .map(|epoch| String::from_utf8_lossy(&epoch).into_owned()),
+            };
+            // The state comes first: rank 0 may have opened its next epoch since setting it.
+            if let Some(joined) = &mut joined
+                && self.have_all_arrived(joined, card, reads_all).await?
+            {
+                self.enter(Stage::Agreeing);
+                let objection = || self.get(Key::Objection)?.map_or(Err(garbled("no terms")), Err);
+                return joined.terms.take().map_or_else(objection, Ok);
+            }
+            if let Some(epoch) = latest.filter(|epoch| Some(epoch) != seen.as_ref()) {
+                joined = self.join(&epoch, own, card)?;
+                seen = Some(epoch);
                 continue;
             }
-            if self.is_overdue()? {
-                let list = joined.map(|epoch| get(&key(&epoch, "open"))).transpose()?.flatten();
-                return Err(self.never_arrived(&parse(&list.unwrap_or_default())?));
+            if self.is_overdue() {
+                return Err(self.explain_timeout(seen.as_deref(), joined.as_ref()).await?);
             }
-            std::thread::sleep(self.poll_interval());
+            self.pause(&[], self.poll_interval()).await?;
         }
     }
 
-    fn never_arrived(&self, present: &BTreeMap<usize, Entry>) -> Error {
-        let ranks = if present.contains_key(&0) { 0..self.spec.size } else { 0..1 };
-        let mut missing = Vec::from_iter(ranks.filter(|rank| !present.contains_key(rank)));
-        if missing.is_empty() {
-            missing.push(0);
+    fn open(&self, nonce: u128, terms: Option<&Terms>) -> Result<String> {
+        let (store, epoch) = (self.io.store(), format!("{nonce:032x}"));
+        let preamble = Preamble { version: VERSION.to_owned(), size: self.spec.size };
+        store.set(&Key::Terms.under(&epoch), &encode(&(preamble, terms))).map_err(store_failed)?;
+        store.set(EPOCH_KEY, epoch.as_bytes()).map_err(store_failed)?;
+        Ok(epoch)
+    }
+
+    /// `None` if the epoch is over, or was opened by an older release.
+    fn join(
+        &mut self,
+        epoch: &str,
+        own: Result<&Terms, &Error>,
+        card: &mut Card,
+    ) -> Result<Option<Joined>> {
+        let rank = self.spec.rank;
+        self.epoch = None;
+        let (None, Some(record)) =
+            (self.read_under(epoch, Key::State)?, self.read_under(epoch, Key::Terms)?)
+        else {
+            return Ok(None);
+        };
+        self.epoch = Some(epoch.to_owned());
+        let preamble: Preamble = decode(&record)?;
+        let terms = self.compare(&preamble, &record, own).or_else(|objection| {
+            self.set(Key::Objection, &objection)?;
+            Ok::<_, Error>(None)
+        })?;
+        let arrivals = Key::Arrivals.under(epoch);
+        self.io.store().append(&arrivals, &encode(&rank)).map_err(store_failed)?;
+        // The tree is rank 0's, so that a rank which expects another size is still heard.
+        let (parent, mut incomplete) = match preamble.size {
+            size if rank < size => (tree::parent(rank, size), tree::children(rank, size)),
+            _ => Default::default(),
+        };
+        self.drop_complete(&mut incomplete)?;
+        card.is_complete = incomplete.is_empty();
+        self.set(Key::Card(rank), card)?;
+        Ok(Some(Joined { terms, parent: parent.unwrap_or(0), incomplete }))
+    }
+
+    /// Rank 0's terms, unless it cannot take part. The error is this rank's objection.
+    fn compare(
+        &self,
+        Preamble { version, size }: &Preamble,
+        record: &[u8],
+        own: Result<&Terms, &Error>,
+    ) -> Result<Option<Terms>> {
+        let (root, me) = (self.spec.global(0), self.identity.global_rank);
+        let mismatch = |theirs: String, mine: String, cure: &str| {
+            let message = format!("rank {root} {theirs}, but rank {me} {mine}. {cure}");
+            Err(Error::new(ErrorKind::Mismatch, message))
+        };
+        if version != VERSION {
+            let (theirs, mine) = (format!("runs ucc_rs {version}"), format!("runs {VERSION}"));
+            return mismatch(theirs, mine, "Install one version everywhere.");
         }
+        if *size != self.spec.size {
+            let (theirs, mine) =
+                (format!("expects {size} ranks"), format!("expects {}", self.spec.size));
+            return mismatch(theirs, mine, "Pass the same world size.");
+        }
+        let own = own.map_err(|error| error.clone().at(&self.identity))?;
+        let (_, terms): (Preamble, Option<Terms>) = decode(record)?;
+        if let Some(terms) = &terms {
+            let members = [terms.identity.clone(), own.identity.clone()].into();
+            let pair = Roster { rank: 1, members, ..Roster::default() };
+            EngineConfig::common(&pair, &[terms.config, own.config])?;
+        }
+        Ok(terms)
+    }
+
+    fn drop_complete(&self, children: &mut Vec<usize>) -> Result<()> {
+        while let Some(&child) = children.last()
+            && self.get(Key::Card(child))? == Some(true)
+        {
+            children.pop();
+        }
+        Ok(())
+    }
+
+    async fn have_all_arrived(
+        &mut self,
+        joined: &mut Joined,
+        card: &mut Card,
+        reads_all: bool,
+    ) -> Result<bool> {
+        let rank = self.spec.rank;
+        self.drop_complete(&mut joined.incomplete)?;
+        if joined.incomplete.is_empty() && !card.is_complete && rank != 0 {
+            card.is_complete = true;
+            self.set(Key::Card(rank), card)?;
+        }
+        if !(reads_all || joined.incomplete.is_empty()) {
+            return Ok(false);
+        }
+        match self.get(Key::State)? {
+            Some(State::AllArrived) => Ok(true),
+            Some(State::Stopping(limit)) => Err(self.answer(joined.awaited(), limit).await),
+            None if rank == 0 && joined.incomplete.is_empty() => match self.get(Key::Objection)? {
+                Some(objection) => Err(self.give_up(objection)),
+                None => self.set(Key::State, &State::AllArrived).map(|()| true),
+            },
+            None => Ok(false),
+        }
+    }
+
+    /// `seen` is the latest epoch, whether or not this rank could join it.
+    async fn explain_timeout(
+        &mut self,
+        seen: Option<&str>,
+        joined: Option<&Joined>,
+    ) -> Result<Error> {
+        let read = |key| seen.map_or(Ok(None), |epoch| self.read_under(epoch, key));
+        if let Some(entries) = read(Key::OldEntries)? {
+            // A list that was complete has been emptied, so it is an earlier job's.
+            if let Ok((_, rank)) = decode::<(String, usize)>(&entries) {
+                let (other, me) = (self.spec.global(rank), self.identity.global_rank);
+                let finding = format!("rank {other} runs an older build of ucc_rs than rank {me}");
+                return Ok(self.timed_out(&finding, "Install one version everywhere."));
+            }
+        }
+        let (missing, note) = match joined {
+            Some(joined) => {
+                let missing = missing(&read(Key::Arrivals)?.unwrap_or_default(), self.spec.size);
+                if missing.is_empty() {
+                    return Ok(self.call_roll(joined.awaited()).await);
+                }
+                (missing, read(Key::Objection)?.map(|error| ("Also,", error)))
+            }
+            None => (vec![0], read(Key::Failure)?.map(|error| ("Its last attempt failed:", error))),
+        };
         let missing = Ranks(missing.into_iter().map(|rank| self.spec.global(rank)).collect());
-        self.timed_out(&format!("{missing} never arrived"))
-    }
-
-    pub(crate) fn timed_out(&self, finding: &str) -> Error {
-        let cure = "Every member must make the group, and make its groups in the same order.";
-        let limit = self.spec.timeout;
-        Error::new(ErrorKind::Timeout, format!("timed out after {limit:?}: {finding}. {cure}"))
-    }
-
-    /// The first reason that any rank gave for giving up.
-    fn first_failure(&self) -> Option<Error> {
-        let failures = self.store.get(self.failure_key.as_ref()?).ok()??;
-        postcard::from_bytes(&failures).ok()
-    }
-
-    /// Tells the ranks that still wait why this one stops, and returns the first cause.
-    pub(crate) fn give_up(&self, cause: Error) -> Error {
-        if let Some(first) = self.first_failure() {
-            return first;
+        let mut cure =
+            "Every member must make the group, and make its groups in the same order.".to_owned();
+        if let Some((opening, error)) = note {
+            cure += &format!(" {opening} {}", decode::<Error>(&error)?);
         }
-        if let (Some(key), Ok(bytes)) = (&self.failure_key, postcard::to_stdvec(&cause)) {
-            // With no store, the others find out from their own next call to it.
-            _ = self.store.append(key, &bytes);
-        }
-        cause
-    }
-
-    /// Whether the time is up. An interruption is an error, and so is another rank's giving up.
-    pub(crate) fn is_overdue(&self) -> Result<bool> {
-        if self.store.interrupted() {
-            let message = format!("rank {} was interrupted.", self.spec.global(self.spec.rank));
-            return Err(Error::new(ErrorKind::Interrupted, message));
-        }
-        if self.failure_checked.get().elapsed() >= FAILURE_CHECK {
-            self.failure_checked.set(Instant::now());
-            self.first_failure().map_or(Ok(()), Err)?;
-        }
-        Ok(self.started.elapsed() >= self.spec.timeout)
-    }
-
-    /// A pause that grows with the wait, so that early ranks do not flood the store.
-    pub(crate) fn poll_interval(&self) -> Duration {
-        (self.started.elapsed() / 8).clamp(Duration::from_micros(200), Duration::from_millis(100))
+        Ok(self.timed_out(&format!("{missing} never arrived"), &cure))
     }
 }
 
-#[cfg(all(test, not(loom)))]
-mod tests {
-    use proptest::prelude::*;
-
-    proptest! {
-        #![proptest_config(crate::testing::seeded(2000))]
-
-        #[test]
-        fn any_bytes_from_the_store_parse_or_give_an_error(bytes: Vec<u8>) {
-            if let Err(error) = super::parse(&bytes) {
-                prop_assert!(error.to_string().contains("unreadable data"));
-            }
+impl Joined {
+    fn awaited(&self) -> &[usize] {
+        if self.incomplete.is_empty() {
+            std::slice::from_ref(&self.parent)
+        } else {
+            &self.incomplete
         }
     }
+}
+
+fn missing(mut arrivals: &[u8], size: usize) -> Vec<usize> {
+    let mut has_arrived = vec![false; size];
+    while let Ok((rank, rest)) = postcard::take_from_bytes::<usize>(arrivals) {
+        has_arrived.get_mut(rank).into_iter().for_each(|flag| *flag = true);
+        arrivals = rest;
+    }
+    (0..size).filter(|&rank| !has_arrived[rank]).collect()
 }

@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 
 use ucc_rs_topology::process::keep_memory_near;
 
-use super::Registration;
+use super::block_on;
 use super::rendezvous::Rendezvous;
+use super::system::System;
 use crate::base::error::Result;
 use crate::fault::verdict::{Awaited, Wait};
 use crate::memory::segment::Segment;
@@ -21,9 +22,8 @@ const DESCRIPTORS_IN_FLIGHT: usize = 4;
 
 pub(super) fn share(
     TeamState { roster, monitor, .. }: &TeamState,
-    registration: &mut Registration,
     layout: Layout,
-    rendezvous: &Rendezvous<'_>,
+    rendezvous: &mut Rendezvous<'_, System<'_>>,
 ) -> Result<ShmTeam> {
     let (control, me) = (&monitor.control, roster.rank);
     let (ranks, local_rank) = (control.hosts.local_ranks(me), control.hosts.local_rank(me));
@@ -35,7 +35,7 @@ pub(super) fn share(
     let (mut segments, mut mapped) = (BTreeMap::from([(me, own)]), BTreeSet::from([me]));
     let mut offered = 1;
     loop {
-        for delivery in registration.inbox.drain(..) {
+        for delivery in rendezvous.io.inbox.drain(..) {
             match delivery {
                 Delivery::Segment(from, segment) if ranks.contains(&from) => {
                     let segment = Some(segment.map_err(mine)?).filter(|s| s.len() == layout.len());
@@ -63,11 +63,7 @@ pub(super) fn share(
         let (since, timeout) = (Instant::now(), Duration::MAX);
         let wait = |&rank| Wait { on: Awaited::Peer(Some(rank)), since, timeout };
         monitor.check(awaited.iter().map(wait), &monitor.lost_ranks(), since)?;
-        registration.receive(rendezvous.poll_interval());
-        if rendezvous.is_overdue()? {
-            let late = roster.label_all(&awaited);
-            return Err(rendezvous.timed_out(&format!("{late} stopped half-way")));
-        }
+        block_on(rendezvous.wait(&awaited, rendezvous.poll_interval()))?;
     }
     let member = |(rank, segment): (usize, Segment)| Member {
         segment: Arc::new(segment),

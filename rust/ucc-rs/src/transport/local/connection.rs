@@ -2,10 +2,11 @@
 
 use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{OnceLock, Weak};
 
 use parking_lot::Mutex;
+use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
@@ -14,6 +15,7 @@ use super::socket::{self, Received};
 use crate::base::error::{Error, Result};
 use crate::base::fork::PrivateFd;
 use crate::base::id::{ProcessId, TeamId};
+use crate::progress::reactor::Reactor;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Packet {
@@ -34,6 +36,9 @@ pub(crate) struct Connection {
     state: Mutex<Socket>,
     pub(crate) heap: PeerHeap,
     has_our_heap: AtomicBool,
+    /// The reactor that watches the socket, and its key there.
+    reactor: Weak<Reactor>,
+    key: u64,
 }
 
 #[derive(Default)]
@@ -41,6 +46,8 @@ struct Socket {
     socket: Option<PrivateFd>,
     /// Packets that the socket had no room for, as happens when the peer is stopped.
     backlog: VecDeque<Vec<u8>>,
+    /// Whether the reactor reports when the socket has room again.
+    awaits_room: bool,
 }
 
 fn encode(packet: &Packet) -> Vec<u8> {
@@ -48,9 +55,9 @@ fn encode(packet: &Packet) -> Vec<u8> {
 }
 
 impl Connection {
-    pub(super) fn new(socket: PrivateFd) -> Self {
-        let state = Mutex::new(Socket { socket: Some(socket), backlog: VecDeque::new() });
-        Self { state, ..Self::default() }
+    pub(super) fn new(socket: PrivateFd, reactor: Weak<Reactor>, key: u64) -> Self {
+        let state = Mutex::new(Socket { socket: Some(socket), ..Socket::default() });
+        Self { state, reactor, key, ..Self::default() }
     }
 
     /// Whether the peer has closed its end, even if the progress thread has not noticed.
@@ -96,13 +103,23 @@ impl Connection {
     }
 
     pub(super) fn flush(&self) {
-        let Socket { socket, backlog } = &mut *self.state.lock();
+        let Socket { socket, backlog, awaits_room } = &mut *self.state.lock();
+        let mut is_full = false;
         while let Some(bytes) = backlog.front() {
             let sent = socket.as_ref().map(|socket| socket::send(socket, bytes, None));
-            if let Some(Err(Errno::AGAIN | Errno::NOBUFS | Errno::NOMEM)) = sent {
-                return;
+            if let Some(Err(errno @ (Errno::AGAIN | Errno::NOBUFS | Errno::NOMEM))) = sent {
+                is_full = errno == Errno::AGAIN;
+                break;
             }
             backlog.pop_front();
+        }
+        // A large team's tables fill the socket a hundred times over, and cannot wait for ticks.
+        if std::mem::replace(awaits_room, is_full) != is_full
+            && let (Some(socket), Some(reactor)) = (socket, self.reactor.upgrade())
+        {
+            let room = if is_full { EventFlags::OUT } else { EventFlags::empty() };
+            reactor.remove(&*socket);
+            _ = reactor.add(socket, self.key, EventFlags::IN | room);
         }
     }
 

@@ -1,6 +1,6 @@
 //! Makes and accepts this process's connections to the other processes of its host.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -12,7 +12,7 @@ use rustix::io::{self, Errno};
 use serde::{Deserialize, Serialize};
 
 use super::connection::{Connection, Packet};
-use super::socket::{self, Received};
+use super::socket::{self, Domain, Received};
 use crate::base::error::{Error, Result};
 use crate::base::fork::PrivateFd;
 use crate::base::id::{ProcessId, TeamId, random};
@@ -24,11 +24,11 @@ const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 /// The reactor's key for the listening socket. Higher keys are connections.
 const LISTENING: u64 = WAKE_ONLY + 1;
 
-/// All that is needed to connect to a process. It travels only through the store.
+/// All that is needed to connect to a process. Only the members of its teams learn it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Address {
     pub(crate) id: ProcessId,
-    /// Proves that the caller has read the store, since anyone on the host can list the sockets.
+    /// Proves that the caller is one, since anyone on the host can list the sockets.
     pub(crate) token: u128,
 }
 
@@ -44,10 +44,13 @@ type Peers = HashMap<u64, (Instant, Arc<Connection>)>;
 
 pub(crate) struct Listener {
     pub(crate) address: Address,
+    pub(crate) domain: Domain,
     reactor: Arc<Reactor>,
     socket: PrivateFd,
     next_key: AtomicU64,
     peers: Mutex<Peers>,
+    /// The processes whose connections have closed. None comes back under the same id.
+    lost: Mutex<HashSet<ProcessId>>,
     /// Why waiting connections cannot be accepted, while that is so.
     accept_error: Mutex<Option<Errno>>,
 }
@@ -55,11 +58,22 @@ pub(crate) struct Listener {
 impl Listener {
     pub(crate) fn new(reactor: Arc<Reactor>) -> io::Result<Self> {
         let address = Address { id: random()?, token: random()? };
+        let domain = Domain::current()?;
         let socket = socket::listen(address.id)?;
         // Edge-triggered, so that a failing accept does not spin.
         reactor.add(&socket, LISTENING, EventFlags::IN | EventFlags::ET)?;
-        let (next_key, (peers, accept_error)) = (AtomicU64::new(LISTENING + 1), Default::default());
-        Ok(Self { address, reactor, socket, next_key, peers, accept_error })
+        let (peers, lost, accept_error) = Default::default();
+        let next_key = AtomicU64::new(LISTENING + 1);
+        Ok(Self { address, domain, reactor, socket, next_key, peers, lost, accept_error })
+    }
+
+    /// Whether a process was connected to this one, and has closed its socket.
+    pub(crate) fn has_lost(&self, id: ProcessId) -> bool {
+        self.lost.lock().contains(&id)
+    }
+
+    pub(crate) fn lost(&self) -> Vec<ProcessId> {
+        self.lost.lock().iter().copied().collect()
     }
 
     /// How many processes of this host are known to take part in the job, this one included.
@@ -88,8 +102,12 @@ impl Listener {
             return Ok(true);
         }
         let failed = |errno| Error::os("connect to another rank", errno);
-        let Some(socket) = socket::connect(address.id).map_err(failed)? else {
-            return Ok(false);
+        let socket = match socket::connect(address.id) {
+            Ok(Some(socket)) => socket,
+            Ok(None) => return Ok(false),
+            // It is there, but has accepted nobody for long. The caller tries again.
+            Err(Errno::AGAIN) => return Ok(true),
+            Err(errno) => return Err(failed(errno)),
         };
         if self.address.id < address.id {
             let (key, peer) = self.watch(socket).map_err(failed)?;
@@ -103,7 +121,7 @@ impl Listener {
     fn watch(&self, socket: PrivateFd) -> io::Result<(u64, Arc<Connection>)> {
         let key = self.next_key.fetch_add(1, Relaxed);
         self.reactor.add(&socket, key, EventFlags::IN)?;
-        Ok((key, Arc::new(Connection::new(socket))))
+        Ok((key, Arc::new(Connection::new(socket, Arc::downgrade(&self.reactor), key))))
     }
 
     /// Retries what could not be done at once, and closes connections that have presented no token.
@@ -141,6 +159,7 @@ impl Listener {
             return self.accept();
         }
         let Some((_, peer)) = self.peers.lock().get(&key).cloned() else { return };
+        peer.flush();
         loop {
             let (len, fd) = match peer.receive(bytes) {
                 Received::Packet { len, fd } => (len, fd),
@@ -163,6 +182,7 @@ impl Listener {
     }
 
     fn disconnect(&self, key: u64, peer: &Connection, report: &impl Fn(Incoming)) {
+        self.lost.lock().extend(peer.id.get());
         self.peers.lock().remove(&key);
         peer.close().into_iter().for_each(|socket| self.reactor.remove(socket));
         peer.id.get().inspect(|&&id| report(Incoming::Disconnected(id)));

@@ -9,11 +9,12 @@ use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
+use serde::{Deserialize, Serialize};
 
 use crate::base::fork::PrivateFd;
 use crate::base::id::ProcessId;
 
-/// The largest packet. Only the text of an error comes near it.
+/// The largest packet. Only a piece of a table, or the text of an error, comes near it.
 pub(crate) const MAX_PACKET: usize = 64 << 10;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
@@ -22,6 +23,31 @@ pub(crate) enum Received {
     Packet { len: usize, fd: Option<OwnedFd> },
     Nothing,
     Closed,
+}
+
+/// Where abstract sockets are visible. Only processes of one domain try each other's.
+#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Domain {
+    /// The kernel's boot id, or without `/proc` the host's name.
+    pub(crate) machine: String,
+    /// The inode of the network namespace, or without `/proc` zero.
+    pub(crate) namespace: u64,
+}
+
+impl Domain {
+    /// That of the sockets which this thread opens.
+    pub(super) fn current() -> Result<Self> {
+        let machine = match std::fs::read_to_string("/proc/sys/kernel/random/boot_id") {
+            Ok(boot_id) => boot_id,
+            Err(error) => match Errno::from_io_error(&error) {
+                // A passing shortage must not set this process apart from its host.
+                Some(errno @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM)) => return Err(errno),
+                _ => rustix::system::uname().nodename().to_string_lossy().into_owned(),
+            },
+        };
+        let namespace = rustix::fs::stat("/proc/thread-self/ns/net").map_or(0, |file| file.st_ino);
+        Ok(Self { machine, namespace })
+    }
 }
 
 fn open(id: ProcessId) -> Result<(PrivateFd, SocketAddrUnix)> {

@@ -5,8 +5,8 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 
 use super::Network;
+use super::endpoint::Endpoint;
 use super::tag::TagKind;
-use super::worker::Endpoint;
 use crate::base::counter::TrafficCounter;
 use crate::base::id::{ProcessId, TeamId};
 use crate::memory::bounce::BounceBuffer;
@@ -15,12 +15,12 @@ use crate::memory::bounce::BounceBuffer;
 pub(crate) struct Target {
     id: ProcessId,
     team_id: TeamId,
-    address: Vec<u8>,
+    address: Arc<[u8]>,
     endpoint: OnceLock<Arc<Endpoint>>,
 }
 
 impl Target {
-    pub(crate) fn new(id: ProcessId, team_id: TeamId, address: Vec<u8>) -> Self {
+    pub(crate) fn new(id: ProcessId, team_id: TeamId, address: Arc<[u8]>) -> Self {
         Self { id, team_id, address, endpoint: OnceLock::new() }
     }
 }
@@ -95,6 +95,33 @@ impl UcxTeam {
         let sent = self.start_send(TagKind::Control, rank, BounceBuffer::from_bytes(message));
         // UCX cannot cancel a send, so an abandoned one still goes out.
         self.network.with(|state| sent.map(|sent| state.worker.abandon(sent)));
+    }
+}
+
+/// Control messages to one process, for a team that does not know all its members yet.
+pub(crate) struct UcxLink {
+    team: UcxTeam,
+    /// No lane drives the worker for it.
+    _doorbell: NetworkDoorbell,
+}
+
+impl UcxLink {
+    /// Its messages come from `rank`. An empty one, which is dropped, opens the connection.
+    pub(crate) fn connect(network: Arc<Network>, rank: usize, target: Target) -> Self {
+        let team = UcxTeam::new(network, rank, vec![target], Vec::new());
+        team.watch(0);
+        let mut doorbell = NetworkDoorbell::new(&team);
+        doorbell.set(true);
+        Self { team, _doorbell: doorbell }
+    }
+
+    pub(crate) fn send(&self, message: &[u8]) {
+        self.team.send_control(0, message);
+    }
+
+    /// UCX's reason, if the connection has failed.
+    pub(crate) fn lost(&self) -> Option<String> {
+        self.team.endpoint(0)?.lost().cloned()
     }
 }
 
