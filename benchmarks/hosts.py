@@ -41,8 +41,8 @@ PARTS = ("1+1", "2+2", "mpi", *LINKS)
 # What ucc_rs sets for its own worker over TCP.
 UCX_SETTINGS = {
     "UCX_TLS": "tcp",
-    "UCX_TCP_TX_SEG_SIZE": "132k",
-    "UCX_TCP_RX_SEG_SIZE": "132k",
+    "UCX_TCP_TX_SEG_SIZE": "260k",
+    "UCX_TCP_RX_SEG_SIZE": "260k",
     "UCX_RNDV_THRESH": "inf",
     "UCX_ZCOPY_THRESH": "32k",
 }

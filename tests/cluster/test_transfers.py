@@ -45,7 +45,7 @@ def test_a_failed_send_delivers_no_rewritten_bytes_and_keeps_its_memory_until_it
     pids = job.pids
 
     def abort_while_ucx_reads(rank, size):
-        for length in (129 * KIB, 256 * KIB, 384 * KIB, 8 * MIB):
+        for length in (257 * KIB, 512 * KIB, 768 * KIB, 8 * MIB):
             group = dist.new_group()
             check_usable(group)
             # So large that freeing it unmaps it.
@@ -133,7 +133,7 @@ def test_only_the_head_of_a_message_travels_before_its_receive(fresh):
 
 def exchange_at_random(rank, size):
     """Messages whose lengths lie around every limit, received in any order, some wrongly."""
-    limits = (64 * KIB, 128 * KIB, 256 * KIB, 4 * MIB, 4 * MIB + 128 * KIB, 8 * MIB)
+    limits = (64 * KIB, 256 * KIB, 512 * KIB, 4 * MIB, 4 * MIB + 256 * KIB, 8 * MIB)
     rng = random.Random(7)
     values = torch.randint(256, (9 * MIB,), generator=torch.manual_seed(7), dtype=torch.uint8)
     for _ in range(12):

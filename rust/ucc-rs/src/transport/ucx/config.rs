@@ -15,9 +15,9 @@ use crate::base::settings::Settings;
 
 /// TCP's defaults suit neither large messages nor a peer that never answers.
 const FOR_TCP: [(&str, &str); 3] = [
-    // One 128 KiB fragment with its headers. A larger segment no longer stays in the L2 cache.
-    ("TCP_TX_SEG_SIZE", "132k"),
-    ("TCP_RX_SEG_SIZE", "132k"),
+    // One fragment of a transfer, with its headers.
+    ("TCP_TX_SEG_SIZE", "260k"),
+    ("TCP_RX_SEG_SIZE", "260k"),
     // A blocking connect would hold every team of the process for minutes.
     ("TCP_CONN_NB", "y"),
 ];

@@ -159,10 +159,13 @@ impl Network {
         }
     }
 
-    /// The progress thread's turn. Returns the events, and whether anything moved.
+    /// The progress thread's turn. Returns the events, and whether it should come back at once.
+    ///
+    /// It should not while a lane drives the worker. It would take that lane's core, and read ahead
+    /// of its receives, which costs two more copies.
     pub(crate) fn serve(&self) -> (Events, bool) {
         let serve = |state: &mut State| {
-            let moved = state.progress();
+            let moved = state.progress() && !state.was_driven;
             (std::mem::take(&mut state.events), moved)
         };
         self.with(serve).unwrap_or_default()

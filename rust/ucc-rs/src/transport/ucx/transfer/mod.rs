@@ -19,7 +19,7 @@ use crate::memory::buffer::Buffer;
 
 /// A fragment stays in L2 between the kernel's copy and ours. Each costs a few system calls.
 /// `make bench-hosts` sets this.
-pub(crate) const FRAGMENT: usize = 128 << 10;
+pub(crate) const FRAGMENT: usize = 256 << 10;
 
 /// Runs both halves of an exchange to their ends. With `consume`, which may overwrite what is being
 /// sent, a fragment is received only once the same bytes have left.

@@ -22,7 +22,7 @@ use crate::transport::ucx::worker::Worker;
 
 /// A receive into the target takes no memory. With this many posted, fragments need not wait in
 /// UCX's memory while another lane drives the network.
-const DIRECT_RECEIVES: usize = 32;
+const DIRECT_RECEIVES: usize = 16;
 
 /// It must be dropped, and not leaked, before its target is.
 pub(crate) struct Receiver<'a> {

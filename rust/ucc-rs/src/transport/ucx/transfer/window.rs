@@ -10,7 +10,7 @@ use std::time::Duration;
 const SMALLEST: usize = 2;
 
 /// 16 MiB of bounce buffers, which fill 100 Gbit/s up to a round trip of 1.3 ms.
-const LARGEST: usize = 128;
+const LARGEST: usize = 64;
 
 pub(super) struct Window {
     fragments: usize,
@@ -73,7 +73,7 @@ mod tests {
         #![proptest_config(crate::testing::seeded(50))]
 
         #[test]
-        fn the_window_fills_a_link_and_holds_little_more_than_that_takes(delay in 0..120u64) {
+        fn the_window_fills_a_link_and_holds_little_more_than_that_takes(delay in 0..60u64) {
             let (used, largest) = run(delay);
             prop_assert!(used > 0.95, "{used}");
             prop_assert!(largest <= 3 * (delay as usize + 1), "{largest}");
