@@ -26,7 +26,7 @@ fn split<'a>(ucx: &UcxTeam, data: Buffer<'a>, has_head: bool) -> (Buffer<'a>, Bu
 
 /// Receives and drops the head of a message of `len` bytes whose receive has no use for it.
 pub(super) fn drop_head(ucx: &Arc<UcxTeam>, peer: usize, len: usize) -> Receiver<'static> {
-    Receiver::new(ucx, MessageHead, peer, len.min(ucx.longest_head()))
+    Receiver::new(ucx, MessageHead, (peer, len.min(ucx.longest_head())), |_, _| ())
 }
 
 impl<'a> Bulk<'a> {

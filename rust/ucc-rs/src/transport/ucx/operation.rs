@@ -26,7 +26,7 @@ pub(crate) enum Payload {
     Lent {
         _loan: Arc<Loan>,
     },
-    /// The memory of a call, to receive into.
+    /// A function of a call, to receive through.
     Revocable(Box<RevocableTarget>),
 }
 
@@ -180,12 +180,8 @@ impl Worker {
     /// Cancels a transfer where UCX can, and keeps its memory until UCX is done with it.
     pub(super) fn abandon(&mut self, mut operation: Operation) {
         if self.test(&mut operation).is_pending() {
-            match &operation.payload {
-                Some(Payload::Revocable(target)) => target.revoke(),
-                &Some(Payload::Borrowed(team_id, data)) => {
-                    operation.payload = Some(Payload::Lent { _loan: Loan::new(team_id, data) });
-                }
-                _ => {}
+            if let Some(Payload::Borrowed(team_id, data)) = operation.payload {
+                operation.payload = Some(Payload::Lent { _loan: Loan::new(team_id, data) });
             }
             // SAFETY: the request is this worker's, and is in progress.
             unsafe { (self.ucp().ucp_request_cancel)(self.handle, operation.request) };

@@ -111,8 +111,8 @@ impl Tagged for Arc<UcxTeam> {
         (from, len): (usize, usize),
         consume: impl FnMut(usize, Buffer<'_>) + Send,
     ) {
-        let receiver = Receiver::new(self, class, from, len);
-        exchange(Sender::new(self, class, to, data), receiver, Some(consume)).await;
+        let receiver = Receiver::new(self, class, (from, len), consume);
+        exchange(Sender::new(self, class, to, data), receiver, true).await;
     }
 
     async fn sendrecv(
@@ -122,6 +122,6 @@ impl Tagged for Arc<UcxTeam> {
         (from, target): (usize, Buffer<'_>),
     ) {
         let receiver = Receiver::filling(self, class, from, target);
-        exchange(Sender::new(self, class, to, data), receiver, None::<fn(usize, Buffer<'_>)>).await;
+        exchange(Sender::new(self, class, to, data), receiver, false).await;
     }
 }

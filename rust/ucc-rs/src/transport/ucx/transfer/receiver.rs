@@ -1,17 +1,18 @@
 //! The receiving half of a transfer.
 //!
-//! Over TCP, UCX copies each fragment out of its segment, and that copy can go straight to the
-//! target. On RDMA the card itself writes, and UCX cannot stop it without closing an endpoint that
-//! other teams share. So there a fragment lands in a bounce buffer, and is copied once.
+//! Over TCP, a fragment is copied or added to its target straight from UCX's segment. On RDMA the
+//! card itself writes, and UCX cannot stop it without closing an endpoint that other teams share.
+//! So there a fragment lands in a bounce buffer first.
 
 use std::collections::VecDeque;
+use std::marker::PhantomData;
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::Instant;
 
 use super::FRAGMENT;
 use super::flow::{Inflow, allowance};
-use super::revocable::RevocableTarget;
+use super::revocable::Sink;
 use crate::memory::bounce::BounceBuffer;
 use crate::memory::buffer::Buffer;
 use crate::transport::ucx::operation::{Operation, Payload};
@@ -20,18 +21,17 @@ use crate::transport::ucx::tagged::TagClass;
 use crate::transport::ucx::team::UcxTeam;
 use crate::transport::ucx::worker::Worker;
 
-/// A receive into the target takes no memory. With this many posted, fragments need not wait in
-/// UCX's memory while another lane drives the network.
+/// A receive with no bounce buffer takes no memory. With this many posted, fragments need not wait
+/// in UCX's memory while another lane drives the network.
 const DIRECT_RECEIVES: usize = 16;
 
-/// It must be dropped, and not leaked, before its target is.
+/// It must be dropped, and not leaked, before what its function borrows.
 pub(crate) struct Receiver<'a> {
     ucx: Arc<UcxTeam>,
     class: TagClass,
     peer: usize,
     len: usize,
-    /// Empty unless the fragments are to be copied.
-    target: Buffer<'a>,
+    sink: Sink,
     is_direct: bool,
     /// Where this transfer lies in its stream.
     start: u64,
@@ -39,17 +39,36 @@ pub(crate) struct Receiver<'a> {
     received: usize,
     /// Each with its start, and how many were in flight then.
     in_flight: VecDeque<(Operation, Instant, usize)>,
+    borrows: PhantomData<&'a mut ()>,
 }
 
 impl<'a> Receiver<'a> {
-    /// Receives the next transfer of this class and peer, which has `len` bytes.
-    pub(crate) fn new(ucx: &Arc<UcxTeam>, class: TagClass, peer: usize, len: usize) -> Self {
-        let (target, in_flight, ucx) = (Buffer::EMPTY, VecDeque::new(), ucx.clone());
-        let (start, posted, received, is_direct) = Default::default();
-        let mut new =
-            Self { ucx, class, peer, len, target, is_direct, start, posted, received, in_flight };
+    /// Receives the next transfer of this class and peer, which has `len` bytes. `consume` gets each
+    /// fragment with its offset, on whichever thread drives the network.
+    pub(crate) fn new(
+        ucx: &Arc<UcxTeam>,
+        class: TagClass,
+        (peer, len): (usize, usize),
+        consume: impl FnMut(usize, Buffer<'_>) + Send + 'a,
+    ) -> Self {
+        // SAFETY: the receiver owns the sink, and is dropped within `'a`.
+        let sink = unsafe { Sink::new(Box::new(consume)) };
+        let (ucx, is_direct) = (ucx.clone(), len > 0 && ucx.is_tcp(peer));
+        let (start, posted, received, in_flight, borrows) = Default::default();
+        let mut new = Self {
+            ucx,
+            class,
+            peer,
+            len,
+            sink,
+            is_direct,
+            start,
+            posted,
+            received,
+            in_flight,
+            borrows,
+        };
         if len > 0 {
-            new.ucx.watch(peer);
             new.with_flow(|new, flow, _| {
                 new.start = flow.reserved;
                 flow.reserved += len as u64;
@@ -65,48 +84,41 @@ impl<'a> Receiver<'a> {
         peer: usize,
         target: Buffer<'a>,
     ) -> Self {
-        let mut new = Self::new(ucx, class, peer, target.len());
-        (new.target, new.is_direct) = (target, ucx.is_tcp(peer));
-        new
+        let fill =
+            move |at, fragment: Buffer<'_>| target.part(at, fragment.len()).copy_from(fragment);
+        Self::new(ucx, class, (peer, target.len()), fill)
     }
 
     pub(crate) fn is_done(&self) -> bool {
         self.received == self.len
     }
 
-    /// Copies at most one fragment to the target, or with none drops it. True if anything moved.
+    /// True if anything moved.
     pub(crate) fn advance(&mut self) -> bool {
-        let target = self.target;
-        self.advance_with(usize::MAX, |at, fragment| {
-            target.window(at, fragment.len()).copy_from(fragment)
-        })
+        self.advance_to(usize::MAX)
     }
 
-    /// Hands at most one fragment to `consume`, with its offset, if it ends within `limit`.
-    pub(super) fn advance_with(
-        &mut self,
-        limit: usize,
-        consume: impl FnOnce(usize, Buffer<'_>),
-    ) -> bool {
+    /// The same, but a fragment is consumed only if it ends within `limit`.
+    pub(super) fn advance_to(&mut self, limit: usize) -> bool {
         if self.is_done() {
             return false;
         }
         let before = (self.posted, self.received);
         let step = |this: &mut Self, flow: &mut Inflow, worker: &mut Worker| {
-            this.post(flow, worker);
-            let arrived = this.collect(flow, worker, limit);
-            this.post(flow, worker);
-            (arrived, flow.credit(allowance(this.ucx.size())))
+            this.post(flow, worker, limit);
+            let bounced = this.collect(flow, worker, limit);
+            this.post(flow, worker, limit);
+            (bounced, flow.credit(allowance(this.ucx.size())))
         };
-        let (arrived, credit) = self.with_flow(step).unwrap_or_default();
+        let (bounced, credit) = self.with_flow(step).unwrap_or_default();
+        self.sink.resume_panic();
         if let Some(limit) = credit {
             let message = BounceBuffer::from_bytes(&limit.to_le_bytes());
-            self.ucx.abandon(
-                self.ucx.start_send(TagKind::Credit(self.class), self.peer, message).into_iter(),
-            );
+            let sent = self.ucx.start_send(TagKind::Credit(self.class), self.peer, message);
+            self.ucx.abandon(sent.into_iter());
         }
-        if let Some(bounce) = arrived {
-            consume(before.1, bounce.buffer().part(0, self.received - before.1));
+        if let Some(bounce) = bounced {
+            self.sink.consume(before.1, bounce.buffer().part(0, self.received - before.1));
         }
         before != (self.posted, self.received)
     }
@@ -125,21 +137,17 @@ impl<'a> Receiver<'a> {
     }
 
     /// Posts receives, once all earlier transfers of the stream have posted theirs.
-    fn post(&mut self, flow: &mut Inflow, worker: &mut Worker) {
+    fn post(&mut self, flow: &mut Inflow, worker: &mut Worker, limit: usize) {
         let kind = TagKind::Expected(self.class);
         let tag = Tag { kind, team_id: self.ucx.team_id(), from: self.peer }.pack();
-        while self.posted < self.len
-            && flow.posted == self.start + self.posted as u64
-            && let count = self.in_flight.len()
-            && if self.is_direct { count < DIRECT_RECEIVES } else { flow.window.has_room(count) }
-        {
-            let len = (self.len - self.posted).min(FRAGMENT);
+        while self.posted < self.len && flow.posted == self.start + self.posted as u64 {
+            let (len, count) = ((self.len - self.posted).min(FRAGMENT), self.in_flight.len());
             let payload = match self.is_direct {
-                // SAFETY: `drop` abandons the receive, which revokes it, while the target lives.
-                true => Payload::Revocable(unsafe {
-                    RevocableTarget::new(self.target.part(self.posted, len))
-                }),
-                false => Payload::Bounce(BounceBuffer::new(len)),
+                true if count < DIRECT_RECEIVES && self.posted + len <= limit => {
+                    Payload::Revocable(self.sink.target(self.posted, len))
+                }
+                false if flow.window.has_room(count) => Payload::Bounce(BounceBuffer::new(len)),
+                _ => return,
             };
             self.in_flight.push_back((worker.receive(tag, payload), Instant::now(), count + 1));
             self.posted += len;

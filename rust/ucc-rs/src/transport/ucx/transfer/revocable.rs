@@ -1,35 +1,86 @@
-//! Lets UCX receive into the caller's memory, in a way that can be taken back at any moment.
+//! Lets UCX hand fragments straight to the caller, in a way that can be taken back at any moment.
 //!
-//! UCX cannot cancel a receive that has begun. So it never learns the address: it gets a generic
-//! datatype, and hands each piece that arrives to a function of ours, which makes the copy.
+//! UCX cannot cancel a receive that has begun. So it never learns an address of the caller's: it gets
+//! a generic datatype, and passes what arrives, still in its own segment, to a function of ours.
 
+use std::any::Any;
 use std::ffi::c_void;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::ptr::null_mut;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use ucc_sys::ucp::*;
 
+use crate::memory::bounce::BounceBuffer;
 use crate::memory::buffer::{Buffer, MemoryKind};
 
+/// Takes a whole fragment and its offset. Any thread that drives the network may call it.
+pub(super) type Consume<'a> = Box<dyn FnMut(usize, Buffer<'_>) + Send + 'a>;
+
+struct Shared {
+    /// `None` once revoked.
+    consume: Option<Consume<'static>>,
+    /// What `consume` has unwound with under UCX.
+    panic: Option<Box<dyn Any + Send>>,
+}
+
+/// Where the fragments of a transfer go. Once this is dropped, whatever else arrives goes nowhere.
+pub(super) struct Sink(Arc<Mutex<Shared>>);
+
+impl Sink {
+    /// # Safety
+    ///
+    /// The sink must be dropped before anything that `consume` borrows.
+    pub(super) unsafe fn new(consume: Consume<'_>) -> Self {
+        // SAFETY: only the lifetime changes, and dropping the sink drops the function.
+        let consume =
+            Some(unsafe { std::mem::transmute::<Consume<'_>, Consume<'static>>(consume) });
+        Self(Arc::new(Mutex::new(Shared { consume, panic: None })))
+    }
+
+    pub(super) fn consume(&self, offset: usize, fragment: Buffer<'_>) {
+        self.0.lock().consume.iter_mut().for_each(|consume| consume(offset, fragment));
+    }
+
+    /// The buffer for UCX's receive of one fragment.
+    pub(super) fn target(&self, offset: usize, len: usize) -> Box<RevocableTarget> {
+        Box::new(RevocableTarget { sink: self.0.clone(), offset, len, pieces: Mutex::default() })
+    }
+
+    /// Goes on with a panic that could not cross UCX. Until then, a receive may seem to have succeeded.
+    pub(super) fn resume_panic(&self) {
+        let panic = self.0.lock().panic.take();
+        panic.into_iter().for_each(|panic| resume_unwind(panic));
+    }
+}
+
+impl Drop for Sink {
+    fn drop(&mut self) {
+        self.0.lock().consume = None;
+    }
+}
+
 pub(crate) struct RevocableTarget {
+    sink: Arc<Mutex<Shared>>,
+    offset: usize,
     pub(crate) len: usize,
-    /// Empty once revoked.
-    target: Mutex<Buffer<'static>>,
+    /// If the user's settings make UCX cut the fragment up: what has come, and how many bytes.
+    pieces: Mutex<Option<(BounceBuffer, usize)>>,
 }
 
 impl RevocableTarget {
-    /// # Safety
-    ///
-    /// `target` must live until [`Self::revoke`] has been called, or the receive has ended.
-    pub(crate) unsafe fn new(target: Buffer<'_>) -> Box<Self> {
-        // SAFETY: the caller's promise.
-        Box::new(Self { len: target.len(), target: Mutex::new(unsafe { target.detach() }) })
-    }
-
-    /// Once this has returned, whatever else arrives is dropped.
-    pub(crate) fn revoke(&self) {
-        *self.target.lock() = Buffer::EMPTY;
+    fn unpack(&self, consume: &mut Consume<'_>, at: usize, piece: Buffer<'_>) {
+        if piece.len() == self.len {
+            return consume(self.offset, piece);
+        }
+        let mut pieces = self.pieces.lock();
+        let (whole, filled) = pieces.get_or_insert_with(|| (BounceBuffer::new(self.len), 0));
+        whole.buffer().part(at, piece.len()).copy_from(piece);
+        *filled += piece.len();
+        if let Some((whole, _)) = pieces.take_if(|(_, filled)| *filled == self.len) {
+            consume(self.offset, whole.buffer());
+        }
     }
 }
 
@@ -64,19 +115,20 @@ unsafe extern "C" fn packed_size(target: *mut c_void) -> usize {
 
 unsafe extern "C" fn unpack(
     target: *mut c_void,
-    offset: usize,
+    at: usize,
     piece: *const c_void,
     len: usize,
 ) -> ucs_status_t {
-    // SAFETY: as above, and UCX's piece lasts for this call.
-    let (target, piece) = unsafe {
-        (
-            &*target.cast::<RevocableTarget>(),
-            Buffer::new(MemoryKind::Host, piece.cast_mut().cast(), len),
-        )
-    };
-    let target = target.target.lock();
-    target.window(offset, len).copy_from(piece);
+    // SAFETY: as above.
+    let target = unsafe { &*target.cast::<RevocableTarget>() };
+    // SAFETY: UCX's piece lasts for this call, and is only read.
+    let piece = unsafe { Buffer::new(MemoryKind::Host, piece.cast_mut().cast(), len) };
+    let Shared { consume, panic } = &mut *target.sink.lock();
+    if let Some(consume) = consume
+        && let Err(payload) = catch_unwind(AssertUnwindSafe(|| target.unpack(consume, at, piece)))
+    {
+        *panic = Some(payload);
+    }
     UCS_OK
 }
 
