@@ -27,6 +27,11 @@ use crate::transport::ucx::tagged::Tagged;
 pub(super) trait Schedule {
     fn step(&self) -> (&Lowered<'_>, Chunks);
 
+    /// How many ranks of a host use the network.
+    fn stripes(&self) -> usize {
+        1
+    }
+
     /// Brings a chunk to the ranks of this host that use the network.
     async fn fan_in(&self, slots: &mut Slots, chunk: usize, scratch: Buffer) -> RoundResult;
 
@@ -81,12 +86,10 @@ impl<T: Tagged> Cluster<T> {
                     .between_hosts(&self.config.hosts)
                     .with(side(step.kind.scatters()), side(step.kind.gathers()));
                 // In a gather or a scatter, a host's own block does not tell it the others' lengths.
-                let lens = || blocks.iter().map(|block| block.len());
-                let shape = Shape {
-                    longest: lens().max().unwrap_or(0),
-                    total: lens().sum(),
-                    ..step.shape()
-                };
+                // And the model must count the bytes of all ranks that share the host's link.
+                let lens = || blocks.iter().map(|block| block.len() * schedule.stripes());
+                let (longest, total) = (lens().max().unwrap_or(0), lens().sum());
+                let shape = Shape { longest, total, ..step.shape() };
                 let exchanges = match signature.filter(|_| turn == 1) {
                     Some(signature) => Exchanges::new(group, Summary::new(signature, 0)),
                     None => Exchanges::agreed(group, 0),

@@ -54,6 +54,10 @@ impl Schedule for Striped<'_> {
         (self.step, self.chunks)
     }
 
+    fn stripes(&self) -> usize {
+        self.hosts.most_ranks
+    }
+
     async fn fan_in(&self, slots: &mut Slots, chunk: usize, scratch: Buffer<'_>) -> RoundResult {
         let step = self.step;
         if step.kind == Kind::AllGather {

@@ -67,6 +67,7 @@ fn no_call_takes_more_than_twice_the_lower_bound() {
         check(hosts, 2 + hosts % 3, &sizes(2.3, 128 * MIB));
     }
     check(129, 1, &sizes(4.0, 64 * MIB));
+    check(3, 8, &sizes(1.5, 4 * MIB));
     check(65, 8, &[4, 200 * KIB, 5 * MIB]);
     check(1025, 1, &[200 * KIB]);
 }
