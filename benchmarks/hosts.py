@@ -1,4 +1,4 @@
-"""Times calls between hosts made of namespaces, beside Gloo, Open MPI and ucx_perftest. Needs root."""
+"""Times calls between namespaces, beside Gloo, Open MPI and ucx_perftest. It needs root."""
 
 import argparse
 import json

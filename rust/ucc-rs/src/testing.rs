@@ -1,6 +1,6 @@
 //! What the crate's tests share: seeded properties, simulated timing, and a model of collectives.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
@@ -13,7 +13,7 @@ use crate::call::lower::Lowered;
 use crate::call::origin::Origin;
 use crate::call::signature::{CallId, Signature};
 use crate::call::{Collective, Step};
-use crate::memory::buffer::{Buffer, Buffers, MemoryKind, Scratch};
+use crate::memory::buffer::{Buffer, Buffers, Scratch};
 use crate::memory::segment::Segment;
 use crate::reduce::op::ReduceOp;
 use crate::transport::shm::team::{Layout, Member, ShmTeam};
@@ -57,17 +57,6 @@ pub(crate) fn run_shuffled<T>(
         }
     }
     panic!("the ranks are deadlocked");
-}
-
-thread_local! {
-    /// Set by a simulation that only counts. See `coll/internode/local.rs`.
-    pub(crate) static IS_DRY_RUN: Cell<bool> = const { Cell::new(false) };
-}
-
-/// A buffer of a dry run. It has no memory, so any access to it panics.
-pub(crate) fn unbacked(len: usize) -> Buffer<'static> {
-    // SAFETY: the CPU refuses to touch a device's buffer, and no stream sees this one.
-    unsafe { Buffer::new(MemoryKind::Device, std::ptr::dangling_mut(), len) }
 }
 
 /// One collective on float32, with the inputs that every rank passes and the outputs it must get.

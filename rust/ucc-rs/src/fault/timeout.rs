@@ -52,7 +52,7 @@ impl Detector {
     pub(super) fn timed_out(&mut self, wait: Wait<'_>, now: Instant) -> Option<Error> {
         let (me, size) = (self.roster.rank, self.roster.size());
         let overdue = now - wait.since - wait.timeout;
-        if !self.query.as_ref().is_some_and(|query| now - query.sent < QUERY_TIME) {
+        if self.query.as_ref().is_none_or(|query| now - query.sent >= QUERY_TIME) {
             if overdue >= self.delay_before_asking(now) {
                 self.ask(now);
             }

@@ -3,21 +3,31 @@
 use futures_lite::future::yield_now;
 
 use crate::memory::bounce::BounceBuffer;
-use crate::memory::buffer::Buffer;
+use crate::memory::buffer::{Buffer, MemoryKind};
 
-/// The simulator counts the messages of thousands of hosts, whose data it cannot hold. In its dry
-/// runs, buffers have lengths but no memory, and nothing is copied or added. This gives such a one.
-#[cfg_attr(not(all(test, not(loom))), allow(unused_variables))]
+#[cfg(all(test, not(loom)))]
+thread_local! {
+    /// The simulator counts the messages of thousands of hosts, whose data it cannot hold. In its
+    /// dry runs, buffers have lengths but no memory, and nothing is copied or added.
+    pub(crate) static IS_DRY_RUN: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+}
+
+/// A buffer of a dry run. It has no memory, so any access to it panics.
+pub(crate) fn unbacked(len: usize) -> Buffer<'static> {
+    // SAFETY: the CPU refuses to touch a device's buffer, and no stream sees this one.
+    unsafe { Buffer::new(MemoryKind::Device, std::ptr::dangling_mut(), len) }
+}
+
 pub(crate) fn dry_buffer(len: usize) -> Option<Buffer<'static>> {
-    #[cfg(all(test, not(loom)))]
-    if crate::testing::IS_DRY_RUN.get() {
-        return Some(crate::testing::unbacked(len));
-    }
-    None
+    is_dry_run().then(|| unbacked(len))
 }
 
 pub(crate) fn is_dry_run() -> bool {
-    dry_buffer(0).is_some()
+    #[cfg(all(test, not(loom)))]
+    if IS_DRY_RUN.get() {
+        return true;
+    }
+    false
 }
 
 /// A bounce buffer, or in a dry run only its length.

@@ -30,7 +30,7 @@ impl EngineConfig {
     }
 
     /// Why libucc is not even tried on a rank, if it is not.
-    pub(crate) fn rules_out_libucc(self, _is_tcp_only: bool) -> Option<&'static str> {
+    pub(crate) fn rules_out_libucc(self) -> Option<&'static str> {
         match self.engine {
             Engine::Native => Some("the native engine was asked for"),
             _ if self.is_deterministic => Some("deterministic results were asked for"),

@@ -216,9 +216,8 @@ impl Io for System<'_> {
     }
 
     fn without_libucc(&mut self, config: EngineConfig, processes: &Processes) -> Option<String> {
-        let is_tcp_only = self.network.as_ref().is_none_or(|network| network.is_tcp_only);
         let loaded = || self.context().and_then(|context| context.libucc());
-        (config.rules_out_libucc(is_tcp_only).map(str::to_owned))
+        (config.rules_out_libucc().map(str::to_owned))
             .or_else(|| self.pid_clash(processes))
             .or_else(|| loaded().err().map(|error| error.to_string()))
     }

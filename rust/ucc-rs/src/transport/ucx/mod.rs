@@ -59,7 +59,6 @@ pub(crate) enum Wakeup {
 pub(crate) struct Network {
     reactor: Weak<Reactor>,
     pub(crate) address: Vec<u8>,
-    pub(crate) is_tcp_only: bool,
     has_events: bool,
     /// `None` once shut down.
     state: Mutex<Option<State>>,
@@ -106,7 +105,7 @@ impl Network {
         }
         let (inbox, events, doorbells, was_driven) = Default::default();
         let state = Mutex::new(Some(State { worker, inbox, events, doorbells, was_driven }));
-        Ok(Self { reactor: Arc::downgrade(reactor), address, is_tcp_only, has_events, state })
+        Ok(Self { reactor: Arc::downgrade(reactor), address, has_events, state })
     }
 
     fn with<T>(&self, action: impl FnOnce(&mut State) -> T) -> Option<T> {

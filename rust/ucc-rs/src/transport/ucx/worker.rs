@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use ucc_sys::ucp::*;
 
 use super::config::{UcpContext, check};
-pub(crate) use super::endpoint::Endpoint;
+use super::endpoint::Endpoint;
 use super::endpoint::Shared;
 use super::liveness::address::Address as LivenessAddress;
 use super::liveness::{Finding, Liveness};

@@ -24,11 +24,11 @@ use crate::call::origin::Origin;
 use crate::call::signature::{CallId, Signature};
 use crate::coll::agree::Verdict;
 use crate::coll::hier::Cluster;
+use crate::coll::internode::local::{IS_DRY_RUN, unbacked};
 use crate::coll::select::cost::LATENCY;
 use crate::memory::bounce::BounceBuffer;
 use crate::memory::buffer::Buffer;
 use crate::reduce::op::ReduceOp;
-use crate::testing::{IS_DRY_RUN, unbacked};
 use crate::transport::shm::slots::Slots;
 use crate::transport::ucx::tagged::{TagClass, Tagged};
 

@@ -51,7 +51,9 @@ impl Sink {
     /// Goes on with a panic that could not cross UCX. Until then, a receive may seem to have succeeded.
     pub(super) fn resume_panic(&self) {
         let panic = self.0.lock().panic.take();
-        panic.into_iter().for_each(|panic| resume_unwind(panic));
+        if let Some(panic) = panic {
+            resume_unwind(panic);
+        }
     }
 }
 
