@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -44,14 +45,14 @@ def _time_call(kind: str, dtype: str, size: int, start: float, rank: int, ranks:
     """The seconds from `start`, on the clock that all namespaces share, until this rank is done."""
     whole = torch.ones(size // getattr(torch, dtype).itemsize, dtype=getattr(torch, dtype))
     part = torch.ones(len(whole) // ranks, dtype=whole.dtype)
-    call = {
+    calls: dict[str, Callable[[], object]] = {
         "AllReduce": partial(dist.all_reduce, whole),
         "AllGather": partial(dist.all_gather_into_tensor, whole, part),
         "ReduceScatter": partial(dist.reduce_scatter_tensor, part, whole),
         "Broadcast": partial(dist.broadcast, whole, ranks - 1),
-    }[kind]
+    }
     time.sleep(max(0, start - time.monotonic()))
-    call()
+    calls[kind]()
     return time.monotonic() - start
 
 

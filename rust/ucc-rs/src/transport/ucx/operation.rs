@@ -86,6 +86,10 @@ impl Operation {
         Self { request, status, payload: Some(payload), endpoint }
     }
 
+    pub(super) fn has_bounce(&self) -> bool {
+        matches!(self.payload, Some(Payload::Bounce(_)))
+    }
+
     /// The bounce buffer of a transfer that has ended. For device memory, an empty one.
     pub(super) fn into_bounce(mut self) -> BounceBuffer {
         assert!(self.request.is_null(), "UCX still has the buffer");

@@ -146,7 +146,9 @@ impl<'a> Receiver<'a> {
                 true if count < DIRECT_RECEIVES && self.posted + len <= limit => {
                     Payload::Revocable(self.sink.target(self.posted, len))
                 }
-                false if flow.window.has_room(count) => Payload::Bounce(BounceBuffer::new(len)),
+                // One is always posted. If UCX sends by rendezvous, the limit moves only after that.
+                true if count > 0 => return,
+                _ if flow.window.has_room(count) => Payload::Bounce(BounceBuffer::new(len)),
                 _ => return,
             };
             self.in_flight.push_back((worker.receive(tag, payload), Instant::now(), count + 1));
@@ -171,10 +173,10 @@ impl<'a> Receiver<'a> {
             self.received += len;
             flow.received += len as u64;
             self.ucx.traffic.count(len);
-            if !self.is_direct {
-                if len == FRAGMENT {
-                    flow.window.record(start.elapsed(), count);
-                }
+            if !self.is_direct && len == FRAGMENT {
+                flow.window.record(start.elapsed(), count);
+            }
+            if operation.has_bounce() {
                 return Some(operation.into_bounce());
             }
         }

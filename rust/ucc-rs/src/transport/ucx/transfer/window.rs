@@ -2,8 +2,8 @@
 //!
 //! On RDMA each fragment takes a round trip, so the window must cover the link's bandwidth-delay
 //! product. Over TCP the socket does that, and a larger window would only leave the cache and hold
-//! other teams' messages up. One rule serves both: grow while a fragment takes hardly longer than
-//! the quickest ever did, and shrink when fragments only queue. It affects timing alone.
+//! other teams' messages up. One rule serves both: the window moves towards twice what the link
+//! is seen to hold, and shrinks only while fragments queue. It affects timing alone.
 
 use std::time::Duration;
 
@@ -31,10 +31,13 @@ impl Window {
     /// A whole fragment has ended after `time`. It was one of `in_flight` when it started.
     pub(super) fn record(&mut self, time: Duration, in_flight: usize) {
         self.quickest = self.quickest.min(time);
-        if time > self.quickest * 2 {
-            self.fragments = (self.fragments - 1).max(SMALLEST);
-        } else if time < self.quickest * 3 / 2 && 2 * in_flight > self.fragments {
-            self.fragments = (self.fragments + 1).min(LARGEST);
+        // As many fragments end within the quickest time as the link holds.
+        let held = in_flight as f64 * self.quickest.div_duration_f64(time);
+        let wanted = ((2.0 * held).round() as usize).clamp(SMALLEST, LARGEST);
+        if wanted > self.fragments {
+            self.fragments += 1;
+        } else if wanted < self.fragments && time > self.quickest * 3 / 2 {
+            self.fragments -= 1;
         }
     }
 }
