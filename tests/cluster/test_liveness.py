@@ -114,9 +114,9 @@ def test_a_rank_without_a_descriptor_for_a_new_peer_names_the_limit(fresh):
         if rank == 3:
             before = resource.getrlimit(resource.RLIMIT_NOFILE)
             resource.setrlimit(resource.RLIMIT_NOFILE, (10, before[1]))
-            with blames(3, "cannot reach rank 2", r"`ulimit -n` \(now 10\)", "fit in 512"):
+            with blames(3, "cannot reach rank 0", r"`ulimit -n` \(now 10\)", "fit in 512"):
                 try:
-                    dist.recv(torch.ones(1), 2)
+                    dist.recv(torch.ones(1), 0)
                 finally:
                     resource.setrlimit(resource.RLIMIT_NOFILE, before)
             reach("raised")
