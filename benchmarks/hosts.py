@@ -141,8 +141,12 @@ def main() -> None:
             against_mpi(args.calls, args.sizes, args.rounds)
         elif part == "2+2":
             against_gloo((2, 2), Link(), ["all_reduce"], [16 * MIB], *bench_flags)
+        elif part == "1+1":
+            against_gloo((1, 1), Link(), args.calls, args.sizes, *bench_flags)
         else:
-            against_gloo((1, 1), LINKS.get(part, Link()), args.calls, args.sizes, *bench_flags)
+            # Lining the ranks up for each call takes many round trips.
+            few_calls = ("--n", "5", "--w", "2")
+            against_gloo((1, 1), LINKS[part], args.calls, args.sizes, *few_calls, *bench_flags)
 
 
 if __name__ == "__main__":
