@@ -36,15 +36,28 @@ def callback_pending():
 
 
 def daemon_thread_waiting():
-    threading.Thread(target=dist.recv, args=(torch.ones(4), 1), daemon=True).start()
-    threading.Thread(target=barrier_at_the_lowest_priority, daemon=True).start()
-    time.sleep(0.2)
+    waits = [lambda: dist.recv(torch.ones(4), 1), dist.barrier]
+    threads = [threading.Thread(target=wait, daemon=True) for wait in waits]
+    for thread in threads:
+        thread.start()
+        # A daemon thread that is still inside PyTorch at exit aborts the process, on any backend.
+        wait_until_asleep(thread)
+    # This one then wakes only when the interpreter is finalizing.
+    os.sched_setscheduler(threads[1].native_id, os.SCHED_IDLE, os.sched_param(0))
 
 
-def barrier_at_the_lowest_priority():
-    """It then wakes only when the interpreter is finalizing."""
-    os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
-    dist.barrier()
+def wait_until_asleep(thread):
+    """One that waits for the GIL would run, and so change its counts, while this one sleeps."""
+
+    def sample():
+        lines = Path(f"/proc/self/task/{thread.native_id}/status").read_text().splitlines()
+        return [line for line in lines if line.startswith("State") or "ctxt_switches" in line]
+
+    while True:
+        before = sample()
+        time.sleep(0.05)
+        if "sleeping" in before[0] and sample() == before:
+            return
 
 
 def exit_3():
