@@ -115,11 +115,12 @@ impl Tagged for Tape {
     }
 
     /// No transfer follows, whatever a header has announced.
-    async fn sendrecv_with(
+    async fn sendrecv(
         &self,
         _: TagClass,
         _: (usize, Buffer<'_>),
         _: (usize, usize),
+        _: bool,
         _: impl FnMut(usize, Buffer<'_>) + Send,
     ) {
         pending().await

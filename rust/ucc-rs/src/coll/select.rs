@@ -208,8 +208,12 @@ fn hier(shape: Shape, cluster: &ClusterConfig, agrees_first: bool) -> Cpu {
                 Kind::AllReduce => chunks(shape.longest.div_ceil(stripes), 1, cluster),
                 _ => chunks(shape.longest, hosts.count(), cluster),
             };
-            // An all-gather's stripes cross from output to output.
-            let scratch = if kind == Kind::AllGather { 0 } else { chunks.scratch };
+            // Stripes cross from output to output where they can, which spares two copies. An
+            // all-reduce's output is its input, and must stay as it is until the ranks have agreed.
+            // libucc is never shown the caller's memory.
+            let is_in_output =
+                kind == Kind::AllGather || kind == Kind::AllReduce && agrees_first && !uses_libucc;
+            let scratch = if is_in_output { 0 } else { chunks.scratch };
             Hier::Striped { chunks: Chunks { scratch, ..chunks }, agrees_first }
         }
         _ => {

@@ -56,26 +56,30 @@ pub(crate) fn uneven_counts(roster: &Roster, counts: &[Vec<(usize, usize)>]) -> 
     Error::new(ErrorKind::Mismatch, format!("{side}. Each pair of ranks must agree on its sizes."))
 }
 
-fn lost(roster: &Roster, rank: usize, how: &str) -> Error {
-    Error::new(ErrorKind::PeerLost, format!("{} {how}", roster.label(rank)))
+fn lost(who: &str, how: &str) -> Error {
+    Error::new(ErrorKind::PeerLost, format!("{who} {how}"))
 }
 
-pub(crate) fn died(roster: &Roster, rank: usize) -> Error {
-    lost(roster, rank, "died: it crashed or was killed. Its own log, or its host's, says why.")
+pub(crate) fn died(who: &str) -> Error {
+    lost(who, "died: it crashed or was killed. Its own log, or its host's, says why.")
 }
 
-pub(super) fn unreachable(roster: &Roster, rank: usize, reason: &str) -> Error {
+pub(crate) fn gone(who: &str) -> Error {
+    lost(who, "died or exited. Its own log, or its host's, says why.")
+}
+
+pub(crate) fn unreachable(who: &str, reason: &str) -> Error {
     let cure = "Its own log, or its host's, says which.";
-    lost(roster, rank, &format!("died, or the network to it failed (UCX: {reason}). {cure}"))
+    lost(who, &format!("died, or the network to it failed (UCX: {reason}). {cure}"))
 }
 
 pub(super) fn left(roster: &Roster, rank: usize) -> Error {
     let how = "exited or destroyed the group without taking part. Look for an error in its log.";
-    lost(roster, rank, how)
+    lost(&roster.label(rank), how)
 }
 
 pub(super) fn declined(roster: &Roster, rank: usize) -> Error {
-    lost(roster, rank, "exited or destroyed the group without receiving it.")
+    lost(&roster.label(rank), "exited or destroyed the group without receiving it.")
 }
 
 pub(crate) fn left_early(roster: &Roster) -> Error {

@@ -328,8 +328,8 @@ impl Detector {
             (LossReason::Left(Departure { cause: Some(cause), .. }), _) => cause.clone(),
             (_, Some(cause)) => blame::reported(roster, rank, cause),
             (LossReason::Left(_), None) => blame::left(roster, rank),
-            (LossReason::Died, None) => blame::died(roster, rank),
-            (LossReason::Unreachable(why), None) => blame::unreachable(roster, rank, why),
+            (LossReason::Died, None) => blame::died(&roster.label(rank)),
+            (LossReason::Unreachable(why), None) => blame::unreachable(&roster.label(rank), why),
         }
     }
 }

@@ -45,11 +45,6 @@ impl Channels {
         self.hosts.local_peer(self.rank, peer)
     }
 
-    /// The team's UCX connections, if `peer` is on another host.
-    pub(super) fn ucx_to(&self, peer: usize) -> Option<&Arc<UcxTeam>> {
-        Some(&self.remote.as_ref().filter(|_| self.local_rank(peer).is_none())?.ucx)
-    }
-
     pub(super) fn fragment(&self, peer: usize) -> usize {
         if self.local_rank(peer).is_some() { LOCAL_FRAGMENT } else { REMOTE_FRAGMENT }
     }

@@ -123,7 +123,7 @@ impl Pair {
         channels: &mut Channels,
         state: &TeamState,
     ) -> Result<bool> {
-        let remote = channels.ucx_to(peer).cloned();
+        let remote = state.monitor.control.ucx_to(peer);
         let (fragment, mut wrote, mut is_out_of_credit) = (channels.fragment(peer), false, false);
         let mut write = |frame: Frame, payload: Buffer| {
             let number = channels.write(peer, frame, payload);
@@ -142,7 +142,7 @@ impl Pair {
             };
             let (tag, id, len) = (send.call.tag(), send.call.sequence(), send.data.buffer().len());
             let is_eager = self.has_credit_for(len) && send.device.is_none();
-            let bulk = remote.as_ref().filter(|_| len > EAGER_LIMIT && send.device.is_none());
+            let bulk = remote.filter(|_| len > EAGER_LIMIT && send.device.is_none());
             let has_head = bulk.is_some_and(|ucx| {
                 self.offered.is_empty() && self.outgoing.is_empty() && ucx.is_tcp(peer)
             });

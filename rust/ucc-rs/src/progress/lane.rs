@@ -3,15 +3,19 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Weak;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 
-use super::reactor::Reactor;
+use super::reactor::{DelayedWake, Reactor};
 use super::wait_policy::WaitPolicy;
 use crate::base::error::{Error, Result, panic_error};
 use crate::base::fork::ForkGuard;
+
+/// If more than this lies between two polls of a blocked lane, another thread has had the core.
+/// That time has cost nothing, so it does not count towards going to sleep.
+const LONGEST_POLL: Duration = Duration::from_micros(20);
 
 /// Who drives a call that has just been posted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,13 +80,21 @@ pub(crate) struct Lane<D: ?Sized = dyn Driver> {
     pub(super) fork_guard: ForkGuard,
     /// The threads in [`Lane::wait`]. The last to leave hands the lane to the progress thread.
     waiters: AtomicUsize,
+    /// `None` for a lane that never uses the network. See [`Lane::leave`].
+    delayed_wake: Option<Mutex<Option<DelayedWake>>>,
     driver: Mutex<D>,
 }
 
 impl<D: Driver> Lane<D> {
-    pub(crate) fn new(driver: D, reactor: Weak<Reactor>, wait_policy: WaitPolicy) -> Self {
+    pub(crate) fn new(
+        driver: D,
+        reactor: Weak<Reactor>,
+        wait_policy: WaitPolicy,
+        uses_network: bool,
+    ) -> Self {
         let (fork_guard, waiters) = (ForkGuard::current(), AtomicUsize::new(0));
-        Self { reactor, wait_policy, fork_guard, waiters, driver: Mutex::new(driver) }
+        let delayed_wake = uses_network.then(Mutex::default);
+        Self { reactor, wait_policy, fork_guard, waiters, delayed_wake, driver: Mutex::new(driver) }
     }
 }
 
@@ -97,7 +109,7 @@ impl<D: Driver + ?Sized> Lane<D> {
         let added = add(&mut driver);
         poll(&mut *driver);
         if mode == Mode::Background && !driver.can_defer() {
-            self.hand_over(driver);
+            self.leave(driver);
         }
         added
     }
@@ -105,7 +117,8 @@ impl<D: Driver + ?Sized> Lane<D> {
     /// Drives the lane until `is_done`, or until it is time to sleep or to give up.
     pub(super) fn wait(&self, is_done: impl Fn() -> bool, deadline: Option<Instant>) {
         self.waiters.fetch_add(1, SeqCst);
-        let mut blocked_since = None;
+        self.replace_delayed_wake(None);
+        let (mut blocked, mut last_poll) = (Duration::ZERO, None);
         while !is_done() {
             let progress = self.driver.try_lock().map(|mut driver| {
                 driver.set_doorbell(false);
@@ -119,13 +132,16 @@ impl<D: Driver + ?Sized> Lane<D> {
                 break;
             }
             if progress == Some(Progress::Advanced) {
-                blocked_since = None;
-            } else if !self.wait_policy.idle(now - *blocked_since.get_or_insert(now)) {
+                (blocked, last_poll) = (Duration::ZERO, None);
+                continue;
+            }
+            blocked += (now - last_poll.replace(now).unwrap_or(now)).min(LONGEST_POLL);
+            if !self.wait_policy.idle(blocked) {
                 break;
             }
         }
         if self.waiters.fetch_sub(1, SeqCst) == 1 {
-            self.hand_over(self.lock());
+            if is_done() { self.leave(self.lock()) } else { self.hand_over(self.lock()) }
         }
     }
 
@@ -133,6 +149,26 @@ impl<D: Driver + ?Sized> Lane<D> {
     pub(super) fn test(&self) {
         if let Some(driver) = self.driver.try_lock() {
             self.hand_over(driver);
+        }
+    }
+
+    /// The caller returns to its program, which often waits next: `dist.send` is a post and a wait.
+    /// On the network, a progress thread that was woken at once would compete with that wait for the
+    /// core and for the worker, and would read ahead of its receives. So there it is woken later.
+    fn leave(&self, driver: MutexGuard<'_, D>) {
+        if self.delayed_wake.is_none() {
+            self.hand_over(driver);
+        } else if !driver.is_idle() && self.waiters.load(SeqCst) == 0 {
+            self.replace_delayed_wake(self.reactor.upgrade().map(|reactor| reactor.wake_later()));
+        }
+    }
+
+    fn replace_delayed_wake(&self, new: Option<DelayedWake>) {
+        if let Some(slot) = &self.delayed_wake
+            && let Some(old) = std::mem::replace(&mut *slot.lock(), new)
+            && let Some(reactor) = self.reactor.upgrade()
+        {
+            reactor.cancel(old);
         }
     }
 

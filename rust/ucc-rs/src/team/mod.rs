@@ -126,8 +126,11 @@ impl Team {
         let queue = CallQueue::new(state.clone(), order.clone(), membership.clone());
         let reactor = Arc::downgrade(&context.reactor);
         let collectives = Collectives::new(state.clone(), queue, shm.clone(), dispatcher);
-        let collectives = Arc::new(Lane::new(collectives, reactor.clone(), wait_policy));
-        let messages = Arc::new(Lane::new(Messages::new(state.clone(), shm), reactor, wait_policy));
+        let uses_network = state.monitor.control.hosts.count() > 1;
+        let collectives =
+            Arc::new(Lane::new(collectives, reactor.clone(), wait_policy, uses_network));
+        let messages = Messages::new(state.clone(), shm);
+        let messages = Arc::new(Lane::new(messages, reactor, wait_policy, uses_network));
         let is_world = spec.global_ranks.is_empty();
         let core = Arc::new(Core { state, collectives, messages, is_world });
         context.teams.attach(registration.team_id, core.clone(), bootstrap.take_inbox());

@@ -69,8 +69,8 @@ impl ControlChannel {
     }
 
     /// The team's UCX connections, if `rank` is on another host.
-    pub(crate) fn ucx_to(&self, rank: usize) -> Option<&UcxTeam> {
-        self.ucx.as_deref().filter(|_| self.hosts.local_peer(self.rank, rank).is_none())
+    pub(crate) fn ucx_to(&self, rank: usize) -> Option<&Arc<UcxTeam>> {
+        self.ucx.as_ref().filter(|_| self.hosts.local_peer(self.rank, rank).is_none())
     }
 
     pub(crate) fn send(&self, rank: usize, message: &TeamMessage) {

@@ -75,10 +75,8 @@ impl Schedule for Striped<'_> {
     fn blocks<'a>(&'a self, chunk: usize, scratch: Buffer<'a>) -> Buffers<'a> {
         let (step, index) = (self.step, self.hosts.local_rank(self.step.rank));
         let hosts = 0..if step.kind.has_parts() { self.hosts.count() } else { 1 };
-        match step.kind {
-            Kind::AllGather => {
-                hosts.map(|host| self.piece(step.outputs, chunk, host, index)).collect()
-            }
+        match self.chunks.scratch {
+            0 => hosts.map(|host| self.piece(step.outputs, chunk, host, index)).collect(),
             _ => scratch.split(hosts.map(|host| self.piece(step.inputs, chunk, host, index).len())),
         }
     }

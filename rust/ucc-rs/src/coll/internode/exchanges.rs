@@ -42,6 +42,10 @@ impl Sink<'_> {
             Self::Consume(len, _) | Self::Overwrite(len, _) => *len,
         }
     }
+
+    fn overwrites(&self) -> bool {
+        matches!(self, Self::Overwrite(..))
+    }
 }
 
 pub(crate) struct Exchanges<'a, T> {
@@ -75,7 +79,7 @@ impl<'a, T: Tagged> Exchanges<'a, T> {
     /// the last step of the agreement only if all did.
     pub(super) async fn exchange(&mut self, data: Buffer<'_>, sink: Sink<'_>) -> Flow {
         if self.is_agreeing {
-            let waits = matches!(sink, Sink::Overwrite(..));
+            let waits = sink.overwrites();
             return self.with_header(data, waits, |len| (len == sink.len()).then_some(sink)).await;
         }
         let (_, to, from) = self.advance();
@@ -188,10 +192,11 @@ async fn transfer(
     from: usize,
     sink: Sink<'_>,
 ) {
+    let overwrites = sink.overwrites();
     match sink {
         Sink::Fill(target) => group.sendrecv(outgoing, (from, target)).await,
         Sink::Consume(len, consume) | Sink::Overwrite(len, consume) => {
-            group.sendrecv_with(outgoing, (from, len), consume).await;
+            group.sendrecv_with(outgoing, (from, len), overwrites, consume).await;
         }
     }
 }

@@ -34,7 +34,7 @@ pub(super) async fn reduce_scatter<'a>(
                     false => sums.partial(partial.buffer().part(at, theirs.len()), &terms),
                 }
             };
-            group.sendrecv_with((next, outgoing), (previous, mine.len()), add).await;
+            group.sendrecv_with((next, outgoing), (previous, mine.len()), true, add).await;
             outgoing = partial.buffer().part(0, mine.len());
         }
     }

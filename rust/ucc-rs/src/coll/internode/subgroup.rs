@@ -35,25 +35,29 @@ impl<T: Tagged> Subgroup<'_, T> {
         (self.rank + self.size() - nth % self.size()) % self.size()
     }
 
-    /// See [`Tagged::sendrecv_with`].
+    /// See [`Tagged::sendrecv`].
     pub(super) async fn sendrecv_with(
         self,
         (to, data): (usize, Buffer<'_>),
         (from, len): (usize, usize),
+        overwrites: bool,
         consume: impl FnMut(usize, Buffer<'_>) + Send,
     ) {
         let Self { transport, class, members, .. } = self;
-        transport.sendrecv_with(class, (members[to], data), (members[from], len), consume).await;
+        transport
+            .sendrecv(class, (members[to], data), (members[from], len), overwrites, consume)
+            .await;
     }
 
-    /// See [`Tagged::sendrecv`].
+    /// The same, and fills `target`, which lies apart from what is sent.
     pub(super) async fn sendrecv(
         self,
-        (to, data): (usize, Buffer<'_>),
+        outgoing: (usize, Buffer<'_>),
         (from, target): (usize, Buffer<'_>),
     ) {
-        let Self { transport, class, members, .. } = self;
-        transport.sendrecv(class, (members[to], data), (members[from], target)).await;
+        let fill =
+            move |at, fragment: Buffer<'_>| target.part(at, fragment.len()).copy_from(fragment);
+        self.sendrecv_with(outgoing, (from, target.len()), false, fill).await;
     }
 
     pub(super) async fn send(self, to: usize, data: Buffer<'_>) {

@@ -125,9 +125,9 @@ fn on_several_hosts() {
         (Kind::AllReduce, 0, alike, leader_based(1, 64, 64, false)),
         (Kind::AllReduce, 512 * KIB, alike, leader_based(1, 512 * KIB, 512 * KIB, false)),
         (Kind::AllReduce, 512 * KIB + 4, alike, striped(1, 256 * KIB + 64, 256 * KIB + 64, false)),
-        (Kind::AllReduce, 8 * MIB, alike, striped(8, 512 * KIB, 512 * KIB, true)),
-        (Kind::AllReduce, 64 * MIB, alike, striped(8, 4 * MIB, 4 * MIB, true)),
-        (Kind::AllReduce, 1024 * MIB, alike, striped(32, 16 * MIB, 16 * MIB, true)),
+        (Kind::AllReduce, 8 * MIB, alike, striped(8, 512 * KIB, 0, true)),
+        (Kind::AllReduce, 64 * MIB, alike, striped(8, 4 * MIB, 0, true)),
+        (Kind::AllReduce, 1024 * MIB, alike, striped(32, 16 * MIB, 0, true)),
         (Kind::AllReduce, 4 * MIB, unlike, leader_based(8, 512 * KIB, 512 * KIB, false)),
         (Kind::AllReduce, 8 * MIB, unlike, leader_based(8, MIB, MIB, true)),
         (Kind::AllGather, 128 * KIB, alike, leader_based(1, 128 * KIB, 512 * KIB, false)),
@@ -242,8 +242,8 @@ proptest! {
         let shape = case.pose(0).lowered().shape();
         let (chunks, stripes, parts) = match on_cluster(shape, &config).0 {
             Hier::LeaderBased { chunks, .. } => (chunks, 1, shape.parts),
-            Hier::Striped { chunks, .. } => match shape.kind {
-                Kind::AllReduce => (chunks, config.hosts.most_ranks, 1),
+            Hier::Striped { chunks, agrees_first } => match shape.kind {
+                Kind::AllReduce => (chunks, config.hosts.most_ranks, usize::from(!agrees_first)),
                 Kind::AllGather => (chunks, 1, 0),
                 _ => (chunks, 1, config.hosts.count()),
             },

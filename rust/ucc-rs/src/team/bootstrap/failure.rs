@@ -10,6 +10,7 @@ use super::io::{Io, LinkError, Suspect};
 use super::rendezvous::{Rendezvous, Stage};
 use super::store::{Card, DEATH_KEY, Key, State, decode, encode, store_failed};
 use crate::base::error::{Error, ErrorKind, Result};
+use crate::fault::blame::{died, unreachable};
 use crate::fault::timing::FAILURE_CHECK;
 
 pub(crate) const NETWORK_HINT: &str = "If that rank is running, UCX has no working path to it: name an interface that connects the hosts in UCX_NET_DEVICES, and check the firewall.";
@@ -280,20 +281,4 @@ impl<I: Io> Rendezvous<'_, I> {
 
 fn timed_out(limit: Duration, finding: &str, cure: &str) -> Error {
     Error::new(ErrorKind::Timeout, format!("timed out after {limit:?}: {finding}. {cure}"))
-}
-
-fn lost(who: &str, how: &str) -> Error {
-    Error::new(ErrorKind::PeerLost, format!("{who} {how}. Its own log, or its host's, says why."))
-}
-
-pub(super) fn died(who: &str) -> Error {
-    lost(who, "died: it crashed or was killed")
-}
-
-pub(super) fn gone(who: &str) -> Error {
-    lost(who, "died or exited")
-}
-
-pub(super) fn unreachable(who: &str, reason: &str) -> Error {
-    lost(who, &format!("died, or the network to it failed (UCX: {reason})"))
 }

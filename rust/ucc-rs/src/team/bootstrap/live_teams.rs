@@ -5,7 +5,6 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::failure::{died, gone, unreachable};
 use super::io::{Evidence, Suspect};
 use super::tree;
 use crate::base::error::Error;
@@ -13,6 +12,7 @@ use crate::base::id::{ProcessId, TeamId};
 use crate::context::Context;
 use crate::context::directory::Process;
 use crate::context::team_table::TeamHandle;
+use crate::fault::blame::{died, gone, unreachable};
 use crate::team::TeamSpec;
 use crate::transport::ucx::team::{Target, UcxLink};
 

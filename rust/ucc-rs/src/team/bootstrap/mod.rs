@@ -41,6 +41,7 @@ use crate::coll::libucc::adapter::Libucc;
 use crate::coll::select::ClusterConfig;
 use crate::context::directory::Process;
 use crate::context::{Context, ContextGuard};
+use crate::fault::blame::gone;
 use crate::fault::control::ControlMessage;
 use crate::fault::roster::{Identity, Roster};
 use crate::progress::offload::Offload;
@@ -163,7 +164,7 @@ impl<'a> Bootstrap<'a> {
         for &peer in hosts.local_ranks(rank).iter().filter(|&&peer| peer != rank) {
             let socket = context.listener.peer(members[peer].0);
             let socket = socket.map_err(|error| error.at(&self.0.identity))?;
-            sockets[peer] = Some(socket.ok_or_else(|| failure::gone(&self.0.label(peer)))?);
+            sockets[peer] = Some(socket.ok_or_else(|| gone(&self.0.label(peer)))?);
         }
         let needs_ucx = hosts.count() > 1 || agreed.decision.reason_for_native.is_none();
         let team = |network| {

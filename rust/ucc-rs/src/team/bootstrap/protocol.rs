@@ -7,7 +7,6 @@ use std::sync::Arc;
 
 use super::cores::Cores;
 use super::engine_choice::EngineConfig;
-use super::failure::gone;
 use super::io::{Io, Socket, Table};
 use super::oversubscription::CpuBudget;
 use super::rendezvous::{Rendezvous, Stage};
@@ -18,6 +17,7 @@ use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::id::{ProcessId, TeamId};
 use crate::base::settings::Engine;
 use crate::context::directory::{Process, UcxAddress};
+use crate::fault::blame::gone;
 use crate::fault::roster::Roster;
 
 /// What a rank brings to a team.

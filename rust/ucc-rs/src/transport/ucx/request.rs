@@ -104,24 +104,15 @@ impl Tagged for Arc<UcxTeam> {
         self.start(|worker| Some(worker.receive(tag, Payload::Bounce(BounceBuffer::new(len)))))
     }
 
-    async fn sendrecv_with(
-        &self,
-        class: TagClass,
-        (to, data): (usize, Buffer<'_>),
-        (from, len): (usize, usize),
-        consume: impl FnMut(usize, Buffer<'_>) + Send,
-    ) {
-        let receiver = Receiver::new(self, class, (from, len), consume);
-        exchange(Sender::new(self, class, to, data), receiver, true).await;
-    }
-
     async fn sendrecv(
         &self,
         class: TagClass,
         (to, data): (usize, Buffer<'_>),
-        (from, target): (usize, Buffer<'_>),
+        incoming: (usize, usize),
+        overwrites: bool,
+        consume: impl FnMut(usize, Buffer<'_>) + Send,
     ) {
-        let receiver = Receiver::filling(self, class, from, target);
-        exchange(Sender::new(self, class, to, data), receiver, false).await;
+        let receiver = Receiver::new(self, class, incoming, consume);
+        exchange(Sender::new(self, class, to, data), receiver, overwrites).await;
     }
 }

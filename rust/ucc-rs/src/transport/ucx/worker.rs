@@ -12,8 +12,7 @@ use serde::{Deserialize, Serialize};
 use ucc_sys::ucp::*;
 
 use super::config::{UcpContext, check};
-use super::endpoint::Endpoint;
-use super::endpoint::Shared;
+use super::endpoint::{Endpoint, Shared};
 use super::liveness::address::Address as LivenessAddress;
 use super::liveness::{Finding, Liveness};
 use super::operation::Operation;

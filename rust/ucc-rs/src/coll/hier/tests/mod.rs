@@ -19,10 +19,12 @@ use crate::call::signature::Signature;
 use crate::coll::agree::{Summary, Verdict};
 use crate::coll::select::{ClusterConfig, Cpu, select};
 use crate::memory::bounce::BounceBuffer;
+use crate::memory::buffer::Buffer;
 use crate::testing::{Case, OPERATIONS, host_views, run_shuffled, seeded};
 use crate::transport::shm::slots::Slots;
 use crate::transport::shm::team::Layout;
 use crate::transport::ucx::tagged::{TagClass, Tagged};
+use crate::transport::ucx::transfer::FRAGMENT;
 
 /// What a rank has cost the network.
 #[derive(Clone, Copy, Debug, Default)]
@@ -106,6 +108,32 @@ impl Tagged for FakeTransport {
     fn receive(&self, class: TagClass, from: usize, len: usize) -> Request {
         let slot = self.slot((class, from, self.1), false);
         Request::Receive { slot, len, network: self.0.clone(), rank: self.1 }
+    }
+
+    async fn sendrecv(
+        &self,
+        class: TagClass,
+        (to, data): (usize, Buffer<'_>),
+        (from, len): (usize, usize),
+        overwrites: bool,
+        mut consume: impl FnMut(usize, Buffer<'_>) + Send,
+    ) {
+        for offset in (0..len.max(data.len())).step_by(FRAGMENT) {
+            let fragment = data.window(offset, FRAGMENT);
+            let (copy, rest) = (fragment.to_vec(), len.saturating_sub(offset).min(FRAGMENT));
+            let sent =
+                (!copy.is_empty()).then(|| self.send(class, to, BounceBuffer::from_bytes(&copy)));
+            if rest > 0 {
+                consume(offset, self.receive(class, from, rest).await.buffer().part(0, rest));
+            }
+            if let Some(sent) = sent {
+                sent.await;
+            }
+            assert!(
+                overwrites || fragment.to_vec() == copy,
+                "data changed while it was being sent"
+            );
+        }
     }
 }
 
@@ -380,5 +408,22 @@ mod at_1024_ranks {
         assert_eq!(cost("gather", 128).1, 8 * 512);
         assert_eq!(cost("scatter", 128), (LOG + 1, (HOSTS - 1) * 8 * 512));
         assert_eq!(World::of(8, 4).cost("all_to_all", 1024).bytes_sent, 3 * HEADER + 4 * 28 * 4096);
+    }
+}
+
+#[test]
+fn stripes_that_are_summed_in_the_output_are_right_in_place_and_not() {
+    for (hosts, ranks_each, is_in_place) in [(2, 2, true), (2, 3, false), (3, 2, true)] {
+        let (size, count) = (hosts * ranks_each, (1 << 20) + 37);
+        let case = Case {
+            operation: "all_reduce",
+            size,
+            root: 0,
+            count,
+            is_uneven: false,
+            is_in_place,
+            is_exact: true,
+        };
+        assert_eq!(World::of(hosts, ranks_each).run(|_| vec![case.clone()]).0, vec![1; size]);
     }
 }

@@ -184,11 +184,12 @@ impl Tagged for Link {
         })
     }
 
-    async fn sendrecv_with(
+    async fn sendrecv(
         &self,
         class: TagClass,
         (to, data): (usize, Buffer<'_>),
         (from, len): (usize, usize),
+        _: bool,
         _: impl FnMut(usize, Buffer<'_>) + Send,
     ) {
         let send = async {

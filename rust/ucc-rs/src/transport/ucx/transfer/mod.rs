@@ -20,21 +20,54 @@ use self::sender::Sender;
 /// `make bench-hosts` sets this.
 pub(crate) const FRAGMENT: usize = 256 << 10;
 
-/// Runs both halves of an exchange to their ends. If the receiver `may_overwrite` what is being
+/// The last fragment is a copy. Where that would take longer than one more message, it is cut down
+/// to between one and two of these.
+const TAIL: usize = 8 << 10;
+
+/// The length of the next fragment, with `rest` bytes to go. Each begins at a multiple of [`TAIL`],
+/// so none cuts an element.
+fn fragment_len(rest: usize) -> usize {
+    match rest {
+        _ if rest > FRAGMENT => FRAGMENT,
+        _ if rest >= FRAGMENT / 2 => (rest / TAIL - 1) * TAIL,
+        _ => rest,
+    }
+}
+
+/// Runs both halves of an exchange to their ends. If the receiver `overwrites` what is being
 /// sent, it takes a fragment only once the same bytes have left.
-pub(super) async fn exchange(
-    mut sender: Sender<'_>,
-    mut receiver: Receiver<'_>,
-    may_overwrite: bool,
-) {
+pub(super) async fn exchange(mut sender: Sender<'_>, mut receiver: Receiver<'_>, overwrites: bool) {
     poll_fn(|context| {
         let has_sent = sender.advance();
         let has_received =
-            receiver.advance_to(if may_overwrite { sender.released() } else { usize::MAX });
+            receiver.advance_to(if overwrites { sender.released() } else { usize::MAX });
         if has_sent || has_received {
             context.waker().wake_by_ref();
         }
         if sender.is_done() && receiver.is_done() { Poll::Ready(()) } else { Poll::Pending }
     })
     .await;
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(500))]
+
+        #[test]
+        fn fragments_are_aligned_and_the_copied_one_is_short(len in 1..5 * FRAGMENT) {
+            let (mut at, mut last) = (0, 0);
+            while at < len {
+                last = fragment_len(len - at);
+                prop_assert!(at % TAIL == 0 && (1..=FRAGMENT).contains(&last));
+                at += last;
+            }
+            prop_assert_eq!(at, len);
+            prop_assert!(last < FRAGMENT / 2);
+        }
+    }
 }

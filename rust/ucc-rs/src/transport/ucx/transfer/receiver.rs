@@ -10,9 +10,9 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Instant;
 
-use super::FRAGMENT;
 use super::flow::{Inflow, allowance};
 use super::revocable::Sink;
+use super::{FRAGMENT, fragment_len};
 use crate::memory::bounce::BounceBuffer;
 use crate::memory::buffer::Buffer;
 use crate::transport::ucx::operation::{Operation, Payload};
@@ -141,7 +141,7 @@ impl<'a> Receiver<'a> {
         let kind = TagKind::Expected(self.class);
         let tag = Tag { kind, team_id: self.ucx.team_id(), from: self.peer }.pack();
         while self.posted < self.len && flow.posted == self.start + self.posted as u64 {
-            let (len, count) = ((self.len - self.posted).min(FRAGMENT), self.in_flight.len());
+            let (len, count) = (fragment_len(self.len - self.posted), self.in_flight.len());
             let payload = match self.is_direct {
                 true if count < DIRECT_RECEIVES && self.posted + len <= limit => {
                     Payload::Revocable(self.sink.target(self.posted, len))
@@ -165,7 +165,7 @@ impl<'a> Receiver<'a> {
         limit: usize,
     ) -> Option<BounceBuffer> {
         loop {
-            let len = (self.len - self.received).min(FRAGMENT);
+            let len = fragment_len(self.len - self.received);
             let (operation, ..) =
                 self.in_flight.front_mut().filter(|_| self.received + len <= limit)?;
             (worker.test(operation) == Poll::Ready(true)).then_some(())?;

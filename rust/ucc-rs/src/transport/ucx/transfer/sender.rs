@@ -9,8 +9,8 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Instant;
 
-use super::FRAGMENT;
 use super::flow::allowance;
+use super::{FRAGMENT, fragment_len};
 use crate::memory::bounce::BounceBuffer;
 use crate::memory::buffer::Buffer;
 use crate::transport::ucx::operation::{Operation, Payload};
@@ -73,7 +73,7 @@ impl<'a> Sender<'a> {
             while let Some((operation, start, count)) = in_flight.front_mut()
                 && state.worker.test(operation) == Poll::Ready(true)
             {
-                let len = data.window(*sent, FRAGMENT).len();
+                let len = fragment_len(data.len() - *sent);
                 if len == FRAGMENT {
                     flow.window.record(start.elapsed(), *count);
                 }
@@ -81,7 +81,7 @@ impl<'a> Sender<'a> {
                 *sent += len;
                 in_flight.pop_front();
             }
-            let next = data.window(*posted, FRAGMENT).len();
+            let next = fragment_len(data.len() - *posted);
             let must_wait = data.is_retained() && *posted + next == data.len() && sent < posted;
             let has_room = flow.window.has_room(in_flight.len());
             Some(next > 0 && !must_wait && has_room && flow.has_credit(next, allowance(ucx.size())))
@@ -90,7 +90,8 @@ impl<'a> Sender<'a> {
     }
 
     fn post(&mut self) {
-        let (ucx, fragment) = (&self.ucx, self.data.window(self.posted, FRAGMENT));
+        let (ucx, len) = (&self.ucx, fragment_len(self.data.len() - self.posted));
+        let fragment = self.data.part(self.posted, len);
         let Some(endpoint) = ucx.endpoint(self.peer) else { return };
         let is_last = self.posted + fragment.len() == self.data.len();
         let payload = match fragment.is_retained() && !is_last {
