@@ -13,7 +13,7 @@ use super::error::{Error, ErrorKind};
 /// Whose algorithms run the step between hosts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Engine {
-    /// libucc where every rank has it and it is not slower, else ours.
+    /// Ours, as with [`Engine::Native`].
     #[default]
     Auto,
     /// Always ours.

@@ -93,7 +93,7 @@ impl Team {
         let apart = "it cannot share memory with this rank";
         let (route, reason) = match (control.ucx_to(rank), &self.chosen.reason_for_native) {
             (Some(_), Some(reason)) => ("ucx", format!("{apart}, and {reason}")),
-            (Some(_), None) => ("ucc", format!("{apart}, and every rank has libucc")),
+            (Some(_), None) => ("ucc", format!("{apart}, and libucc was asked for")),
             (None, None) if control.hosts.count() == 1 => {
                 ("ucc", "libucc was asked for".to_owned())
             }

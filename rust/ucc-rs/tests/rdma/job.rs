@@ -85,6 +85,8 @@ impl Job {
         if self.engine != Engine::Auto && self.locked_bytes.is_none() {
             // The default pools take most of a test's time to fill.
             command.envs([("UCX_IB_RX_QUEUE_LEN", "256"), ("UCX_IB_TX_BUFS_GROW", "256")]);
+            // On so slow a device UCX would push every fragment, and the peer's never fetch one.
+            command.env("UCX_RNDV_THRESH", "16k");
         }
         if self.engine == Engine::Ucc {
             // libucc would find that the two hosts have one kernel, and use shared memory.

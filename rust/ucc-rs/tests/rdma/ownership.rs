@@ -1,9 +1,10 @@
 //! A device reads and writes memory by itself. It must never do so behind the caller's back.
 
+use std::fs;
 use std::thread::sleep;
 use std::time::Duration;
 
-use rustix::process::{WaitOptions, waitpid};
+use rustix::process::{Signal, WaitOptions, getpid, kill_process, waitpid};
 use ucc_rs::ErrorKind;
 use ucc_rs::engine::Engine::{Native, Ucc};
 use ucc_rs::engine::Team;
@@ -52,14 +53,36 @@ fn abort_a_message(aborter: usize) -> impl FnOnce(&Rank) {
             Ok(_) if me.rank != aborter => data.assert_is("the message", |index| input(0, index)),
             Ok(_) => panic!("the call was over before the abort"),
         }
-        if me.rank == 1 {
-            let is_sent = |index| [UNTOUCHED, input(0, index)].contains(&data.get(index));
-            assert_eq!((0..LONG).find(|&index| !is_sent(index)), None, "rewritten bytes arrived");
-        }
         data.fill(|_| REWRITTEN);
         go_on(me, &spare);
         data.assert_is("the aborted call's tensor", |_| REWRITTEN);
     }
+}
+
+/// The message is so short that all of it could leave at once, and be fetched after it is rewritten.
+fn abort_a_send_to_a_stopped_rank(me: &Rank) {
+    let (team, spare, len) = (me.form("world"), me.form("spare"), 66_000);
+    let data = me.input(len);
+    me.all_reduce(&team, len).unwrap();
+    if me.rank == 1 {
+        let request = recv(&team, &data, Some(0));
+        me.tell("stopped");
+        kill_process(getpid(), Signal::STOP).unwrap();
+        let error = wait(request).unwrap_err();
+        assert!(error.to_string().contains(") aborted the group"), "{error}");
+    } else {
+        let (pid, _) = me.hear("stopped");
+        wait_until("the receiver's stop", LIMIT, || {
+            fs::read_to_string(format!("/proc/{pid}/stat")).unwrap().contains(") T ")
+        });
+        let request = send(&team, &data, 1);
+        sleep(Duration::from_millis(100));
+        team.abort();
+        wait(request).unwrap_err();
+        data.fill(|_| REWRITTEN);
+        kill_process(pid, Signal::CONT).unwrap();
+    }
+    go_on(me, &spare);
 }
 
 fn abort_an_all_reduce(me: &Rank) {
@@ -107,8 +130,10 @@ fn fork_between_calls(me: &Rank) {
 }
 
 crate::tests! {
-    a_send_that_is_aborted_in_flight_delivers_nothing_rewritten:
+    a_send_that_is_aborted_in_flight_ends_on_both_ranks:
         Job::new(1, Native), abort_a_message(0);
+    bytes_that_are_rewritten_after_an_abort_complete_no_receive:
+        Job::new(1, Native), abort_a_send_to_a_stopped_rank;
     a_receive_that_is_aborted_in_flight_writes_no_more:
         Job::new(1, Native), abort_a_message(1);
     an_all_reduce_that_is_aborted_in_flight_writes_no_more_under_native:

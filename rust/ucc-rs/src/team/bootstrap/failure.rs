@@ -238,7 +238,7 @@ impl<I: Io> Rendezvous<'_, I> {
                 format!("{me} and {other} both run, but UCX has no working path between them")
             };
             let cure = "Name an interface that connects the hosts in UCX_NET_DEVICES, and check \
-                        the firewall.";
+                        the firewall. After an outage, TCP may need two minutes to resume.";
             return Ok(Some(match (reason, answer) {
                 (Reason::Timeout { limit, .. }, None) => {
                     let finding = format!("{} stopped half-way", self.label(rank));

@@ -130,7 +130,7 @@ pub(super) fn store_failed(reason: String) -> Error {
     if reason.contains("Too many open files") {
         return Error::os("use the store", Errno::MFILE);
     }
-    let reason = reason.trim_end_matches(['.', '\n']);
+    let reason = reason.trim_end_matches(['.', '?', '\n']);
     let hint = "If rank 0 hosts the store, look for an error in its log.";
     Error::new(ErrorKind::System, format!("the store failed: {reason}. {hint}"))
 }
