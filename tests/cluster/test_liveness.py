@@ -6,6 +6,7 @@ Every run ends long before its group's timeout would, so no timeout can explain 
 import os
 import resource
 import signal
+import threading
 import time
 from datetime import timedelta
 
@@ -105,6 +106,31 @@ def test_a_new_group_works_after_a_link_has_failed_and_the_old_one_stays_failed(
                 dist.barrier(old)
 
     job.run(flap, seconds=2 * SECONDS)
+
+
+def test_a_new_group_waits_until_the_other_side_has_heard_that_the_link_failed(fresh):
+    job = fresh(on_hosts(0, 1))
+    hosts = job.hosts
+    hosts[0].shell("echo 1 > /proc/sys/net/ipv4/tcp_retries2")
+
+    @job.run
+    def _(rank, size):
+        check_usable()
+        meet("worked")
+        if rank == 0:
+            hosts[1].cut_off()
+            with blames(1, "network"):
+                dist.barrier()
+            # A new connection now takes a second, until its SYN is sent again.
+            hosts[0].nft(
+                "add table inet slow\n"
+                "add chain inet slow out { type filter hook output priority 0; }\n"
+                "add rule inet slow out tcp flags == syn drop"
+            )
+            hosts[1].reconnect()
+            threading.Timer(0.3, hosts[0].nft, ["delete table inet slow"]).start()
+        meet("mended")
+        check_usable(dist.new_group())
 
 
 def test_a_rank_without_a_descriptor_for_a_new_peer_names_the_limit(fresh):

@@ -99,7 +99,10 @@ impl Context {
     /// any peer can, since it must first have them drop the connections that it has lost.
     pub(crate) fn add_team(&self) -> TeamId {
         let team_id = self.teams.register();
-        self.network.get().inspect(|network| network.add_team(team_id));
+        if let Some(network) = self.network.get() {
+            network.add_team(team_id);
+            network.await_loss_reports();
+        }
         team_id
     }
 

@@ -24,6 +24,7 @@ pub(crate) mod transfer;
 mod worker;
 
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustix::event::epoll::EventFlags;
@@ -118,6 +119,13 @@ impl Network {
             state.worker.prepare_for_new_team();
             state.inbox.add_team(team_id);
         });
+    }
+
+    /// Waits until the peers of lost endpoints have heard of that, or are unlikely to.
+    pub(crate) fn await_loss_reports(&self) {
+        while self.with(|state| state.worker.awaits_loss_reports()) == Some(true) {
+            std::thread::sleep(Duration::from_millis(1));
+        }
     }
 
     /// Drops all that has come for a team.

@@ -270,6 +270,10 @@ impl Worker {
         self.close_lost_endpoints();
     }
 
+    pub(super) fn awaits_loss_reports(&mut self) -> bool {
+        self.liveness.awaits_reports(Instant::now())
+    }
+
     /// Loses the endpoints of processes that have ended, and frees what lost endpoints and
     /// abandoned transfers still hold.
     pub(super) fn clean_up(&mut self) {

@@ -98,6 +98,12 @@ impl Liveness {
         self.watches.iter_mut().for_each(|(_, watch)| watch.send_report(&self.reactor));
     }
 
+    /// Whether a new team should still wait for some report to be read.
+    pub(super) fn awaits_reports(&mut self, now: Instant) -> bool {
+        // Every report's wait begins with the first call, so that the waits do not add up.
+        self.watches.iter_mut().fold(false, |any, (_, watch)| any | watch.awaits_report(now))
+    }
+
     /// Handles a socket that the reactor found ready.
     pub(super) fn serve(&mut self, key: u64, now: Instant) -> Option<(ProcessId, Finding)> {
         if let Some(index) = key.checked_sub(FIRST_WATCH_KEY) {

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::time::Duration;
 
 use super::address::ports;
-use super::watch::{RETRY_DELAY, RETRY_TIME};
+use super::watch::{REPORT_TIME, RETRY_DELAY, RETRY_TIME};
 use super::*;
 
 const PEER: ProcessId = 7;
@@ -144,6 +144,29 @@ fn a_lost_endpoint_is_reported_only_with_the_token() {
         let expected = Vec::from_iter(has_token.then_some((1, Finding::LostEndpoint(5))));
         assert_eq!(other.settle(|| ()), expected);
         assert_eq!(one.settle(|| ()), []);
+    }
+}
+
+#[test]
+fn a_report_is_awaited_until_it_is_read_and_only_once_if_it_never_is() {
+    for is_read in [true, false] {
+        let (mut one, mut other) = (Process::new(), Process::new());
+        one.liveness.watch(2, other.address());
+        other.serve();
+        one.serve();
+        one.liveness.report_loss(2, 0);
+        other.serve();
+        one.serve();
+        assert!(one.liveness.awaits_reports(one.now), "it is sent, but unread");
+        if is_read {
+            other.serve();
+            one.serve();
+        } else {
+            one.now += REPORT_TIME;
+        }
+        assert!(!one.liveness.awaits_reports(one.now));
+        one.liveness.repeat_reports();
+        assert!(!one.liveness.awaits_reports(one.now));
     }
 }
 

@@ -23,6 +23,10 @@ pub(super) const RETRY_DELAY: Duration = Duration::from_millis(50);
 /// a later error against mistaking a reset on a long link for a death.
 pub(super) const RETRY_TIME: Duration = Duration::from_millis(400);
 
+/// How long new teams wait for a report to be read, which is enough to lose one SYN. Trades a later
+/// start after a host has vanished against a peer that forms the team on its old endpoint.
+pub(super) const REPORT_TIME: Duration = Duration::from_secs(2);
+
 struct Connection {
     socket: PrivateFd,
     ip: IpAddr,
@@ -81,6 +85,15 @@ struct Suspicion {
     was_the_process: bool,
 }
 
+/// What the process has not yet been seen to read.
+struct Report {
+    message: LossReport,
+    /// A report has a connection of its own. Data on the watch's could make that time out.
+    connection: Option<Connection>,
+    /// When a new team first waited for it.
+    awaited_since: Option<Instant>,
+}
+
 pub(super) struct Watch {
     address: Address,
     key: u64,
@@ -89,8 +102,7 @@ pub(super) struct Watch {
     connections: Vec<Connection>,
     suspicion: Option<Suspicion>,
     has_left: bool,
-    /// What the process has yet to be told, and the connection for that.
-    report: Option<(LossReport, Option<Connection>)>,
+    report: Option<Report>,
 }
 
 impl Watch {
@@ -114,28 +126,44 @@ impl Watch {
     }
 
     pub(super) fn report_loss(&mut self, reactor: &Reactor, from: [u8; 8], generation: u32) {
-        self.report = Some((LossReport { token: self.address.token, from, generation }, None));
+        let message = LossReport { token: self.address.token, from, generation };
+        self.report = Some(Report { message, connection: None, awaited_since: None });
         self.send_report(reactor);
     }
 
-    /// A report has a connection of its own. Data on the watch's could make that time out.
     pub(super) fn send_report(&mut self, reactor: &Reactor) {
         let working = self.connections.iter().find(|connection| connection.is_confirmed);
-        if let (Some((_, connection)), Some(working)) = (&mut self.report, working) {
-            *connection = Connection::open(reactor, self.key, working.ip, self.address.port);
+        if let (Some(report), Some(working)) = (&mut self.report, working) {
+            report.connection = Connection::open(reactor, self.key, working.ip, self.address.port);
+        }
+    }
+
+    /// Whether a report is on its way, and a new team should still wait for it.
+    pub(super) fn awaits_report(&mut self, now: Instant) -> bool {
+        let report = self.report.as_mut().filter(|report| report.connection.is_some());
+        report.is_some_and(|report| now - *report.awaited_since.get_or_insert(now) < REPORT_TIME)
+    }
+
+    /// The listener gives its name, and closes the connection once it has read the report.
+    fn poll_report(&mut self) {
+        while let Some(Report { message, connection: slot, .. }) = &mut self.report
+            && let Some(connection) = slot
+            && let Some(event) = connection.next_event(self.address.name)
+        {
+            match event {
+                Event::Confirmed => {
+                    let bytes = postcard::to_stdvec(message).expect("it holds only plain data");
+                    _ = net::send(&connection.socket, &bytes, SendFlags::NOSIGNAL);
+                }
+                Event::Closed if connection.is_confirmed => self.report = None,
+                _ => *slot = None,
+            }
         }
     }
 
     /// Reads all that the sockets have.
     pub(super) fn poll(&mut self, now: Instant) {
-        if let Some((report, connection)) = &mut self.report
-            && let Some(event) = connection.as_mut().and_then(|c| c.next_event(self.address.name))
-            && let (Some(connection), Event::Confirmed) = (connection.take(), event)
-        {
-            let bytes = postcard::to_stdvec(report).expect("a report holds only plain data");
-            _ = net::send(&connection.socket, &bytes, SendFlags::NOSIGNAL);
-            self.report = None;
-        }
+        self.poll_report();
         for mut connection in std::mem::take(&mut self.connections) {
             let is_open = self.drain(&mut connection, now);
             if connection.is_confirmed {
