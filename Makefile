@@ -6,12 +6,14 @@ VENV ?= .venv
 TORCH ?= torch
 # An environment with the oldest PyTorch that we support, on another Python.
 OLDEST := .venv-torch211
+# The wheel gets a shim for the PyTorch of each of these, on the Python of each.
+WHEEL_FOR ?= .venv $(OLDEST)
 # Slow tests of the engine and the tools, on which the version of PyTorch has no bearing.
 ENGINE_ONLY := callback_faults cluster cluster_commands cluster_setups containers exec_command \
 	faults_callers faults_deaths faults_silence faults_soak interference limits numbers \
 	sizes topo_command topology_samples
 # The same for single tests. `make oldest` builds that PyTorch's shim, and `make test-install` runs its demo.
-NEWEST_ONLY := not 500_groups and not a_bad_flag and not cold_cache_build_once and not damaged_shim \
+NEWEST_ONLY := not hundreds_of_groups and not a_bad_flag and not cold_cache_build_once and not damaged_shim \
 	and not larger_than_all_buffers and not no_rank_outlives and not the_demo and not the_doctor
 # Passed on to the tests or the benchmark, as in ARGS='-k all_reduce'.
 ARGS ?=
@@ -177,7 +179,7 @@ wheel: develop oldest ## Build the sdist, and the wheel with its shims, into dis
 	rm -rf dist
 	$(TOOLS)/maturin sdist --out dist
 	$(TOOLS)/maturin build --release --interpreter $(TOOLS)/python --out dist
-	$(TOOLS)/python release/add_shims.py dist/*.whl $(SHIMS) .venv $(OLDEST)
+	$(TOOLS)/python release/add_shims.py dist/*.whl $(SHIMS) $(WHEEL_FOR)
 
 no-libucc:
 	@echo "==> Left out: installing libucc and UCX, because micromamba is missing. To test with"

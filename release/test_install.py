@@ -67,19 +67,29 @@ def new_user(tmp_path):
     shutil.rmtree(tmp_path)
 
 
-def test_the_wheel_is_abi3_and_manylinux_and_has_its_types_and_shims():
+def test_the_wheel_is_abi3_and_manylinux_and_has_its_types():
     names = zipfile.ZipFile(built("*-abi3-manylinux_*.whl")).namelist()
     assert {"ucc_rs/py.typed", "ucc_rs/_native.pyi", "ucc_rs/_shim.pyi"} <= set(names)
+
+
+def test_the_wheel_has_a_shim_for_each_pytorch_on_each_python():
+    names = zipfile.ZipFile(built("*.whl")).namelist()
     assert len([name for name in names if name.startswith("ucc_rs/_shims/v")]) == 4
 
 
-@pytest.mark.parametrize(
-    ("first", "second"), [(NEWEST, OLDEST), (OLDEST, NEWEST)], ids=["newest", "oldest"]
-)
-def test_the_wheel_needs_no_compiler_nor_a_home_to_write_to(new_user, first, second):
-    user = new_user(first, first)
+@pytest.mark.parametrize("like", [NEWEST, OLDEST], ids=["newest", "oldest"])
+def test_the_wheel_needs_no_compiler_nor_a_home_to_write_to(new_user, like):
+    user = new_user(like, like)
     user.install(built("*.whl"))
     assert "gloo / ucc_rs" in user.run("demo", wrapper=user.read_only(), CXX="false")
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [(NEWEST, OLDEST), (OLDEST, NEWEST)], ids=["down", "up"]
+)
+def test_a_change_of_pytorch_compiles_nothing(new_user, first, second):
+    user = new_user(first, first)
+    user.install(built("*.whl"))
     user.take_torch(second)
     assert "_shims" in user.run("build", CXX="false")
 

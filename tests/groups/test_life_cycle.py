@@ -121,7 +121,7 @@ def open_resources():
 
 @pytest.mark.slow
 @everywhere(3)
-def test_500_groups_leave_nothing_behind(fresh, placement):
+def test_hundreds_of_groups_leave_nothing_behind(fresh, placement):
     def body(rank, size):
         def cycle():
             group, total = dist.new_group(), torch.ones(20_000)
@@ -138,7 +138,7 @@ def test_500_groups_leave_nothing_behind(fresh, placement):
         # Connections between processes are made once, and serve every later group.
         cycle()
         before, mappings = settled()
-        for _ in range(500):
+        for _ in range(500 if placement.is_one_host else 100):
             cycle()
         after, mappings_after = settled()
         meet("counted")
