@@ -180,6 +180,11 @@ impl<'a> Buffer<'a> {
         .collect()
     }
 
+    /// A function that copies each fragment that it is given to its offset in this buffer.
+    pub(crate) fn filler(self) -> impl FnMut(usize, Buffer<'_>) + Send {
+        move |at, fragment| self.part(at, fragment.len()).copy_from(fragment)
+    }
+
     /// Fills this buffer from the start of `source`.
     #[inline]
     pub(crate) fn copy_from(self, source: Buffer<'_>) {

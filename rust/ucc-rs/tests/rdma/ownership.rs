@@ -53,6 +53,11 @@ fn abort_a_message(aborter: usize) -> impl FnOnce(&Rank) {
             Ok(_) if me.rank != aborter => data.assert_is("the message", |index| input(0, index)),
             Ok(_) => panic!("the call was over before the abort"),
         }
+        // If the sender aborts, the failed receive may hold what it wrote afterwards.
+        if me.rank == 1 && aborter == 1 {
+            let is_sent = |index| [UNTOUCHED, input(0, index)].contains(&data.get(index));
+            assert_eq!((0..LONG).find(|&index| !is_sent(index)), None, "rewritten bytes arrived");
+        }
         data.fill(|_| REWRITTEN);
         go_on(me, &spare);
         data.assert_is("the aborted call's tensor", |_| REWRITTEN);

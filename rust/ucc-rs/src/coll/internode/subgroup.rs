@@ -55,9 +55,7 @@ impl<T: Tagged> Subgroup<'_, T> {
         outgoing: (usize, Buffer<'_>),
         (from, target): (usize, Buffer<'_>),
     ) {
-        let fill =
-            move |at, fragment: Buffer<'_>| target.part(at, fragment.len()).copy_from(fragment);
-        self.sendrecv_with(outgoing, (from, target.len()), false, fill).await;
+        self.sendrecv_with(outgoing, (from, target.len()), false, target.filler()).await;
     }
 
     pub(super) async fn send(self, to: usize, data: Buffer<'_>) {

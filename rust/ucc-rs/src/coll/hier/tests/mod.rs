@@ -221,10 +221,9 @@ impl World {
         (completed, network.costs.lock().clone())
     }
 
-    /// The most bytes that any host sent, and the most steps, for one right call.
-    fn cost(&self, operation: &'static str, count: usize) -> Cost {
+    fn case(&self, operation: &'static str, count: usize) -> Case {
         let size = self.labels.len();
-        let case = Case {
+        Case {
             operation,
             size,
             root: size - 1,
@@ -232,7 +231,13 @@ impl World {
             is_uneven: false,
             is_in_place: true,
             is_exact: true,
-        };
+        }
+    }
+
+    /// The most bytes that any host sent, and the most steps, for one right call.
+    fn cost(&self, operation: &'static str, count: usize) -> Cost {
+        let size = self.labels.len();
+        let case = self.case(operation, count);
         let (completed, costs) = self.run(|_| vec![case.clone()]);
         assert_eq!(completed, vec![1; size]);
         let mut by_host = HashMap::<usize, usize>::new();
@@ -414,16 +419,8 @@ mod at_1024_ranks {
 #[test]
 fn stripes_that_are_summed_in_the_output_are_right_in_place_and_not() {
     for (hosts, ranks_each, is_in_place) in [(2, 2, true), (2, 3, false), (3, 2, true)] {
-        let (size, count) = (hosts * ranks_each, (1 << 20) + 37);
-        let case = Case {
-            operation: "all_reduce",
-            size,
-            root: 0,
-            count,
-            is_uneven: false,
-            is_in_place,
-            is_exact: true,
-        };
-        assert_eq!(World::of(hosts, ranks_each).run(|_| vec![case.clone()]).0, vec![1; size]);
+        let world = World::of(hosts, ranks_each);
+        let case = Case { is_in_place, ..world.case("all_reduce", (1 << 20) + 37) };
+        assert_eq!(world.run(|_| vec![case.clone()]).0, vec![1; hosts * ranks_each]);
     }
 }

@@ -84,9 +84,7 @@ impl<'a> Receiver<'a> {
         peer: usize,
         target: Buffer<'a>,
     ) -> Self {
-        let fill =
-            move |at, fragment: Buffer<'_>| target.part(at, fragment.len()).copy_from(fragment);
-        Self::new(ucx, class, (peer, target.len()), fill)
+        Self::new(ucx, class, (peer, target.len()), target.filler())
     }
 
     pub(crate) fn is_done(&self) -> bool {
