@@ -36,6 +36,7 @@ set(hot_sources
     src/bridge/function_table.cpp
     src/tensors/dense_plan.cpp
     src/tensors/operand.cpp
+    src/tensors/resize_guard.cpp
     src/work/call.cpp
     src/work/future_callback.cpp
     src/work/pool.cpp
@@ -47,6 +48,7 @@ set(cold_sources
     src/backend/sparse_all_reduce.cpp
     src/base/interpreter.cpp
     src/bridge/store.cpp
+    src/device/own_stream.cpp
     src/device/reduce.cpp
     src/device/stream.cpp
     src/device/stream_sync.cpp

@@ -30,6 +30,9 @@ WorkPtr Backend::run(const Operation& operation, PostOptions options,
     rethrow(operation, error);
   }
   const bool waits = options.blocking && !region_open_.load(std::memory_order_relaxed);
+  if (!waits) {
+    work->call()->forbid_resizing();
+  }
   work->call()->start([&](bridge::CallHandle call) {
     return team().post(call, operation.name, options.timeout.count(), waits);
   });
@@ -57,6 +60,9 @@ WorkPtr Backend::run_dense(const Operation& operation, PostOptions options,
     plan->seal();
     if (!plan->device().is_cpu()) {
       plan->run_on(streams_.get(plan->device(), GroupStreams::Use::kCollectives));
+      if (plan->first_step().kind != bridge::Kind::Barrier) {
+        plan->prepare_device(team().prepare_device(plan->stream_sync()->device_stream()));
+      }
     }
     return plan;
   });

@@ -6,7 +6,7 @@ namespace ucc_rs {
 namespace {
 
 // A message does not queue behind other calls, so it is staged as it is posted. If that would take
-// long, or on an accelerator, only its copy is allocated then.
+// long, only its copy is allocated then. On an accelerator the engine says when.
 class MessagePlan final : public Plan {
  public:
   MessagePlan(const at::Tensor& tensor, Access access, GroupStreams& streams)
@@ -14,14 +14,18 @@ class MessagePlan final : public Plan {
     inputs_.push_back(tensor);
     results_.push_back(tensor);
     device_ = operand_.device();
-    if (device_.is_cpu()) {
+    if (device_.is_cpu() || operand_.numel() == 0) {
       has_long_work() ? operand_.allocate() : start();
       return;
     }
     using Use = GroupStreams::Use;
     run_on(streams.get(device_, access == Access::kWrite ? Use::kReceives : Use::kSends));
-    const c10::StreamGuard guard(stream_sync()->stream());
+    DeviceStream& stream = *stream_sync()->device_stream();
+    const auto guard = stream.enter();
     operand_.allocate();
+    if (access == Access::kWrite) {
+      operand_.warm_up(stream);
+    }
   }
 
   void start() override {
@@ -64,6 +68,7 @@ WorkPtr Backend::transfer(const Operation& operation, Tensors& tensors, std::opt
   }
   const bridge::Message message{plan->span(), sends, peer.value_or(-1), static_cast<uint32_t>(tag)};
   auto work = make_work(operation, ++transfers_, std::move(plan), /*blocking=*/false);
+  work->call()->forbid_resizing();
   work->call()->start([&](bridge::CallHandle call) { return team().post_message(call, message); });
   join_region(work);
   return work;

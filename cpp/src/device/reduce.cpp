@@ -1,6 +1,8 @@
 // Reductions on an accelerator, made of ATen's operations, with the same results as on the CPU.
 #include <ATen/ATen.h>
 
+#include <bit>
+
 #include "base/dtype.h"
 #include "device/stream.h"
 
@@ -78,7 +80,7 @@ void reduce_in_order(at::Tensor output, at::TensorList terms, ReduceOp op) {
 void DeviceStream::reduce(const bridge::Span* spans, size_t len, bridge::DType dtype,
                           ReduceOp op) const {
   const PlainAten plain;
-  const c10::StreamGuard guard(stream_);
+  const auto guard = enter();
   const at::ScalarType type = arithmetic_type(dtype);
   std::vector<at::Tensor> terms;
   for (const bridge::Span& input : c10::ArrayRef(spans + 1, len - 1)) {
@@ -87,6 +89,25 @@ void DeviceStream::reduce(const bridge::Span* spans, size_t len, bridge::DType d
   // Bools are held as bytes, whose sum would not stay 0 or 1.
   const bool is_or = dtype == bridge::DType::Bool && op == ReduceOp::Sum;
   reduce_in_order(elements_of(spans[0], type, device()), terms, is_or ? ReduceOp::BitOr : op);
+}
+
+void DeviceStream::warm_up_reduce(size_t bytes, int ranks, bridge::DType dtype, ReduceOp op) {
+  // No chunk is longer than the first, and the allocator keeps small blocks apart from large ones.
+  constexpr size_t kLongest = 32 << 20, kSmall = 512;
+  const bool compares = op == ReduceOp::Min || op == ReduceOp::Max;
+  if (!bridge::device_supports(op, dtype)) {
+    return;
+  }
+  const bool has_temporaries = ranks > 2 || compares || op == ReduceOp::Avg;
+  for (const size_t len :
+       {kSmall, has_temporaries ? std::clamp(std::bit_ceil(bytes), kSmall, kLongest) : kSmall}) {
+    if (is_first(
+            {static_cast<int64_t>(len), static_cast<int64_t>(dtype), static_cast<int64_t>(op)})) {
+      const std::unique_ptr<StreamMemory> scratch(allocate(len, /*is_pinned=*/false));
+      const std::vector<bridge::Span> spans(1 + std::min(ranks, 3), {scratch->data(), len});
+      reduce(spans.data(), spans.size(), dtype, op);
+    }
+  }
 }
 
 }  // namespace ucc_rs

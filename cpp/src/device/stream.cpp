@@ -2,7 +2,7 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
+#include <c10/core/CachingDeviceAllocator.h>
 
 namespace ucc_rs {
 
@@ -19,11 +19,6 @@ at::Tensor view_of(void* data, at::IntArrayRef sizes, at::OptionalIntArrayRef st
       .target_device(device)
       .make_tensor();
 }
-
-// A reduction's kernel should not wait behind the user's, since a peer waits for it.
-DeviceStream::DeviceStream(c10::Device device)
-    : stream_(c10::impl::VirtualGuardImpl(device.type())
-                  .getStreamFromGlobalPool(device, /*isHighPriority=*/true)) {}
 
 DeviceStream::~DeviceStream() {
   for (c10::Event& event : events_) {
@@ -42,7 +37,7 @@ void DeviceStream::destroy_event(c10::Event event) const noexcept {
 
 StreamMemory* DeviceStream::allocate(size_t bytes, bool is_pinned) const {
   const PlainAten plain;
-  const c10::StreamGuard guard(stream_);
+  const auto guard = enter();
   const at::TensorOptions on_host(at::kByte), on_device = on_host.device(device());
   at::Tensor memory =
       at::empty({static_cast<int64_t>(bytes)}, is_pinned ? on_host.pinned_memory(true) : on_device);
@@ -53,10 +48,27 @@ StreamMemory* DeviceStream::allocate(size_t bytes, bool is_pinned) const {
   return new StreamMemory(std::move(memory));
 }
 
+void DeviceStream::empty_cache() const {
+  const auto guard = enter_device();
+  if (auto* allocator = dynamic_cast<c10::DeviceAllocator*>(c10::GetAllocator(device().type()))) {
+    allocator->emptyCache();
+  }
+}
+
+bool DeviceStream::is_first(std::vector<int64_t> key) {
+  const std::lock_guard lock(mutex_);
+  return seen_.insert(std::move(key)).second;
+}
+
+c10::Stream DeviceStream::future_stream() {
+  std::call_once(has_future_stream_, [&] { future_stream_.emplace(device()); });
+  return future_stream_->get();
+}
+
 void DeviceStream::copy(bridge::Span to, bool to_device, bridge::Span from,
                         bool from_device) const {
   const PlainAten plain;
-  const c10::StreamGuard guard(stream_);
+  const auto guard = enter();
   elements_of(to, at::kByte, to_device ? device() : at::kCPU)
       .copy_(elements_of(from, at::kByte, from_device ? device() : at::kCPU),
              /*non_blocking=*/true);
@@ -67,7 +79,7 @@ uint64_t DeviceStream::record_event() {
   const auto guard = enter_device();
   drop_completed_events();
   c10::Event event(device().type());
-  event.record(stream_);
+  event.record(stream());
   events_.push_back(std::move(event));
   return completed_ + events_.size();
 }

@@ -12,8 +12,10 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <set>
 
 #include "base/plain_aten.h"
+#include "device/own_stream.h"
 
 namespace ucc_rs {
 
@@ -29,16 +31,31 @@ class StreamMemory {
   const at::Tensor bytes_;
 };
 
+// A device or a stream made current, and the capture mode that our calls need.
+template <typename Guard>
+class Entered {
+ public:
+  template <typename Target>
+  Entered(Target target, bool is_nvidia) : relaxed_(is_nvidia), guard_(target) {}
+
+ private:
+  RelaxedCapture relaxed_;
+  Guard guard_;
+};
+
+using EnteredStream = Entered<c10::StreamGuard>;
+
 // A stream on which the engine queues work. Nothing here waits for the device or takes the GIL.
 class DeviceStream final : public c10::intrusive_ptr_target {
  public:
-  explicit DeviceStream(c10::Device device);
+  explicit DeviceStream(c10::Device device) : stream_(device) {}
   ~DeviceStream() override;
 
-  c10::Stream stream() const { return stream_; }
-  c10::Device device() const { return stream_.device(); }
+  c10::Stream stream() const { return stream_.get(); }
+  bool is_nvidia() const { return stream_.is_nvidia(); }
+  c10::Device device() const { return stream().device(); }
   rust::String device_name() const { return device().str(); }
-  size_t native_handle() const { return reinterpret_cast<size_t>(stream_.native_handle()); }
+  size_t native_handle() const { return reinterpret_cast<size_t>(stream().native_handle()); }
 
   // Rust counts its references with these.
   void retain() { c10::raw::intrusive_ptr::incref(this); }
@@ -46,15 +63,27 @@ class DeviceStream final : public c10::intrusive_ptr_target {
 
   // Must be held around every use of an event. Without it, PyTorch 2.11 would go back to the
   // thread's own GPU afterwards, and so make a context on GPU 0 for our threads.
-  c10::DeviceGuard enter_device() const { return c10::DeviceGuard(device()); }
+  Entered<c10::DeviceGuard> enter_device() const { return {device(), is_nvidia()}; }
+  // While the result lives, ATen queues on this stream.
+  EnteredStream enter() const { return {stream(), is_nvidia()}; }
   void destroy_event(c10::Event event) const noexcept;
 
   // The memory may be freed while this stream still has work for it.
   StreamMemory* allocate(size_t bytes, bool is_pinned) const;
+  void empty_cache() const;
   void copy(bridge::Span to, bool to_device, bridge::Span from, bool from_device) const;
   // In reduce.cpp. The first span is the output, which may also be one of the inputs after it.
   void reduce(const bridge::Span* spans, size_t len, bridge::DType dtype,
               bridge::ReduceOp op) const;
+  // Also in reduce.cpp. Has the kernels of such a reduction loaded, and its temporaries cached, by
+  // this thread. Either would otherwise hold up a thread of ours, and all who launch beside it.
+  void warm_up_reduce(size_t bytes, int ranks, bridge::DType dtype, bridge::ReduceOp op);
+
+  // True the first time that it is asked about `key`.
+  bool is_first(std::vector<int64_t> key);
+
+  // A second stream, on which a future can follow one call and not those after it.
+  c10::Stream future_stream();
 
   // Events are numbered from 1. is_complete() tells whether the device has reached one.
   uint64_t record_event();
@@ -63,8 +92,11 @@ class DeviceStream final : public c10::intrusive_ptr_target {
  private:
   void drop_completed_events();
 
-  const c10::Stream stream_;
+  const OwnStream stream_;
   std::mutex mutex_;
+  std::once_flag has_future_stream_;
+  std::optional<OwnStream> future_stream_;
+  std::set<std::vector<int64_t>> seen_;
   uint64_t completed_ = 0;
   // The events after `completed_`, oldest first.
   std::deque<c10::Event> events_;

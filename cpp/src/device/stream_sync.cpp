@@ -10,13 +10,8 @@
 namespace ucc_rs {
 namespace {
 
-bool is_capturing(const c10::impl::VirtualGuardImpl& runtime, c10::Stream stream,
-                  at::TensorList tensors) {
-  const bool is_cuda =
-      stream.device().is_cuda() ||
-      (!tensors.empty() &&
-       bridge::is_cuda_memory(reinterpret_cast<size_t>(tensors.front().storage().data())));
-  return (is_cuda && bridge::is_capturing(reinterpret_cast<size_t>(stream.native_handle()))) ||
+bool is_capturing(const c10::impl::VirtualGuardImpl& runtime, c10::Stream stream, bool is_nvidia) {
+  return (is_nvidia && bridge::is_capturing(reinterpret_cast<size_t>(stream.native_handle()))) ||
          reports_capture(runtime, stream);
 }
 
@@ -29,7 +24,7 @@ StreamSync::StreamSync(DeviceStreamPtr stream, at::TensorList inputs, at::Tensor
   const auto guard = stream_->enter_device();
   const c10::impl::VirtualGuardImpl runtime(stream_->device().type());
   const c10::Stream current = runtime.getStream(stream_->device());
-  UCC_RS_REQUIRE(!is_capturing(runtime, current, inputs.empty() ? outputs : inputs),
+  UCC_RS_REQUIRE(!is_capturing(runtime, current, stream_->is_nvidia()),
                  "the current stream is being captured into a CUDA graph, and ucc_rs matches calls "
                  "on the host, which a graph cannot replay. Make the call outside the capture, or "
                  "give this group to NCCL.");
@@ -64,6 +59,15 @@ void StreamSync::end() {
 bool StreamSync::is_done() const {
   const auto guard = stream_->enter_device();
   return done_.query();
+}
+
+EnteredStream StreamSync::enter_after_end() const {
+  const c10::Stream stream = stream_->future_stream();
+  {
+    const auto guard = stream_->enter_device();
+    done_.block(stream);
+  }
+  return {stream, stream_->is_nvidia()};
 }
 
 void StreamSync::block_current_stream() const {

@@ -22,7 +22,7 @@ class StreamSync {
   StreamSync(DeviceStreamPtr stream, at::TensorList inputs, at::TensorList outputs);
   ~StreamSync();
 
-  const DeviceStream* device_stream() const { return stream_.get(); }
+  DeviceStream* device_stream() const { return stream_.get(); }
   c10::Stream stream() const { return stream_->stream(); }
   const Storages& storages() const { return storages_; }
 
@@ -33,6 +33,8 @@ class StreamSync {
   // Valid only after end().
   bool is_done() const;
   void block_current_stream() const;
+  // Makes a stream current that has this call's result, and does not wait for later calls.
+  EnteredStream enter_after_end() const;
 
  private:
   const DeviceStreamPtr stream_;

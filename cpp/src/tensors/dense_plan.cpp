@@ -172,6 +172,27 @@ void DensePlan::resolve_overlaps() {
   }
 }
 
+void DensePlan::prepare_device(bool may_reduce_there) {
+  DeviceStream& stream = *stream_sync()->device_stream();
+  const auto guard = stream.enter();
+  for (PlannedStep& step : steps_) {
+    for (Operand& input : step.inputs.operands) {
+      input.warm_up(stream, factor_);
+      input.allocate();
+    }
+    for (Operand& output : step.outputs.operands) {
+      output.warm_up(stream);
+      if (!step.in_place) {
+        output.allocate();
+      }
+    }
+    if (op_ && may_reduce_there && step.first_operand() != nullptr) {
+      stream.warm_up_reduce(step.first_operand()->span().bytes, size_, engine_dtype(step.type),
+                            *op_);
+    }
+  }
+}
+
 bridge::Side DensePlan::append_spans(const Side& side) {
   for (const Operand& operand : side.operands) {
     spans_.push_back(operand.span());

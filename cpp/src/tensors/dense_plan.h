@@ -65,6 +65,9 @@ class DensePlan final : public Plan {
   // Checks the call as a whole, and decides which operands need a dense copy.
   void seal();
 
+  // After run_on(): allocates and loads what the call's own copies and sums need, on this thread.
+  void prepare_device(bool may_reduce_there);
+
   bridge::Step next_step() override;
   void finish() override;
 

@@ -60,6 +60,27 @@ void Operand::allocate() {
   }
 }
 
+void Operand::warm_up(DeviceStream& stream, const std::optional<at::Scalar>& factor) const {
+  const bool is_conjugated = layout_ && layout_->conjugated,
+             is_negated = layout_ && layout_->negated;
+  if (!staged_ || !stream.is_first({static_cast<int64_t>(type_), static_cast<int64_t>(copy_type_),
+                                    access_ == Access::kRead, layout_ != nullptr, is_conjugated,
+                                    is_negated, factor.has_value()})) {
+    return;
+  }
+  const PlainAten guard;
+  const std::unique_ptr<StreamMemory> scratch(
+      stream.allocate(3 * c10::elementSize(type_), /*is_pinned=*/false));
+  const int64_t stride = layout_ ? 2 : 1;
+  const at::Tensor tensor = view_of(scratch->data(), {2}, at::IntArrayRef(stride), type_, device_);
+  tensor._set_conj(is_conjugated);
+  tensor._set_neg(is_negated);
+  Operand sample(tensor, argument_, access_);
+  sample.stage_as(copy_type_);
+  sample.start(factor);
+  sample.finish();
+}
+
 void Operand::start(const std::optional<at::Scalar>& factor) {
   allocate();
   if (copy_.defined() && access_ == Access::kRead) {

@@ -11,6 +11,8 @@
 
 namespace ucc_rs {
 
+class DeviceStream;
+
 enum class Access { kRead, kWrite };
 
 // A snapshot of where a tensor's elements are. It holds no reference to the tensor, so it can be
@@ -41,6 +43,8 @@ class Operand {
 
   // These do nothing unless the operand is staged. On an accelerator they use the current stream.
   void allocate();
+  // Has this thread load the kernels that start() and finish() will launch on `stream`.
+  void warm_up(DeviceStream& stream, const std::optional<at::Scalar>& factor = std::nullopt) const;
   // Allocates the copy, and fills that of an input.
   void start(const std::optional<at::Scalar>& factor = std::nullopt);
   // Copies an output back, and frees the copy.

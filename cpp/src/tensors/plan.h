@@ -12,9 +12,9 @@
 namespace ucc_rs {
 
 // A plan is built on the posting thread and destroyed outside the engine. In between, the engine
-// calls its methods under a lock or on its staging thread, where nothing may take the GIL. Dropping
-// a reference to a user's tensor or storage can take it, so next_step(), start() and finish() must
-// not.
+// calls its methods under a lock or on a thread of its own, where nothing may take the GIL.
+// Dropping a reference to a user's tensor or storage can take it, so next_step(), start() and
+// finish() must not.
 class Plan {
  public:
   virtual ~Plan() = default;
@@ -22,7 +22,7 @@ class Plan {
   // The arrays that the step points to stay valid until this is called again.
   virtual bridge::Step next_step() = 0;
 
-  // Stages a message that was not staged at posting: one on an accelerator, or a long strided send.
+  // Stages a message on an accelerator, or a long strided send.
   virtual void start() {}
 
   // All data has arrived: leaves the results in the user's tensors.
@@ -48,12 +48,13 @@ class Plan {
 
  protected:
   // While the result lives, ATen queues on the call's stream, after the user's earlier work.
-  std::unique_ptr<c10::StreamGuard> enter_stream() const {
+  std::unique_ptr<EnteredStream> enter_stream() const {
     if (!stream_sync_) {
       return nullptr;
     }
     stream_sync_->begin();
-    return std::make_unique<c10::StreamGuard>(stream_sync_->stream());
+    return std::make_unique<EnteredStream>(stream_sync_->stream(),
+                                           stream_sync_->device_stream()->is_nvidia());
   }
 
   // The cost of the method that the engine calls next, in elements of a strided copy.

@@ -42,6 +42,7 @@ void Call::end(bridge::Failure failure, const rust::String& message, int sender)
   // Also after a failure, since what was queued until then still writes into the tensors.
   const auto device_error =
       plan_->stream_sync() ? catch_exception([&] { plan_->stream_sync()->end(); }) : std::nullopt;
+  const bool is_in_place = resize_guard_.release();
   std::unique_lock lock(mutex_);
   failure_ = failure;
   sender_ = sender;
@@ -50,6 +51,11 @@ void Call::end(bridge::Failure failure, const rust::String& message, int sender)
   } else if (device_error) {
     failure_ = bridge::Failure::Other;
     message_ = c10::str(name_, ": ", std::string(*device_error));
+  } else if (!is_in_place) {
+    failure_ = bridge::Failure::Other;
+    message_ = c10::str(name_,
+                        ": the storage of a tensor was given other memory while the call was "
+                        "pending, so the result is void. Wait for the call first.");
   }
   ended_.store(true, std::memory_order_release);
   if (interrupted_) {
@@ -268,7 +274,7 @@ void Call::complete_future() {
     future_->setError(error());
   } else if (const StreamSync* sync = plan_->stream_sync()) {
     // The future records its event on the current stream, if it has a storage on that device.
-    const c10::StreamGuard guard(sync->stream());
+    const auto guard = sync->enter_after_end();
     future_->markCompleted(c10::IValue(plan_->results()), sync->storages());
   } else {
     future_->markCompleted(c10::IValue(plan_->results()));

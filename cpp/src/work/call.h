@@ -13,6 +13,7 @@
 #include <optional>
 
 #include "tensors/plan.h"
+#include "tensors/resize_guard.h"
 #include "work/future_callback.h"
 
 namespace ucc_rs {
@@ -53,6 +54,12 @@ class Call : public std::enable_shared_from_this<Call> {
   void on_end(std::function<void()> callback) {
     on_end_ = std::move(callback);
     profiled_ = true;
+  }
+
+  // Until the call ends. Set before posting, by any call whose caller goes on meanwhile.
+  void forbid_resizing() {
+    resize_guard_.hold(plan_->inputs());
+    resize_guard_.hold(plan_->results());
   }
 
   // Hands the call to the engine: `post` takes the call's handle and returns its request.
@@ -106,6 +113,7 @@ class Call : public std::enable_shared_from_this<Call> {
 
   const char* const name_;
   std::unique_ptr<Plan> plan_;
+  ResizeGuard resize_guard_;
   // Where the plan goes when the call is destroyed, if it has been retained.
   RetainedPlan::Slot retained_;
   const TeamPtr team_;

@@ -41,3 +41,7 @@ pub fn op_name(op: ReduceOp) -> &'static str {
 pub fn op_supports(op: ReduceOp, dtype: DType) -> bool {
     engine::ReduceOp::from(op).supports(dtype.into())
 }
+
+pub fn device_supports(op: ReduceOp, dtype: DType) -> bool {
+    engine::ReduceOp::from(op).is_on_devices(dtype.into())
+}

@@ -4,9 +4,11 @@ pub use bridge::{
     Call, CallHandle, Caller, DeviceStream, Failure, FutureCallback, InterruptibleStore, Kind,
     Message, Operand, Plan, RetainedPlan, Side, Span, Spec, Splits, Step, StreamMemory,
 };
-use ucc_rs::engine::{is_capturing, is_cuda_memory};
+use ucc_rs::engine::{
+    create_stream, is_capturing, is_cuda_memory, relax_capture_mode, restore_capture_mode,
+};
 
-use crate::enums::{dtype_name, op_name, op_supports};
+use crate::enums::{device_supports, dtype_name, op_name, op_supports};
 use crate::function_table::set_function_table;
 use crate::operands::{count_splits, find_overlaps};
 use crate::order::{FutureRoot, Reservation};
@@ -155,12 +157,16 @@ mod bridge {
         fn dtype_name(dtype: DType) -> &'static str;
         fn op_name(op: ReduceOp) -> &'static str;
         fn op_supports(op: ReduceOp, dtype: DType) -> bool;
+        fn device_supports(op: ReduceOp, dtype: DType) -> bool;
         fn check_engine(name: &str) -> Result<()>;
         fn close_open_teams(has_failed: bool, caller: Caller) -> Result<()>;
         // These take pointers, because making a `rust::Slice` is itself a call into Rust.
         unsafe fn find_overlaps(first: *mut Operand, len: usize, rank: usize) -> Result<i64>;
         unsafe fn count_splits(splits: &Splits, rank: usize, ranks: usize) -> Result<i64>;
         fn is_cuda_memory(address: usize) -> bool;
+        fn create_stream(address: usize) -> Result<usize>;
+        fn relax_capture_mode() -> u32;
+        fn restore_capture_mode(mode: u32) -> u32;
         unsafe fn is_capturing(stream: usize) -> bool;
         fn allocate_shared(bytes: usize, is_transient: bool) -> *mut u8;
         unsafe fn free_shared(data: *mut u8);
@@ -181,6 +187,7 @@ mod bridge {
             timeout_ms: i64,
             blocking: bool,
         ) -> Box<Request>;
+        unsafe fn prepare_device(&self, stream: *const DeviceStream) -> Result<bool>;
         unsafe fn post_message(&self, call: CallHandle, message: Message) -> Box<Request>;
         fn refuse(&self, name: &'static str, caller: Caller);
         fn future_root(&self, request: &Request) -> Result<Box<FutureRoot>>;

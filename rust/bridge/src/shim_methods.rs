@@ -34,6 +34,7 @@ shim_methods! {
         fn device_name(&self) -> String;
         fn native_handle(&self) -> usize;
         fn allocate(&self, bytes: usize, is_pinned: bool) -> *mut StreamMemory;
+        fn empty_cache(&self);
         // The memory of the spans must stay valid until the device has done the work.
         unsafe fn copy(&self, to: Span, to_device: bool, from: Span, from_device: bool);
         unsafe fn reduce(&self, spans: *const Span, len: usize, dtype: DType, op: ReduceOp);

@@ -42,7 +42,7 @@ fn span(buffer: Buffer) -> Span {
     Span { data: buffer.as_ptr(), bytes: buffer.len() }
 }
 
-// SAFETY: PyTorch never destroys the streams of its pool, and the events are its own.
+// SAFETY: neither the shim nor PyTorch ever destroys a stream, and the events are PyTorch's own.
 unsafe impl Stream for ShimStream {
     fn id(&self) -> usize {
         std::ptr::from_ref(self.0).addr()
@@ -62,6 +62,10 @@ unsafe impl Stream for ShimStream {
         let data = memory.0.data()?;
         // SAFETY: `memory` keeps the bytes, and PyTorch's allocators reuse them only in stream order.
         Ok(unsafe { Allocation::new(Buffer::new(kind, data, bytes), Arc::new(memory)) })
+    }
+
+    fn empty_cache(&self) -> Result<(), String> {
+        self.0.empty_cache()
     }
 
     unsafe fn queue_copy(&self, to: Buffer, from: Buffer) -> Result<(), String> {

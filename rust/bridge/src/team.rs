@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ucc_rs::Error;
-use ucc_rs::engine::{self, Engine, Mode, Settings, TeamSpec, open_teams};
+use ucc_rs::engine::{self, Engine, Mode, Settings, Stream, TeamSpec, open_teams};
 
-use crate::ffi::{self, CallHandle, Failure, InterruptibleStore, Message, Spec};
+use crate::ffi::{self, CallHandle, DeviceStream, Failure, InterruptibleStore, Message, Spec};
 use crate::order::FutureRoot;
 use crate::panic::{catch_panic, log_panic};
 use crate::plan::ShimPlan;
+use crate::stream::ShimStream;
 use crate::{convert, logger};
 
 pub struct Team(Arc<engine::Team>);
@@ -75,6 +76,15 @@ impl Team {
         let timeout = (timeout_ms >= 0).then(|| millis(timeout_ms));
         let mode = if blocking { Mode::Blocking } else { Mode::Background };
         Request::of(|| self.0.post(name, plan, timeout, mode))
+    }
+
+    /// # Safety
+    ///
+    /// `stream` must be live.
+    pub unsafe fn prepare_device(&self, stream: *const DeviceStream) -> Result<bool, String> {
+        // SAFETY: the caller vouches for the stream, of which this takes a reference of its own.
+        let stream: Arc<dyn Stream> = Arc::new(ShimStream::new(unsafe { &*stream }));
+        catch_panic(|| self.0.prepare_device(&stream))?.map_err(|error| error.to_string())
     }
 
     /// Posts a send or a receive. For a receive, a negative peer stands for any.

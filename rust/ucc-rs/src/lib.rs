@@ -70,7 +70,9 @@ pub mod engine {
     pub use crate::team::open_teams::{close_after_grace, open_teams};
     pub use crate::team::reservation::{FutureRoot, Reservation};
     pub use crate::team::{Team, TeamSpec};
-    pub use crate::transport::cuda::driver::{is_capturing, is_cuda_memory};
+    pub use crate::transport::cuda::driver::{
+        create_stream, is_capturing, is_cuda_memory, relax_capture_mode, restore_capture_mode,
+    };
     pub use crate::transport::ucx::config::add_fallback_library_folder;
     pub use crate::transport::ucx::report::{NetworkReport, network_report};
 }

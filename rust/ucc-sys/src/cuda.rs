@@ -11,6 +11,7 @@ aliases! {
     CUdevice = c_int;
     CUdeviceptr = c_ulonglong;
     CUpointer_attribute = c_uint;
+    CUstreamCaptureMode = c_uint;
     CUstreamCaptureStatus = c_uint;
     CUcontext = *mut c_void;
     CUstream = *mut c_void;
@@ -19,10 +20,14 @@ aliases! {
 constants! {
     CUresult {
         CUDA_SUCCESS = 0,
+        CUDA_ERROR_OUT_OF_MEMORY = 2,
         CUDA_ERROR_STREAM_CAPTURE_IMPLICIT = 906,
     }
     CUpointer_attribute {
         CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9,
+    }
+    CUstreamCaptureMode {
+        CU_STREAM_CAPTURE_MODE_RELAXED = 2,
     }
     CUstreamCaptureStatus {
         CU_STREAM_CAPTURE_STATUS_NONE = 0,
@@ -31,6 +36,7 @@ constants! {
         CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS = 1,
         CU_MEMHOSTREGISTER_PORTABLE = 1,
         CU_MEMHOSTREGISTER_DEVICEMAP = 2,
+        CU_STREAM_NON_BLOCKING = 1,
         CU_STREAM_WAIT_VALUE_GEQ = 0,
     }
 }
@@ -53,6 +59,9 @@ functions! {
     fn cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: CUdevice) -> CUresult;
     fn cuCtxGetCurrent(context: *mut CUcontext) -> CUresult;
     fn cuCtxSetCurrent(context: CUcontext) -> CUresult;
+    fn cuCtxGetStreamPriorityRange(least: *mut c_int, greatest: *mut c_int) -> CUresult;
+    fn cuStreamCreateWithPriority(stream: *mut CUstream, flags: c_uint, priority: c_int) -> CUresult;
+    fn cuThreadExchangeStreamCaptureMode(mode: *mut CUstreamCaptureMode) -> CUresult;
     fn cuMemAlloc_v2(pointer: *mut CUdeviceptr, bytes: usize) -> CUresult;
     fn cuMemFree_v2(pointer: CUdeviceptr) -> CUresult;
     fn cuIpcGetMemHandle(handle: *mut CUipcMemHandle, pointer: CUdeviceptr) -> CUresult;

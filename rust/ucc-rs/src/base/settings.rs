@@ -67,6 +67,8 @@ pub struct Settings {
     pub deterministic: bool,
     /// `UCC_RS_DEVICE_ROUTE`.
     pub device_route: DeviceRouteSetting,
+    /// `UCC_RS_SEND_POOL_MIB`, in bytes: the most that pending sends from one device may hold.
+    pub send_pool_bytes: usize,
     /// `UCC_RS_LOG`.
     pub log: LevelFilter,
     /// `UCC_RS_CACHE_DIR`: where compiled shims are kept.
@@ -89,6 +91,7 @@ impl Settings {
             engine: parse("UCC_RS_ENGINE", raw, str::parse)?.unwrap_or_default(),
             deterministic: parse("UCC_RS_DETERMINISTIC", raw, switch)?.unwrap_or(false),
             device_route: parse("UCC_RS_DEVICE_ROUTE", raw, device_route)?.unwrap_or_default(),
+            send_pool_bytes: parse("UCC_RS_SEND_POOL_MIB", raw, mebibytes)?.unwrap_or(256 << 20),
             log: parse("UCC_RS_LOG", raw, level)?.unwrap_or(LevelFilter::Warn),
             cache_dir: raw("UCC_RS_CACHE_DIR").map(PathBuf::from),
             library_path: prefixes.filter(|prefix| !prefix.as_os_str().is_empty()).collect(),
@@ -121,6 +124,11 @@ fn device_route(text: &str) -> Result<DeviceRouteSetting, Error> {
     }
 }
 
+fn mebibytes(text: &str) -> Result<usize, Error> {
+    let bytes = text.trim().parse().ok().and_then(|count: usize| count.checked_mul(1 << 20));
+    bytes.ok_or_else(|| not_one_of(text, "a whole number of MiB, such as 512"))
+}
+
 fn level(text: &str) -> Result<LevelFilter, Error> {
     text.trim().parse().map_err(|_| not_one_of(text, "off, error, warn, info, debug or trace"))
 }
@@ -142,12 +150,19 @@ mod tests {
         assert_eq!(with("UCC_RS_ENGINE", " Native").unwrap().engine, Engine::Native);
         assert_eq!(with("UCC_RS_ENGINE", "").unwrap().engine, Engine::Auto);
         assert!(with("UCC_RS_DETERMINISTIC", "TRUE").unwrap().deterministic);
+        assert_eq!(with("UCC_RS_SEND_POOL_MIB", "3 ").unwrap().send_pool_bytes, 3_145_728);
         assert_eq!(with("UCC_RS_LOG", "debug").unwrap().log, LevelFilter::Debug);
     }
 
     #[test]
     fn a_bad_value_names_its_variable_and_the_choices() {
-        for name in ["UCC_RS_ENGINE", "UCC_RS_DETERMINISTIC", "UCC_RS_DEVICE_ROUTE", "UCC_RS_LOG"] {
+        for name in [
+            "UCC_RS_ENGINE",
+            "UCC_RS_DETERMINISTIC",
+            "UCC_RS_DEVICE_ROUTE",
+            "UCC_RS_SEND_POOL_MIB",
+            "UCC_RS_LOG",
+        ] {
             let message = with(name, "maybe").unwrap_err().to_string();
             assert!(message.starts_with(&format!("{name}: \"maybe\" is not valid. Use ")));
         }

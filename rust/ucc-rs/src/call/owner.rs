@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+
 use super::Step;
 use super::origin::Caller;
 use crate::base::error::Result;
@@ -13,7 +15,8 @@ pub type Outcome = Result<Option<usize>>;
 /// Keeps a call's memory alive, and hears how the call ended.
 ///
 /// The methods run under an engine lock, on whichever thread drives progress, unless the owner
-/// [has long work](Owner::has_long_work). They must not block or use the team.
+/// [has long work](Owner::has_long_work) or is that of a message on a device. They must not use the
+/// team, nor block under that lock.
 pub trait Owner: Send {
     /// The stream to work on, if the call's memory is on a device. The call then ends once all of
     /// its work is queued there.
@@ -21,8 +24,8 @@ pub trait Owner: Send {
         None
     }
 
-    /// A message on a device is matched, and its copies are about to be queued. Or a send that has
-    /// long work is to fill its buffer.
+    /// The copies of a message on a device are about to be queued. Or a send that has long work is
+    /// to fill its buffer.
     fn start(&mut self) -> Result<(), String> {
         Ok(())
     }
@@ -60,6 +63,30 @@ pub trait Plan: Owner {
     /// The next step. First asked when all earlier calls of the team have ended, and again after
     /// each step that has more [`remaining`](Step::remaining). An error fails the team.
     fn next_step(&mut self) -> Result<Step<'_>, String>;
+}
+
+/// The owner of a receive on a device, which a job starts while the lane holds the call.
+#[derive(Clone)]
+pub(crate) struct SharedOwner(Arc<Mutex<Option<Box<dyn Owner>>>>);
+
+impl SharedOwner {
+    pub(crate) fn new(owner: Box<dyn Owner>) -> Self {
+        Self(Arc::new(Mutex::new(Some(owner))))
+    }
+}
+
+impl Owner for SharedOwner {
+    fn start(&mut self) -> Result<(), String> {
+        self.0.lock().as_mut().map_or(Ok(()), |owner| owner.start())
+    }
+
+    fn finish(&mut self) -> Result<(), String> {
+        self.0.lock().as_mut().map_or(Ok(()), |owner| owner.finish())
+    }
+
+    fn end(self: Box<Self>, outcome: &Outcome) {
+        self.0.lock().take().into_iter().for_each(|owner| owner.end(outcome));
+    }
 }
 
 /// The plan of a call whose caller keeps the memory, and has given its step, if it has one.

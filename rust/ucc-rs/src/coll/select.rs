@@ -113,9 +113,14 @@ pub(super) struct Device {
     pub(super) has_arithmetic: bool,
     /// Over device channels: whether each rank sums a slice, and not everything.
     pub(super) is_two_shot: bool,
-    /// When staged: the bytes of a pinned slot, and of each part in it.
-    pub(super) slot_bytes: usize,
+    /// When staged: the bytes of each part in a pinned slot.
     pub(super) chunk_bytes: usize,
+}
+
+/// Larger slots take more pinned memory and fill the pipeline later. Smaller ones add steps.
+#[inline]
+pub(super) fn staging_slot_bytes(size: usize) -> usize {
+    (4 * MIB).max(size * 4 * KIB)
 }
 
 /// Picks the algorithms for a step. `cluster` is `None` if the team uses shared memory alone.
@@ -127,19 +132,14 @@ pub(super) fn select(
     cluster: Option<&ClusterConfig>,
 ) -> Selection {
     let Shape { kind, size, op, dtype, parts, longest, is_uneven, .. } = shape;
-    // Larger slots take more pinned memory and fill the pipeline later. Smaller ones add steps.
-    let slot_bytes = (4 * MIB).max(size * 4 * KIB);
-    let chunk_bytes = slot_bytes / parts / LINE * LINE;
+    let chunk_bytes = staging_slot_bytes(size) / parts / LINE * LINE;
     // The ranks of a host read each other's parts by their own counts, so uneven ones must have
     // matched first. And all ranks must know before a long step whether it will be staged in chunks.
     let agrees_first = is_uneven || longest > chunk_bytes;
     let device = Device {
         is_announced: cluster.is_none() || agrees_first,
-        // PyTorch neither compares nor divides unsigned types wider than a byte.
-        has_arithmetic: !matches!(dtype, DType::U16 | DType::U32 | DType::U64)
-            || !matches!(op, Some(ReduceOp::Min | ReduceOp::Max | ReduceOp::Avg)),
+        has_arithmetic: op.is_none_or(|op| op.is_on_devices(dtype)),
         is_two_shot: kind == Kind::AllReduce && size > 2 && longest > 256 * KIB,
-        slot_bytes,
         chunk_bytes,
     };
     let export_from = match kind {

@@ -10,6 +10,7 @@ use crate::base::signals::block_signals;
 use crate::fault::timing::PROGRESS_TICK;
 use crate::memory::shared_heap::Sweeper;
 use crate::progress::lane::{Lane, Progress};
+use crate::progress::wait_policy::WaitPolicy;
 use crate::transport::control::Delivery;
 use crate::transport::local::listener::Incoming;
 use crate::transport::local::socket::MAX_PACKET;
@@ -22,6 +23,11 @@ const SHORT_TICK: Duration = Duration::from_millis(1);
 /// the last tick. Trades the processor's time against that network's latency.
 const POLL_INTERVAL: Duration = Duration::from_micros(20);
 
+/// How long the thread polls a device without sleeping, if nothing moves. A copy takes tens of
+/// microseconds, so any sleep would cost bandwidth. Trades a core against a millisecond's delay
+/// behind a kernel that runs for longer than this.
+const DEVICE_SPIN: Duration = Duration::from_millis(500);
+
 /// The sleep while this thread does not listen to the network, and no call needs it to.
 const BUSY_NETWORK_TICK: Duration = Duration::from_millis(10);
 
@@ -33,7 +39,7 @@ pub(super) fn run(context: &Context) {
     let Context { reactor, listener, teams, network, is_stopped, .. } = context;
     let (mut events, mut packet) = (Vec::with_capacity(64), vec![0; MAX_PACKET]);
     let (mut cleaned, sweeper) = (Instant::now(), Sweeper::new());
-    let mut last_moved = cleaned;
+    let (mut last_moved, mut device_wait_began) = (cleaned, cleaned);
     let report = |incoming| match incoming {
         Incoming::Connected => teams.deliver_to_all(|| Delivery::Connected),
         Incoming::Disconnected(id) => teams.deliver_to_all(|| Delivery::Disconnected(id)),
@@ -45,15 +51,21 @@ pub(super) fn run(context: &Context) {
         let has_moved = network.get().is_some_and(|network| serve_network(network, teams));
         teams.serve();
         let lanes = teams.lanes();
-        let progress = match drive(&lanes) {
+        let (progress, has_advanced) = drive(&lanes);
+        let progress = match progress {
             Progress::Advanced => Progress::Advanced,
             _ => lanes.iter().map(|lane| lane.arm()).max().unwrap_or(Progress::Idle),
         };
+        let may_spin = || lanes.iter().all(|lane| lane.wait_policy != WaitPolicy::SLEEP);
+        let spins = progress == Progress::AwaitingDevice && may_spin();
         drop(lanes);
         let sleep = if has_moved || progress == Progress::Advanced {
             last_moved = Instant::now();
             Duration::ZERO
-        } else if progress == Progress::Polling {
+        } else if spins && device_wait_began.elapsed() < DEVICE_SPIN {
+            std::thread::yield_now();
+            Duration::ZERO
+        } else if progress >= Progress::Polling {
             SHORT_TICK
         } else {
             match network.get().map_or(Wakeup::Armed, |network| network.prepare_to_sleep()) {
@@ -72,6 +84,9 @@ pub(super) fn run(context: &Context) {
                 Some(network) => network.serve_liveness(key),
                 None => listener.serve(key, &mut packet, &report),
             }
+        }
+        if has_advanced || progress != Progress::AwaitingDevice {
+            device_wait_began = Instant::now();
         }
         if cleaned.elapsed() >= PROGRESS_TICK {
             listener.clean_up(&mut packet, &report);
@@ -94,8 +109,9 @@ fn serve_network(network: &Network, teams: &TeamTable) -> bool {
     moved
 }
 
-/// Drives the lanes for one time slice, or until they have all been stuck for a moment.
-fn drive(lanes: &[Arc<Lane>]) -> Progress {
+/// Drives the lanes for one time slice, or until they have all been stuck for a moment. Also tells
+/// whether any has advanced.
+fn drive(lanes: &[Arc<Lane>]) -> (Progress, bool) {
     let mut busy: Vec<&Lane> = lanes.iter().map(|lane| &**lane).collect();
     let start = Instant::now();
     let mut advanced = None;
@@ -111,12 +127,14 @@ fn drive(lanes: &[Arc<Lane>]) -> Progress {
             advanced = Some(now);
         }
         // A peer's answer to what was just written is usually microseconds away.
-        let (Some(lane), Some(since)) = (busy.first(), advanced) else { return Progress::Blocked };
+        let (Some(lane), Some(since)) = (busy.first(), advanced) else {
+            return (Progress::Blocked, advanced.is_some());
+        };
         if now - start >= TIME_SLICE {
-            return Progress::Advanced;
+            return (Progress::Advanced, true);
         }
         if progress != Progress::Advanced && !lane.wait_policy.in_background().idle(now - since) {
-            return Progress::Blocked;
+            return (Progress::Blocked, true);
         }
     }
 }

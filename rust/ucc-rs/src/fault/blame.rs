@@ -84,7 +84,9 @@ pub(super) fn declined(roster: &Roster, rank: usize) -> Error {
 
 pub(crate) fn left_early(roster: &Roster) -> Error {
     let (who, cure) = (roster.label(roster.rank), "Call destroy_process_group() first.");
-    let message = format!("{who} exited before its GPU had finished the group's calls. {cure}");
+    let message = format!(
+        "{who} exited before its GPU had finished the group's calls, or its sends had left. {cure}"
+    );
     Error::new(ErrorKind::Closed, message)
 }
 

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::buffer::{Buffer, Buffers, MemoryKind};
 use crate::base::dtype::DType;
@@ -32,6 +33,18 @@ impl Allocation {
         Self { buffer: self.buffer, owner: Arc::new((self.owner, guard)) }
     }
 
+    /// The same memory, whose owner has gone through `wrap`.
+    ///
+    /// # Safety
+    ///
+    /// What `wrap` returns must keep its argument for at least as long as it lives itself.
+    pub(crate) unsafe fn map_owner<T: Any + Send + Sync>(
+        self,
+        wrap: impl FnOnce(Arc<dyn Any + Send + Sync>) -> T,
+    ) -> Self {
+        Self { buffer: self.buffer, owner: Arc::new(wrap(self.owner)) }
+    }
+
     pub(crate) fn part(&self, offset: usize, len: usize) -> Self {
         Self { buffer: self.buffer.part(offset, len), owner: self.owner.clone() }
     }
@@ -43,7 +56,8 @@ impl Allocation {
 
 /// A queue of work on an accelerator, which runs in order and later.
 ///
-/// The methods are called under an engine lock, from any thread. None may wait for the device.
+/// The methods are called from any thread, and for a collective under an engine lock. None waits for
+/// the device by itself, but the driver may hold any of them up until the device is idle.
 ///
 /// # Safety
 ///
@@ -61,6 +75,9 @@ pub unsafe trait Stream: Send + Sync {
 
     /// Allocates `bytes` bytes, which are not zero, of pinned or device memory.
     fn allocate(&self, kind: MemoryKind, bytes: usize) -> Result<Allocation, String>;
+
+    /// Gives the device memory that its allocator keeps for reuse back to the driver.
+    fn empty_cache(&self) -> Result<(), String>;
 
     /// Queues a copy.
     ///
@@ -99,6 +116,15 @@ impl dyn Stream + '_ {
         assert!(to.kind() != MemoryKind::Host && from.kind() != MemoryKind::Host);
         // SAFETY: the kinds are checked, and `part` checks the size.
         unsafe { self.queue_copy(to, from.part(0, to.len())) }
+    }
+
+    /// Blocks until the device has done all that is queued. No engine lock may be held.
+    pub(crate) fn synchronize(&self) -> DeviceResult {
+        let event = self.record_event()?;
+        while !self.is_complete(event)? {
+            std::thread::sleep(Duration::from_micros(20));
+        }
+        Ok(())
     }
 
     /// Queues the reduction of `inputs`, in their order, into `output`, which may be one of them.

@@ -3,6 +3,7 @@
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
 use crate::transport::FrameHeader;
+use crate::transport::cuda::report::DeviceRoute;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Frame {
@@ -10,14 +11,22 @@ pub(super) enum Frame {
     Eager { tag: u32 },
     /// A message of `len` bytes waits at the sender.
     Offer { tag: u32, id: u64, len: u64 },
-    /// The same, from a device that the sender's device channels serve.
+    /// The same, from a device. It always goes in chunks.
     DeviceOffer { tag: u32, id: u64, len: u64 },
-    /// The same, from host memory to another host. Its data takes no frames, unless it is claimed.
+    /// The same, from host memory to another host. Its data takes no frames.
     BulkOffer { tag: u32, id: u64, len: u64, has_head: bool },
-    /// A receive on a device has matched the offer. The data goes by device channel, or is pulled.
-    Claim { id: u64, can_use_channel: bool },
-    /// There is room for `len` more bytes of a claimed message.
-    Pull { id: u64, len: u64 },
+    /// A receive has matched the offer, and one end is on a device: the data goes in chunks.
+    Claim { id: u64, is_on_home: bool },
+    /// The next chunk may be fetched. On CUDA IPC, the payload says where it is.
+    Ready { id: u64, len: u64, route: DeviceRoute, is_self_test: bool },
+    /// There is room for the oldest announced chunk.
+    Pull { id: u64 },
+    /// The next bytes of a pulled chunk, on one host.
+    Chunk { id: u64 },
+    /// The copy of the oldest announced chunk is queued, as this rank's copy `number` from the sender.
+    Taken { id: u64, number: u32 },
+    /// The message's self-test has ended. The payload says why it has failed, or is empty.
+    Verdict { id: u64 },
     /// A receive has matched the offer: send the data.
     Accept { id: u64 },
     /// A receive of another size has matched the offer. The receiver reports that.
@@ -51,8 +60,14 @@ impl Frame {
             Self::Data => (6, 0, 0, 0),
             Self::Credit { bytes } => (7, 0, 0, bytes),
             Self::DeviceOffer { tag, id, len } => (8, tag, id, len),
-            Self::Claim { id, can_use_channel } => (9, can_use_channel.into(), id, 0),
-            Self::Pull { id, len } => (10, 0, id, len),
+            Self::Claim { id, is_on_home } => (9, is_on_home.into(), id, 0),
+            Self::Pull { id } => (10, 0, id, 0),
+            Self::Ready { id, len, route, is_self_test } => {
+                (13 + u32::from(is_self_test), route as u32, id, len)
+            }
+            Self::Chunk { id } => (15, 0, id, 0),
+            Self::Taken { id, number } => (16, number, id, 0),
+            Self::Verdict { id } => (17, 0, id, 0),
             Self::BulkOffer { tag, id, len, has_head } => (11 + u32::from(has_head), tag, id, len),
         };
         transmute!(Header { kind, tag, id, len })
@@ -69,9 +84,16 @@ impl Frame {
             6 => Self::Data,
             7 => Self::Credit { bytes: len },
             8 => Self::DeviceOffer { tag, id, len },
-            9 => Self::Claim { id, can_use_channel: tag != 0 },
-            10 => Self::Pull { id, len },
+            9 => Self::Claim { id, is_on_home: tag != 0 },
+            10 => Self::Pull { id },
             11 | 12 => Self::BulkOffer { tag, id, len, has_head: kind == 12 },
+            13 | 14 => {
+                let route = *DeviceRoute::ALL.get(tag as usize)?;
+                Self::Ready { id, len, route, is_self_test: kind == 14 }
+            }
+            15 => Self::Chunk { id },
+            16 => Self::Taken { id, number: tag },
+            17 => Self::Verdict { id },
             _ => return None,
         })
     }

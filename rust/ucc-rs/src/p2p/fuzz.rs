@@ -11,6 +11,7 @@ use crate::fault::roster::CallName;
 use crate::fuzz::{damage_array, run};
 use crate::memory::buffer::Scratch;
 use crate::team::fuzz::unconnected_team;
+use crate::transport::cuda::report::DeviceRoute;
 
 const PEER: usize = 1;
 const MESSAGE: usize = 8;
@@ -46,8 +47,17 @@ fn frames_write_only_into_posted_receives() {
                 Frame::Data,
                 Frame::DeviceOffer { tag, id, len: MESSAGE as u64 },
                 Frame::BulkOffer { tag, id, len: MESSAGE as u64, has_head: tag == 0 },
-                Frame::Claim { id, can_use_channel: tag == 0 },
-                Frame::Pull { id, len: MESSAGE as u64 },
+                Frame::Claim { id, is_on_home: tag == 0 },
+                Frame::Ready {
+                    id,
+                    len: MESSAGE as u64,
+                    route: DeviceRoute::Staged,
+                    is_self_test: tag == 0,
+                },
+                Frame::Pull { id },
+                Frame::Chunk { id },
+                Frame::Taken { id, number: tag },
+                Frame::Verdict { id },
                 Frame::Credit { bytes: id },
             ];
             let header = rng.choice(frames).unwrap().to_bytes();

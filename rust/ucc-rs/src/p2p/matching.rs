@@ -1,9 +1,10 @@
 //! Pairs arriving messages with posted receives.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::bulk;
+use super::device::DeviceTransfer;
 use super::frame::Frame;
 use super::pair::Pair;
 use super::transfer::Transfer;
@@ -22,7 +23,7 @@ enum Content<B> {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Route {
     Frames,
-    DeviceChannel,
+    Chunks,
     Bulk { has_head: bool },
 }
 
@@ -35,20 +36,12 @@ impl<B> Content<B> {
     }
 }
 
-/// A receive on a device whose message has come whole, and waits for a pinned slot.
-pub(super) struct PendingUpload {
-    pub(super) receive: Transfer,
-    pub(super) sender: usize,
-    pub(super) message: Scratch,
-}
-
 #[derive(Default)]
 pub(super) struct Matching {
     /// Only the peers that messages were exchanged with.
     pub(super) pairs: BTreeMap<usize, Pair>,
     pub(super) receives: Receives,
     arrivals: Arrivals<Content<Scratch>>,
-    pub(super) uploads: VecDeque<PendingUpload>,
     is_closing: bool,
 }
 
@@ -84,7 +77,10 @@ impl Matching {
             | Frame::DeviceOffer { tag, id, len }
             | Frame::BulkOffer { tag, id, len, .. } => {
                 let route = match frame {
-                    Frame::DeviceOffer { .. } => Route::DeviceChannel,
+                    Frame::DeviceOffer { .. } => {
+                        pair.device.expect(id);
+                        Route::Chunks
+                    }
                     Frame::BulkOffer { has_head, .. } => {
                         state.monitor.control.ucx_to(sender).map(|_| Route::Bulk { has_head })?
                     }
@@ -93,25 +89,24 @@ impl Matching {
                 self.arrive(sender, tag, Content::Offered { id, len: len as usize, route }, state);
             }
             Frame::Accept { id } => {
-                let mut send = pair.offered.remove(&id)?;
-                if let Some(device) = &mut send.device {
-                    (device.can_use_channel, device.pulled) = (false, usize::MAX);
-                }
-                pair.outgoing.push_back(send);
+                pair.offered.get(&id).filter(|send| send.device.is_none())?;
+                pair.outgoing.extend(pair.offered.remove(&id));
             }
-            Frame::Claim { id, can_use_channel } => {
+            Frame::Claim { id, is_on_home } => {
                 let mut send = pair.offered.remove(&id)?;
-                send.device.get_or_insert_default().can_use_channel &= can_use_channel;
                 send.bulk.iter_mut().for_each(|bulk| bulk.cancel_rest());
-                pair.outgoing.push_back(send);
+                pair.device.start(sender, send, is_on_home);
             }
-            Frame::Pull { id, len } => {
-                let send = pair.outgoing.iter_mut().find(|send| send.call.sequence() == id)?;
-                let device = send.device.as_mut()?;
-                device.pulled = device.pulled.checked_add(len as usize)?;
-            }
+            Frame::Ready { .. }
+            | Frame::Pull { .. }
+            | Frame::Chunk { .. }
+            | Frame::Taken { .. }
+            | Frame::Verdict { .. } => pair.device.handle(sender, frame, payload)?,
             Frame::Discard { id } => {
                 let mut send = pair.offered.remove(&id)?;
+                if let Some(DeviceTransfer::Send(device)) = send.device.as_deref_mut() {
+                    device.discard();
+                }
                 let Some(bulk) = &mut send.bulk else {
                     send.succeed(state, None);
                     return Some(());
@@ -121,15 +116,8 @@ impl Matching {
             }
             Frame::Decline { id } => pair.decline(id)?,
             Frame::Data => {
-                // An earlier message on a device channel may still be queued, and takes no frames.
-                let takes_frames = |r: &Transfer| {
-                    r.bulk.is_none() && r.device.as_ref().is_none_or(|l| l.expects_data())
-                };
-                let at = pair.incoming.iter().position(takes_frames)?;
+                let at = pair.incoming.iter().position(|receive| receive.bulk.is_none())?;
                 let receive = &mut pair.incoming[at];
-                if let Some(device) = &mut receive.device {
-                    return device.absorb(payload, receive.moved);
-                }
                 let target = receive.data.buffer().window(receive.moved, payload.len());
                 (target.len() == payload.len()).then(|| target.copy_from(payload))?;
                 if receive.advance(payload.len()) {
@@ -180,10 +168,8 @@ impl Matching {
             Content::Whole(payload) => {
                 pair.return_credit(payload.len());
                 if payload.len() == wanted {
-                    if let Some(device) = &mut receive.device {
-                        (device.can_use_channel, receive.awaited) = (false, Awaited::Device);
-                        let message = Scratch::new(payload.to_vec());
-                        return self.uploads.push_back(PendingUpload { receive, sender, message });
+                    if receive.device.is_some() {
+                        return pair.device.upload(payload, receive);
                     }
                     receive.data.buffer().copy_from(payload);
                     return receive.succeed(state, Some(sender));
@@ -191,17 +177,15 @@ impl Matching {
                 payload.len()
             }
             Content::Offered { id, len, route } if len == wanted => {
-                let mut reply = Frame::Accept { id };
-                if let Some(device) = &mut receive.device {
-                    let can_use_channel = route == Route::DeviceChannel && device.can_use_channel;
-                    (device.offer, device.can_use_channel) = (id, can_use_channel);
-                    reply = Frame::Claim { id, can_use_channel };
-                }
-                pair.replies.push_back(reply);
                 receive.awaited = Awaited::Peer(Some(sender));
+                if route == Route::Chunks || receive.device.is_some() {
+                    return pair.device.claim(id, receive);
+                }
+                pair.replies.push_back(Frame::Accept { id });
                 return pair.incoming.push_back(receive);
             }
             Content::Offered { id, len, .. } => {
+                pair.device.forget(id);
                 pair.replies.push_back(Frame::Discard { id });
                 len
             }
@@ -222,19 +206,18 @@ impl Matching {
         self.receives.drain().for_each(|receive| receive.fail(state, &cause));
         for (sender, content) in self.arrivals.drain() {
             if let Content::Offered { id, .. } = content {
+                self.pair(sender).device.forget(id);
                 self.pair(sender).replies.push_back(Frame::Decline { id });
             }
         }
     }
 
     pub(super) fn transfers(&self) -> impl Iterator<Item = &Transfer> + Clone {
-        let uploads = self.uploads.iter().map(|upload| &upload.receive);
-        self.receives.0.values().chain(self.pairs.values().flat_map(Pair::transfers)).chain(uploads)
+        self.receives.0.values().chain(self.pairs.values().flat_map(Pair::transfers))
     }
 
     pub(super) fn into_transfers(mut self) -> impl Iterator<Item = Transfer> {
-        let uploads = self.uploads.into_iter().map(|upload| upload.receive);
-        let matched = self.pairs.into_values().flat_map(Pair::into_transfers).chain(uploads);
+        let matched = self.pairs.into_values().flat_map(Pair::into_transfers);
         self.receives.drain().chain(matched)
     }
 }

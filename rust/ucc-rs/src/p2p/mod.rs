@@ -6,7 +6,7 @@
 
 mod bulk;
 mod channels;
-mod device;
+pub(crate) mod device;
 mod fast_path;
 mod frame;
 #[cfg(all(test, not(loom)))]
@@ -22,7 +22,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use self::channels::Channels;
-use self::device::DeviceMessages;
+use self::device::Devices;
 use self::matching::Matching;
 use self::pair::Pair;
 use self::transfer::Transfer;
@@ -38,7 +38,7 @@ pub(crate) struct Messages {
     /// `None` once the team has failed or closed.
     channels: Option<Channels>,
     /// Goes with the channels.
-    devices: Option<DeviceMessages>,
+    devices: Option<Arc<Devices>>,
     /// Calls that were posted since the last poll.
     fresh: VecDeque<Transfer>,
     matching: Matching,
@@ -54,7 +54,7 @@ impl Messages {
     pub(crate) fn new(state: Arc<TeamState>, shm: Arc<ShmTeam>) -> Self {
         let (hosts, ucx) = (state.monitor.control.hosts.clone(), state.monitor.control.ucx.clone());
         Self {
-            devices: Some(DeviceMessages::new(state.clone(), shm.clone())),
+            devices: Some(Arc::new(Devices::new(state.clone(), shm.clone()))),
             channels: Some(Channels::new(state.roster.rank, hosts, shm, ucx)),
             state,
             fresh: VecDeque::new(),
@@ -66,6 +66,11 @@ impl Messages {
         }
     }
 
+    /// `None` if a new call is sure to fail.
+    pub(crate) fn devices(&self) -> Option<Arc<Devices>> {
+        self.devices.clone().filter(|_| self.state.monitor.failure().is_none())
+    }
+
     pub(crate) fn push(&mut self, mut transfer: Transfer) {
         self.posted += 1;
         let size = self.state.roster.size();
@@ -75,13 +80,12 @@ impl Messages {
         }
         self.last_call = Some(transfer.call);
         self.state.stats.was_last_call_a_message.store(true, Relaxed);
-        if let Some(devices) = &mut self.devices {
+        if self.channels.is_some() {
             let (control, peer) = (&self.state.monitor.control, transfer.call.peer());
             // Connects, so that this rank hears of it if the peer is lost.
             let ucx = peer.and_then(|peer| control.ucx_to(peer).inspect(|ucx| ucx.watch(peer)));
-            if let Some(device) = &mut transfer.device {
-                devices.offer_channel(device);
-            } else if peer.map_or(control.hosts.count() == 1, |_| ucx.is_none()) {
+            let is_local = peer.map_or(control.hosts.count() == 1, |_| ucx.is_none());
+            if is_local && transfer.device.is_none() {
                 self.state.stats.shm.count(transfer.data.buffer().len());
             }
         }
@@ -146,18 +150,16 @@ impl Driver for Messages {
             let message = format!("{} sent a corrupt frame.", state.roster.label(peer));
             Error::new(ErrorKind::System, message)
         })?;
-        // A device rings no doorbell.
-        let mut awaits_device = !matching.uploads.is_empty();
-        if awaits_device {
-            advanced |= devices.upload_next(&mut matching.uploads)?;
-        }
+        let mut waiting = Progress::Blocked;
         for (&peer, pair) in &mut matching.pairs {
-            if pair.is_next_on_device() {
-                awaits_device = true;
-                advanced |= devices.serve(peer, pair, channels)?;
+            let is_lost = lost.binary_search(&peer).is_ok();
+            if !pair.device.is_idle() {
+                waiting = waiting.max(pair.device.advance(devices, (peer, is_lost), channels)?);
+                advanced |= waiting == Progress::Advanced;
             }
-            if lost.binary_search(&peer).is_ok() {
+            if is_lost {
                 pair.replies.clear();
+                pair.device.outbox.clear();
             } else {
                 advanced |= pair.write(peer, channels, state)?;
             }
@@ -170,7 +172,7 @@ impl Driver for Messages {
         }
         // All that the lost ranks wrote has been read, so a call that still needs them never ends.
         let is_check_pending = self.check_calls(&lost)?;
-        Ok(if awaits_device || is_check_pending { Progress::Polling } else { Progress::Blocked })
+        Ok(waiting.max(if is_check_pending { Progress::Polling } else { Progress::Blocked }))
     }
 
     fn is_idle(&self) -> bool {
@@ -183,7 +185,6 @@ impl Driver for Messages {
     fn can_defer(&self) -> bool {
         let Matching { receives, pairs, .. } = &self.matching;
         self.fresh.is_empty()
-            && self.matching.uploads.is_empty()
             && receives.0.len() <= 16
             && receives.0.values().all(|receive| receive.data.buffer().len() <= pair::EAGER_LIMIT)
             && pairs.values().all(|pair| !pair.has_transfers() && pair.replies.is_empty())

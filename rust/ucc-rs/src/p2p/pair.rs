@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::channels::{Channels, FrameNumber};
+use super::device::DeviceTransfer;
+use super::device::pair::DevicePair;
 use super::frame::Frame;
 use super::transfer::Transfer;
 use crate::base::error::Result;
@@ -41,6 +43,8 @@ pub(super) struct Pair {
     declined: VecDeque<Transfer>,
     /// Receives that have accepted a message, in the order in which their data comes.
     pub(super) incoming: VecDeque<Transfer>,
+    /// The matched messages of which an end is on a device.
+    pub(super) device: DevicePair,
     /// The heads of messages that no receive wanted. No call waits for them.
     pub(super) dropped_heads: VecDeque<Receiver<'static>>,
     /// Answers that are still to be written.
@@ -54,13 +58,22 @@ impl Pair {
     pub(super) fn transfers(&self) -> impl Iterator<Item = &Transfer> + Clone {
         let sends = self.unannounced.iter().chain(self.offered.values()).chain(&self.outgoing);
         let written = self.written.iter().map(|(_, send)| send);
-        sends.chain(written).chain(&self.incoming).chain(&self.declined)
+        sends
+            .chain(written)
+            .chain(&self.incoming)
+            .chain(&self.declined)
+            .chain(self.device.transfers())
     }
 
     pub(super) fn into_transfers(self) -> impl Iterator<Item = Transfer> {
         let sends = self.unannounced.into_iter().chain(self.offered.into_values());
         let written = self.written.into_iter().map(|(_, send)| send);
-        sends.chain(self.outgoing).chain(written).chain(self.declined).chain(self.incoming)
+        sends
+            .chain(self.outgoing)
+            .chain(written)
+            .chain(self.declined)
+            .chain(self.incoming)
+            .chain(self.device.into_transfers())
     }
 
     /// Whether a call depends on the peer.
@@ -68,7 +81,8 @@ impl Pair {
         let queues = [&self.unannounced, &self.outgoing, &self.incoming];
         !(queues.iter().all(|queue| queue.is_empty())
             && self.offered.is_empty()
-            && self.written.is_empty())
+            && self.written.is_empty()
+            && self.device.is_idle())
     }
 
     pub(super) fn is_idle(&self) -> bool {
@@ -82,11 +96,6 @@ impl Pair {
 
     pub(super) fn spend_credit(&mut self, len: usize) {
         self.credit_spent += cost(len);
-    }
-
-    /// Whether the next send or receive has an end in device memory.
-    pub(super) fn is_next_on_device(&self) -> bool {
-        self.outgoing.front().into_iter().chain(self.incoming.front()).any(|t| t.device.is_some())
     }
 
     /// `None` if no such send was offered.
@@ -144,14 +153,17 @@ impl Pair {
             let is_eager = self.has_credit_for(len) && send.device.is_none();
             let bulk = remote.filter(|_| len > EAGER_LIMIT && send.device.is_none());
             let has_head = bulk.is_some_and(|ucx| {
-                self.offered.is_empty() && self.outgoing.is_empty() && ucx.is_tcp(peer)
+                self.offered.is_empty()
+                    && self.outgoing.is_empty()
+                    && self.device.transfers().all(|t| t.bulk.is_none())
+                    && ucx.is_tcp(peer)
             });
             let number = match is_eager {
                 true => write(Frame::Eager { tag }, send.data.buffer())?,
                 false if bulk.is_some() => {
                     write(Frame::BulkOffer { tag, id, len: len as u64, has_head }, Buffer::EMPTY)?
                 }
-                false if send.device.as_ref().is_some_and(|device| device.can_use_channel) => {
+                false if send.device.is_some() => {
                     write(Frame::DeviceOffer { tag, id, len: len as u64 }, Buffer::EMPTY)?
                 }
                 false => write(Frame::Offer { tag, id, len: len as u64 }, Buffer::EMPTY)?,
@@ -164,12 +176,18 @@ impl Pair {
                 self.written.push_back((number, send));
             } else {
                 is_out_of_credit |= len <= EAGER_LIMIT;
+                if let Some(DeviceTransfer::Send(device)) = send.device.as_deref_mut() {
+                    device.announce(id, &mut self.device.outbox);
+                }
                 self.offered.insert(id, send);
             }
         }
-        if let Some(send) =
-            self.outgoing.front_mut().filter(|send| send.device.is_none() && send.bulk.is_none())
+        while let Some((frame, payload)) = self.device.outbox.front()
+            && write(*frame, payload.buffer())?.is_some()
         {
+            self.device.outbox.pop_front();
+        }
+        if let Some(send) = self.outgoing.front_mut().filter(|send| send.bulk.is_none()) {
             let fragment = send.data.buffer().window(send.moved, fragment);
             if let Some(number) = write(Frame::Data, fragment)?
                 && send.advance(fragment.len())
@@ -192,8 +210,7 @@ impl Pair {
         if let Some(send) = self.outgoing.front_mut() {
             moved |= send.advance_bulk(true);
             let has_ended = send.end_bulk();
-            // One that a device has claimed goes on in frames.
-            if has_ended && send.device.is_none() {
+            if has_ended {
                 self.outgoing.drain(..1).for_each(|send| send.succeed(state, None));
             }
             moved |= has_ended;

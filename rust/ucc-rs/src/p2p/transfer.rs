@@ -1,13 +1,14 @@
 //! One posted send or receive.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
 use super::bulk::Bulk;
 use super::device::DeviceTransfer;
 use crate::base::error::{Error, ErrorKind};
-use crate::call::owner::{NoOwner, Owner};
+use crate::call::owner::{NoOwner, Outcome, Owner};
 use crate::fault::roster::{CallName, Roster};
 use crate::fault::verdict::{Awaited, Wait};
 use crate::memory::buffer::Buffer;
@@ -28,6 +29,27 @@ impl UserBuffer {
     }
 }
 
+/// Stands in for the caller of a send that has returned, and fails the team if the send fails.
+struct PooledSend(Arc<TeamState>);
+
+impl PooledSend {
+    fn new(state: Arc<TeamState>) -> Self {
+        state.cuda.pooled_sends.fetch_add(1, Relaxed);
+        Self(state)
+    }
+}
+
+impl Owner for PooledSend {
+    fn end(self: Box<Self>, outcome: &Outcome) {
+        if let Err(cause) = outcome {
+            let cause = cause.at("a send had returned, and is not delivered");
+            self.0.cuda.set_async_error(cause.clone());
+            self.0.monitor.fail(cause);
+        }
+        self.0.cuda.pooled_sends.fetch_sub(1, Relaxed);
+    }
+}
+
 pub(crate) struct Transfer {
     pub(super) call: CallName,
     /// It borrows the data, and so is dropped before the owner.
@@ -42,8 +64,10 @@ pub(crate) struct Transfer {
     owner: Box<dyn Owner>,
     staging: Option<Receiver<Staged>>,
     completion: Arc<Completion>,
+    /// Whether the caller's call has ended, and the data waits in the pool.
+    is_pooled: bool,
     /// Set if the memory at either end is on a device.
-    pub(super) device: Option<Box<DeviceTransfer>>,
+    pub(crate) device: Option<Box<DeviceTransfer>>,
 }
 
 impl Transfer {
@@ -57,11 +81,10 @@ impl Transfer {
         owner: Box<dyn Owner>,
         completion: Arc<Completion>,
     ) -> Self {
-        let device = owner.stream().filter(|_| !data.is_empty()).map(DeviceTransfer::on);
         // SAFETY: the caller vouches for the memory, and only consuming the transfer ends it.
         let (data, since) = (UserBuffer(unsafe { data.detach() }), Instant::now());
         let (awaited, moved, staging) = (Awaited::Peer(call.peer()), 0, None);
-        let bulk = None;
+        let (bulk, device) = (None, None);
         Self {
             call,
             bulk,
@@ -73,6 +96,7 @@ impl Transfer {
             owner,
             staging,
             completion,
+            is_pooled: false,
             device,
         }
     }
@@ -90,9 +114,26 @@ impl Transfer {
         }
     }
 
-    /// See [`Owner::start`].
-    pub(super) fn start(&mut self) -> Result<(), String> {
-        self.owner.start()
+    /// If this is a send from a device that no longer needs its tensor, it goes on without its
+    /// caller. The result then ends the caller's call, and needs the driver.
+    pub(crate) fn release_caller(
+        &mut self,
+        state: &Arc<TeamState>,
+    ) -> Option<impl FnOnce() + use<>> {
+        let len = self.data.buffer().len();
+        let has_read =
+            matches!(self.device.as_deref(), Some(DeviceTransfer::Send(s)) if s.has_read(len));
+        if !has_read || std::mem::replace(&mut self.is_pooled, true) {
+            return None;
+        }
+        let owner = std::mem::replace(&mut self.owner, Box::new(PooledSend::new(state.clone())));
+        let (completion, call, state) =
+            (std::mem::take(&mut self.completion), self.call, state.clone());
+        Some(move || finish(owner, &completion, call, &state, None, state.cuda.job_error.get()))
+    }
+
+    pub(super) fn is_awaited(&self) -> bool {
+        self.completion.is_awaited()
     }
 
     pub(super) fn is_staging(&self) -> bool {
@@ -155,18 +196,18 @@ impl Transfer {
     }
 
     pub(super) fn succeed(self, state: &Arc<TeamState>, sender: Option<usize>) {
-        if self.owner.has_long_work() {
+        drop(self.bulk);
+        let Self { owner, completion, call, .. } = self;
+        if self.device.is_some() && !self.is_pooled {
             let shared = state.clone();
-            state.offload.submit(move || self.finish(&shared, sender));
+            state.device_jobs.submit_to_caller(move || {
+                finish(owner, &completion, call, &shared, sender, shared.cuda.job_error.get());
+            });
+        } else if owner.has_long_work() {
+            let shared = state.clone();
+            state.offload.submit(move || finish(owner, &completion, call, &shared, sender, None));
         } else {
-            self.finish(state, sender);
-        }
-    }
-
-    fn finish(mut self, state: &TeamState, sender: Option<usize>) {
-        match self.owner.finish() {
-            Ok(()) => self.completion.end(self.owner, Ok(sender)),
-            Err(reason) => self.fail(state, &Error::new(ErrorKind::System, reason)),
+            finish(owner, &completion, call, state, sender, None);
         }
     }
 
@@ -176,11 +217,33 @@ impl Transfer {
             ucx.retain(&mut *self.owner);
         }
         let outcome = Err(cause.at(state.roster.call_on_group(self.call)));
+        let is_in_jobs = self.device.take().is_some() && !self.is_pooled;
         let Self { owner, staging, completion, .. } = self;
+        if is_in_jobs {
+            // Earlier jobs may still use the tensor.
+            return state.device_jobs.submit(move || completion.end(owner, outcome));
+        }
         let Some(staging) = staging else { return completion.end(owner, outcome) };
         // The call cannot end while another thread reads its tensor.
         state.offload.submit(move || {
             completion.end(staging.recv().map_or(owner, |(owner, _)| owner), outcome);
         });
     }
+}
+
+/// Ends a call whose data has all moved, unless a job for it may have ended with `job_error`.
+fn finish(
+    mut owner: Box<dyn Owner>,
+    completion: &Completion,
+    call: CallName,
+    state: &TeamState,
+    sender: Option<usize>,
+    job_error: Option<&Error>,
+) {
+    let finished = match job_error {
+        Some(error) => Err(error.clone()),
+        None => owner.finish().map_err(|reason| Error::new(ErrorKind::System, reason)),
+    };
+    let at_call = |error: Error| error.at(state.roster.call_on_group(call));
+    completion.end(owner, finished.map(|()| sender).map_err(at_call));
 }

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 
+use super::offload::CallerScope;
 use super::reactor::{DelayedWake, Reactor};
 use super::wait_policy::WaitPolicy;
 use crate::base::error::{Error, Result, panic_error};
@@ -48,6 +49,8 @@ pub(crate) enum Progress {
     Blocked,
     /// Waiting for something that rings no doorbell.
     Polling,
+    /// Waiting for a device, which rings no doorbell, while data could flow as soon as it is done.
+    AwaitingDevice,
     /// Some work was done, and more may be possible at once.
     Advanced,
 }
@@ -105,6 +108,7 @@ impl<D: Driver + ?Sized> Lane<D> {
 
     /// Adds a call to the driver, and starts it.
     pub(crate) fn post<T>(&self, mode: Mode, add: impl FnOnce(&mut D) -> T) -> T {
+        let _scope = CallerScope::enter();
         let mut driver = self.lock();
         let added = add(&mut driver);
         poll(&mut *driver);
@@ -116,15 +120,33 @@ impl<D: Driver + ?Sized> Lane<D> {
 
     /// Drives the lane until `is_done`, or until it is time to sleep or to give up.
     pub(super) fn wait(&self, is_done: impl Fn() -> bool, deadline: Option<Instant>) {
+        loop {
+            let scope = CallerScope::enter();
+            self.drive(|| is_done() || scope.has_jobs(), &is_done, deadline);
+            // A job may block, so it runs only now that the progress thread has the lane.
+            let has_jobs = scope.has_jobs();
+            drop(scope);
+            if !has_jobs || is_done() {
+                return;
+            }
+        }
+    }
+
+    fn drive(
+        &self,
+        must_stop: impl Fn() -> bool,
+        is_done: impl Fn() -> bool,
+        deadline: Option<Instant>,
+    ) {
         self.waiters.fetch_add(1, SeqCst);
         self.replace_delayed_wake(None);
         let (mut blocked, mut last_poll) = (Duration::ZERO, None);
-        while !is_done() {
+        while !must_stop() {
             let progress = self.driver.try_lock().map(|mut driver| {
                 driver.set_doorbell(false);
                 poll(&mut *driver)
             });
-            if is_done() {
+            if must_stop() {
                 break;
             }
             let now = Instant::now();
@@ -147,6 +169,7 @@ impl<D: Driver + ?Sized> Lane<D> {
 
     /// Polls the lane once, unless another thread is doing so.
     pub(super) fn test(&self) {
+        let _scope = CallerScope::enter();
         if let Some(driver) = self.driver.try_lock() {
             self.hand_over(driver);
         }

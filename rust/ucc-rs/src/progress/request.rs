@@ -14,6 +14,7 @@ use crate::call::owner::{Outcome, Owner};
 #[derive(Default)]
 pub(crate) struct Completion {
     sequence: AtomicU64,
+    is_awaited: AtomicBool,
     outcome: OnceLock<Outcome>,
     sleepers: Mutex<()>,
     ended: Condvar,
@@ -35,6 +36,11 @@ impl Completion {
 
     pub(crate) fn set_sequence(&self, sequence: u64) {
         self.sequence.store(sequence, Relaxed);
+    }
+
+    /// Whether some thread has begun to wait for the call.
+    pub(crate) fn is_awaited(&self) -> bool {
+        self.is_awaited.load(Relaxed)
     }
 
     pub(crate) fn has_ended(&self) -> bool {
@@ -77,6 +83,7 @@ impl Request {
         if self.outcome().is_some() {
             return true;
         }
+        completion.is_awaited.store(true, Relaxed);
         let deadline = Instant::now().checked_add(limit);
         if !self.is_slow.load(Relaxed) {
             self.lane.wait(|| completion.has_ended(), deadline);

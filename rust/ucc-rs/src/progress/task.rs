@@ -21,8 +21,8 @@ use super::lane::Progress;
 const EAGER_POLLING: Duration = Duration::from_millis(50);
 
 thread_local! {
-    /// Set by a task that waits for something that rings no doorbell.
-    static IS_POLLING: Cell<bool> = const { Cell::new(false) };
+    /// What a task that could not advance waits for.
+    static WAITING: Cell<Progress> = const { Cell::new(Progress::Blocked) };
 }
 
 pub(crate) type Task<T> = Pin<Box<dyn Future<Output = T> + Send>>;
@@ -54,12 +54,11 @@ impl Poller {
     /// The task's result, or else whether it advanced.
     pub(crate) fn poll<T>(&self, task: &mut Task<T>) -> ControlFlow<T, Progress> {
         self.advanced.0.store(false, Relaxed);
-        IS_POLLING.set(false);
+        WAITING.set(Progress::Blocked);
         match task.as_mut().poll(&mut Context::from_waker(&self.waker)) {
             Poll::Ready(value) => Break(value),
             Poll::Pending if self.advanced.0.load(Relaxed) => Continue(Progress::Advanced),
-            Poll::Pending if IS_POLLING.get() => Continue(Progress::Polling),
-            Poll::Pending => Continue(Progress::Blocked),
+            Poll::Pending => Continue(WAITING.get()),
         }
     }
 }
@@ -72,14 +71,14 @@ pub(crate) async fn backoff(since: Instant) {
         std::thread::yield_now();
         return yield_now().await;
     }
-    wait_briefly().await;
+    wait_as(Progress::Polling).await;
 }
 
-/// Waits for something that rings no doorbell and may take long, such as a device.
+/// Waits for this rank's device, or for a peer's.
 pub(crate) async fn until<E>(mut is_done: impl FnMut() -> Result<bool, E>) -> Result<(), E> {
     let mut has_waited = false;
     while !is_done()? {
-        wait_briefly().await;
+        wait_as(Progress::AwaitingDevice).await;
         has_waited = true;
     }
     if has_waited {
@@ -89,9 +88,9 @@ pub(crate) async fn until<E>(mut is_done: impl FnMut() -> Result<bool, E>) -> Re
     Ok(())
 }
 
-/// Ends this poll, after which the thread may sleep, but only briefly.
-async fn wait_briefly() {
-    IS_POLLING.set(true);
+/// Ends this poll, which then reports `progress`.
+async fn wait_as(progress: Progress) {
+    WAITING.set(progress);
     let mut waited = false;
     poll_fn(|_| if std::mem::replace(&mut waited, true) { Poll::Ready(()) } else { Poll::Pending })
         .await;

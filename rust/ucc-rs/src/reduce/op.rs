@@ -32,6 +32,15 @@ pub enum ReduceOp {
 }
 
 impl ReduceOp {
+    /// Whether a device can do this. PyTorch neither compares nor divides unsigned types wider than a
+    /// byte.
+    #[doc(hidden)]
+    #[inline]
+    pub fn is_on_devices(self, dtype: DType) -> bool {
+        !matches!(dtype, DType::U16 | DType::U32 | DType::U64)
+            || !matches!(self, Self::Min | Self::Max | Self::Avg)
+    }
+
     /// Every operation, indexed by its code.
     pub(crate) const ALL: &[Self] = &[
         Self::Sum,

@@ -13,6 +13,7 @@ use crate::call::origin::Origin;
 use crate::call::owner::{NoOwner, Plan};
 use crate::call::signature::CallId;
 use crate::call::{Collective, Step};
+use crate::coll::device::resources::DeviceResources;
 use crate::fault::roster::CallName;
 use crate::fault::verdict::{Awaited, Wait};
 use crate::memory::stream::Stream;
@@ -48,6 +49,8 @@ pub(super) struct Collectives {
     state: Arc<TeamState>,
     /// `None` once the team has failed or closed.
     shm: Option<Arc<ShmTeam>>,
+    /// Goes with `shm`.
+    pub(super) devices: Option<Arc<DeviceResources>>,
     doorbell: Option<NetworkDoorbell>,
     dispatcher: Option<Dispatcher>,
     running: Option<Running>,
@@ -69,6 +72,7 @@ impl Collectives {
     ) -> Self {
         Self {
             doorbell: state.monitor.control.ucx.as_deref().map(NetworkDoorbell::new),
+            devices: Some(Arc::new(DeviceResources::new(state.cuda.clone(), shm.clone()))),
             state,
             uses_shm: dispatcher.uses_shm(),
             dispatcher: Some(dispatcher),
@@ -178,9 +182,10 @@ impl Collectives {
         // Two tasks, so that a call on the CPU does not allocate room for the device's future.
         let task: Task<Ended> = match stream.and_then(|stream| Some((stream, step.take()?))) {
             Some((stream, step)) => {
-                Box::pin(
-                    async move { dispatcher.run_on_device(&state, &stream, &step, call).await },
-                )
+                let devices = self.devices.clone()?;
+                Box::pin(async move {
+                    dispatcher.run_on_device(&state, devices, &stream, &step, call).await
+                })
             }
             None => Box::pin(async move { dispatcher.run(&state, step.as_ref(), call).await }),
         };
@@ -276,6 +281,7 @@ impl Driver for Collectives {
     fn fail(&mut self, cause: Error) {
         let cause = self.state.monitor.fail(cause);
         (self.running, self.dispatcher, self.shm, self.doorbell) = (None, None, None, None);
+        self.devices = None;
         let mut offloaded = self.offloaded.take();
         let (ucx, head) = (&self.state.monitor.control.ucx, self.queue.calls.front_mut());
         if let (Some(ucx), Some(Posted { plan: Some(plan), .. })) = (ucx, head) {

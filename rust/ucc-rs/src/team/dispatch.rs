@@ -8,6 +8,7 @@ use crate::call::lower::Lowered;
 use crate::call::signature::CallId;
 use crate::coll::agree::Verdict;
 use crate::coll::cpu::{CpuCall, CpuCollectives};
+use crate::coll::device::resources::DeviceResources;
 use crate::coll::device::{self, DeviceCollectives};
 use crate::coll::hier::Cluster;
 use crate::memory::stream::Stream;
@@ -62,13 +63,12 @@ impl Dispatcher {
     pub(super) async fn run_on_device(
         mut self,
         state: &TeamState,
+        resources: Arc<DeviceResources>,
         stream: &Arc<dyn Stream>,
         step: &Step<'_>,
         id: CallId,
     ) -> Ended {
-        let create =
-            || DeviceCollectives::new(state.cuda.clone(), self.cpu.slots.shm().clone()).into();
-        let device = self.device.get_or_insert_with(create);
+        let device = self.device.get_or_insert_with(|| DeviceCollectives::new(resources).into());
         let step = step.lower(state.roster.rank, state.roster.size());
         let result = device.run(&mut cpu_call(&mut self.cpu, state, id), stream, &step).await;
         (self, result)

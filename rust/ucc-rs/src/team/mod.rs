@@ -7,6 +7,7 @@ pub(crate) mod describe;
 mod dispatch;
 #[cfg(all(test, not(loom)))]
 pub(crate) mod fuzz;
+mod messages;
 pub(crate) mod open_teams;
 mod queue;
 pub(crate) mod reservation;
@@ -28,18 +29,17 @@ use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::fork::ForkGuard;
 use crate::base::settings::Engine;
 use crate::call::origin::Caller;
-use crate::call::owner::{Owner, Plan};
+use crate::call::owner::Plan;
 use crate::context::team_table::{TeamHandle, TeamTable};
 use crate::context::{Context, ContextGuard};
 use crate::fault::blame;
 use crate::fault::control::{ControlMessage, Status};
 use crate::fault::detector::FaultEvent;
-use crate::fault::roster::{CallName, Roster};
-use crate::memory::buffer::Buffer;
+use crate::fault::roster::Roster;
+use crate::memory::stream::Stream;
 use crate::order::membership::Membership;
 use crate::order::{Order, Posted, STALL_TIME};
 use crate::p2p::Messages;
-use crate::p2p::transfer::Transfer;
 use crate::progress::lane::{Lane, Mode};
 use crate::progress::request::{Completion, Request, in_forked_child};
 use crate::transport::control::{Delivery, TeamMessage};
@@ -219,62 +219,13 @@ impl Team {
         }
     }
 
-    /// Sends `data` to `peer`. Messages with one peer and tag arrive in the order of posting.
-    ///
-    /// # Safety
-    ///
-    /// `data` must live until `owner` is told of the end.
-    pub unsafe fn send(
-        &self,
-        data: Buffer<'_>,
-        peer: usize,
-        tag: u32,
-        owner: Box<dyn Owner>,
-        mode: Mode,
-    ) -> Request {
-        let call = |sequence| CallName::Send { sequence, peer, tag };
-        // SAFETY: the caller's promise.
-        unsafe { self.post_message("send", call, data, owner, mode) }
-    }
-
-    /// Receives a message of exactly the size of `data`, from `peer` or from any rank.
-    ///
-    /// # Safety
-    ///
-    /// `data` must live until `owner` is told of the end.
-    pub unsafe fn recv(
-        &self,
-        data: Buffer<'_>,
-        peer: Option<usize>,
-        tag: u32,
-        owner: Box<dyn Owner>,
-        mode: Mode,
-    ) -> Request {
-        let call = |sequence| CallName::Recv { sequence, peer, tag };
-        // SAFETY: the caller's promise.
-        unsafe { self.post_message("recv", call, data, owner, mode) }
-    }
-
-    unsafe fn post_message(
-        &self,
-        name: &str,
-        call: impl FnOnce(u64) -> CallName,
-        data: Buffer<'_>,
-        owner: Box<dyn Owner>,
-        mode: Mode,
-    ) -> Request {
-        let (lane, completion) = (&self.core.messages, Arc::<Completion>::default());
-        if let Err(error) = self.admit(name) {
-            completion.end(owner, Err(error));
-            return Request::new(lane.clone(), completion);
-        }
-        let timeout = *self.timeout.lock();
-        lane.post(mode, |driver| {
-            let call = call(driver.posted + 1);
-            // SAFETY: the caller's promise.
-            driver.push(unsafe { Transfer::new(call, data, timeout, owner, completion.clone()) });
-        });
-        Request::new(lane.clone(), completion)
+    /// Allocates, on this thread, what collectives on `stream` may need. Tells whether they may
+    /// reduce on the device.
+    pub fn prepare_device(&self, stream: &Arc<dyn Stream>) -> Result<bool> {
+        let is_open = self.fork_guard.is_current() && self.core.monitor().failure().is_none();
+        let devices = is_open.then(|| self.core.collectives.lock().devices.clone()).flatten();
+        let prepared = devices.map_or(Ok(false), |devices| devices.prepare(stream));
+        prepared.map_err(|reason| self.core.state.roster.system_error(reason))
     }
 
     /// Whether a new call may go to its lane at all.
@@ -338,6 +289,7 @@ impl Team {
             }
             self.core.lanes().iter().all(|lane| lane.lock().is_idle())
                 && self.core.state.offload.is_idle()
+                && self.core.state.device_jobs.is_idle()
                 && self.is_flushed()
         };
         while !is_drained() {
@@ -350,7 +302,7 @@ impl Team {
         true
     }
 
-    /// Waits, up to the timeout, for the device to do what peers need of calls that have ended.
+    /// Waits, up to the timeout, until the peers have all that they need of calls that have ended.
     pub fn await_device(&self) {
         let (start, limit) = (Instant::now(), *self.timeout.lock());
         while self.fork_guard.is_current() && !self.is_flushed() && start.elapsed() < limit {
@@ -393,6 +345,7 @@ impl Core {
     fn end_calls(&self, cause: &Error) {
         self.lanes().iter().for_each(|lane| lane.lock().fail(cause.clone()));
         self.state.offload.join();
+        self.state.device_jobs.join();
     }
 
     fn status(&self, teams: &TeamTable) -> Status {

@@ -14,6 +14,8 @@ pub(crate) struct TeamState {
     pub(crate) monitor: Arc<Monitor>,
     pub(crate) cuda: Arc<CudaTeam>,
     pub(crate) offload: Arc<Offload>,
+    /// All that the lane of messages needs of a device's driver.
+    pub(crate) device_jobs: Arc<Offload>,
     pub(crate) stats: Stats,
 }
 

@@ -4,15 +4,15 @@
 //! All ranks then choose between the two routes through a short all-reduce on the CPU.
 
 mod over_channels;
+pub(crate) mod resources;
 mod staged;
 
-use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
 use std::sync::Arc;
 
 use zerocopy::IntoBytes;
 
 use self::over_channels::OverChannels;
+use self::resources::DeviceResources;
 use super::agree::Verdict;
 use super::cpu::CpuCall;
 use crate::base::dtype::DType;
@@ -21,15 +21,13 @@ use crate::base::settings::DeviceRouteSetting;
 use crate::call::lower::{Kind, Lowered};
 use crate::call::{Collective, Step};
 use crate::fault::roster::Roster;
-use crate::memory::buffer::{MemoryKind, Scratch};
-use crate::memory::stream::{Allocation, Event, Stream};
+use crate::memory::buffer::Scratch;
+use crate::memory::stream::{Event, Stream};
 use crate::progress::task::until;
 use crate::reduce::op::ReduceOp;
-use crate::transport::LaneKind;
 use crate::transport::cuda::channel::DeviceChannels;
 use crate::transport::cuda::report::{DeviceRoute, FORCED, NOT_ASKED_FOR};
 use crate::transport::cuda::team::CudaTeam;
-use crate::transport::shm::team::ShmTeam;
 
 /// No chunk over a device channel is larger.
 const MAX_CHUNK: usize = 32 << 20;
@@ -52,17 +50,16 @@ enum Choice {
 /// What a team keeps for its collectives on devices.
 pub(crate) struct DeviceCollectives {
     cuda: Arc<CudaTeam>,
-    channels: DeviceChannels,
+    resources: Arc<DeviceResources>,
+    /// `None` unless all pairs have passed their self-tests.
+    channels: Option<DeviceChannels>,
     /// What the self-tests of all pairs allow, once they have run.
     tested: Option<Choice>,
-    /// By stream.
-    pinned: BTreeMap<usize, Allocation>,
 }
 
 impl DeviceCollectives {
-    pub(crate) fn new(cuda: Arc<CudaTeam>, shm: Arc<ShmTeam>) -> Self {
-        let channels = DeviceChannels::new(cuda.clone(), shm, LaneKind::Collectives);
-        Self { cuda, channels, tested: None, pinned: BTreeMap::new() }
+    pub(crate) fn new(resources: Arc<DeviceResources>) -> Self {
+        Self { cuda: resources.cuda.clone(), resources, channels: None, tested: None }
     }
 
     /// Runs a checked step whose buffers are on the device of `stream`.
@@ -81,7 +78,7 @@ impl DeviceCollectives {
         let spans_hosts = self.cuda.monitor.control.hosts.count() > 1;
         let (longest, choice) = if selected.is_announced {
             cpu.announce_device(step).await?;
-            let is_served = self.channels.serves(&**stream);
+            let is_served = self.resources.is_home(&**stream);
             let reason = match self.cuda.setting {
                 DeviceRouteSetting::Staged => Some(FORCED),
                 _ if !is_served => Some(OTHER_DEVICE),
@@ -106,20 +103,13 @@ impl DeviceCollectives {
                         step.bytes(),
                     );
                 }
-                let mut over =
-                    OverChannels { channels: &mut self.channels, stream, step, chunk_bytes };
+                let channels = self.channels.as_mut().expect("they have passed their self-tests");
+                let mut over = OverChannels { channels, stream, step, chunk_bytes };
                 over.run(selected.is_two_shot).await.map_err(failed)
             }
             Choice::Staged(reason) => {
                 self.cuda.record_collective(DeviceRoute::Staged, &reason, step.bytes());
-                let pinned = match self.pinned.entry(stream.id()) {
-                    Entry::Occupied(entry) => entry.into_mut(),
-                    Entry::Vacant(entry) => {
-                        let bytes = staged::SLOTS * selected.slot_bytes;
-                        let pinned = self.cuda.allocate(&**stream, MemoryKind::Pinned, bytes);
-                        entry.insert(pinned.map_err(failed)?)
-                    }
-                };
+                let pinned = self.resources.pinned(&**stream).map_err(failed)?;
                 staged::run(cpu, stream, pinned.buffer(), step, longest).await
             }
         }
@@ -134,11 +124,10 @@ impl DeviceCollectives {
         if let Some(tested) = &self.tested {
             return Ok(tested.clone());
         }
-        let (rank, size, channels) = (cpu.roster.rank, cpu.roster.size(), &mut self.channels);
+        let (rank, size) = (cpu.roster.rank, cpu.roster.size());
+        let mut channels = self.resources.take_channels(stream);
         let peers = || (0..size).filter(move |&peer| peer != rank);
-        let test_all =
-            || peers().try_fold(true, |all, peer| Ok(channels.test(peer, stream)? && all));
-        until(test_all).await.map_err(device_error(cpu.roster))?;
+        until(|| channels.test()).await.map_err(device_error(cpu.roster))?;
 
         let capacities = peers().map(|peer| channels.to(peer).map_or(0, |to| to.capacity()));
         let capacity = capacities.fold(MAX_CHUNK, usize::min);
@@ -152,6 +141,7 @@ impl DeviceCollectives {
                 Choice::Staged(format!("{} stages to some peer", cpu.roster.label(size - lacking)))
             }
         };
+        self.channels = (lacking == 0).then_some(channels);
         Ok(self.tested.insert(tested).clone())
     }
 }

@@ -109,7 +109,7 @@ impl<'a> OverChannels<'a> {
                 continue;
             }
             for peer in self.peers().rev() {
-                self.retry(peer, |channel| channel.has_arrived(stream, target.len())).await?;
+                self.retry(peer, |channel| channel.has_arrived()).await?;
             }
             let take = |peer| (peer != rank).then(|| self.channel(peer).take(stream, target.len()));
             let taken =

@@ -203,12 +203,12 @@ pub(super) fn state(
     timeout: Duration,
 ) -> Result<TeamState> {
     let reactor = context.upgrade().map(|context| Arc::downgrade(&context.reactor));
-    let (roster, offload) = (Arc::new(roster), Offload::new(reactor.unwrap_or_default()).into());
+    let new_offload = || Arc::new(Offload::new(reactor.clone().unwrap_or_default()));
+    let (roster, offload, device_jobs) = (Arc::new(roster), new_offload(), new_offload());
     let report = move |cause: &Error| _ = context.upgrade().map(|c| c.report_failure(cause));
     let monitor = Arc::new(Monitor::new(roster.clone(), control, Box::new(report)));
-    let setting = Settings::from_env()?.device_route;
-    let cuda = Arc::new(CudaTeam::new(monitor.clone(), setting, timeout));
-    Ok(TeamState { roster, monitor, cuda, offload, stats: Default::default() })
+    let cuda = Arc::new(CudaTeam::new(monitor.clone(), &Settings::from_env()?, timeout));
+    Ok(TeamState { roster, monitor, cuda, offload, device_jobs, stats: Default::default() })
 }
 
 fn own(spec: &TeamSpec, identity: &Identity, context: &Context, team_id: TeamId) -> Result<Own> {

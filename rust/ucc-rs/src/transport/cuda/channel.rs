@@ -1,17 +1,18 @@
-//! One lane's device channels to its peers. Each is tested when a call first needs it.
+//! The device channels that a team's collectives have to each peer.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
 use super::direct;
+use super::ipc::handshake;
+use super::ipc::ring::RingBuffer;
 use super::ipc::signal_pad::SignalPad;
-use super::ipc::{self, handshake};
-use super::report::{DeviceRoute, FORCED, NOT_ASKED_FOR};
-use crate::base::settings::DeviceRouteSetting;
+use super::pattern::TestBuffers;
+use super::report::DeviceRoute;
 use crate::memory::buffer::Buffer;
-use crate::memory::stream::{Allocation, DeviceResult, Stream};
-use crate::progress::task::Task;
+use crate::memory::stream::{Allocation, DeviceResult, Event, Stream};
+use crate::progress::task::{Task, until};
 use crate::transport::LaneKind;
 use crate::transport::cuda::team::CudaTeam;
 use crate::transport::shm::team::ShmTeam;
@@ -32,7 +33,7 @@ pub(crate) trait DeviceChannel: Send {
     fn flush(&mut self) -> DeviceResult<bool>;
 
     /// Whether the next chunk can be taken.
-    fn has_arrived(&mut self, stream: &Arc<dyn Stream>, len: usize) -> DeviceResult<bool>;
+    fn has_arrived(&mut self) -> DeviceResult<bool>;
 
     /// The chunk that has arrived, for work that is queued on `stream` from now until `release`.
     fn take(&mut self, stream: &Arc<dyn Stream>, len: usize) -> DeviceResult<Allocation>;
@@ -41,7 +42,7 @@ pub(crate) trait DeviceChannel: Send {
 
     /// Queues the copy of the next chunk into `target`, unless it has not arrived.
     fn try_receive(&mut self, stream: &Arc<dyn Stream>, target: Buffer<'_>) -> DeviceResult<bool> {
-        if !self.has_arrived(stream, target.len())? {
+        if !self.has_arrived()? {
             return Ok(false);
         }
         let chunk = self.take(stream, target.len())?;
@@ -53,6 +54,25 @@ pub(crate) trait DeviceChannel: Send {
 /// A self-test's result: a device channel on both ranks, or on both a reason for staging.
 pub(super) type SelfTest = Result<Box<dyn DeviceChannel>, String>;
 
+/// Sends the pattern in `buffers` and receives `peer`'s in its place, unless the peer gives up. The
+/// inner error is for wrong bytes.
+pub(super) async fn swap_patterns(
+    channel: &mut impl DeviceChannel,
+    stream: &Arc<dyn Stream>,
+    buffers: &TestBuffers,
+    peer: usize,
+    has_given_up: impl Fn() -> bool,
+) -> DeviceResult<DeviceResult> {
+    let device = buffers.device.buffer();
+    until(|| channel.try_send(stream, device)).await?;
+    let mut receive = || channel.flush().and_then(|_| channel.try_receive(stream, device));
+    until(|| DeviceResult::Ok(has_given_up() || receive()?)).await?;
+    buffers.read_back(&**stream)?;
+    let back = Event::on(stream)?;
+    until(|| DeviceResult::Ok(channel.flush()? && back.is_complete()?)).await?;
+    Ok(buffers.check(peer, channel.route()))
+}
+
 enum Link {
     Testing(Task<DeviceResult<SelfTest>>),
     Tested(SelfTest),
@@ -60,73 +80,50 @@ enum Link {
 
 pub(crate) struct DeviceChannels {
     cuda: Arc<CudaTeam>,
-    shm: Arc<ShmTeam>,
-    lane: LaneKind,
-    /// The first device that the lane was used with. Device channels serve no other.
-    home: Option<String>,
     links: BTreeMap<usize, Link>,
-    ring: Option<DeviceResult<Arc<ipc::RingBuffer>>>,
 }
 
 impl DeviceChannels {
-    pub(crate) fn new(cuda: Arc<CudaTeam>, shm: Arc<ShmTeam>, lane: LaneKind) -> Self {
-        Self { cuda, shm, lane, home: None, links: BTreeMap::new(), ring: None }
-    }
-
-    pub(crate) fn serves(&mut self, stream: &dyn Stream) -> bool {
-        let device = stream.device();
-        *self.home.get_or_insert_with(|| device.clone()) == device
-    }
-
-    /// Takes the self-test with `peer` a step on, and tells whether it has ended. The peer must
-    /// be doing the same.
-    pub(crate) fn test(&mut self, peer: usize, stream: &Arc<dyn Stream>) -> DeviceResult<bool> {
-        if !self.links.contains_key(&peer) {
-            let task = self.start_test(peer, stream.clone());
-            self.links.insert(peer, Link::Testing(task));
-        }
-        let Some(Link::Testing(task)) = self.links.get_mut(&peer) else { return Ok(true) };
-        let Poll::Ready(result) = task.as_mut().poll(&mut Context::from_waker(Waker::noop()))
-        else {
-            return Ok(false);
+    /// Allocates all that the channels and their self-tests need. It involves no peer.
+    pub(crate) fn new(cuda: Arc<CudaTeam>, shm: Arc<ShmTeam>, stream: &Arc<dyn Stream>) -> Self {
+        let (me, hosts) = (cuda.roster.rank, &cuda.monitor.control.hosts);
+        let (pad, mut ring) = (Arc::new(SignalPad::new(shm, LaneKind::Collectives)), None);
+        let buffers = |len| {
+            let buffers = TestBuffers::new(&cuda, &**stream, len)?;
+            buffers.fill(&**stream, me).map(|()| buffers)
         };
-        let result = result?;
-        let (route, reason) = match &result {
-            Ok(channel) => (channel.route(), "the route passed its self-test"),
-            Err(reason) => (DeviceRoute::Staged, reason.as_str()),
+        let start_test = |peer| {
+            let (team, on) = (cuda.clone(), stream.clone());
+            let task: Task<_> = if let Some(local_rank) = hosts.local_peer(me, peer) {
+                let ring = ring.get_or_insert_with(|| RingBuffer::open(&cuda, pad.clone(), &*on));
+                let prepared = ring.clone().and_then(|r| buffers(r.slot_bytes).map(|b| (r, b)));
+                Box::pin(handshake::connect(team, pad.clone(), prepared, local_rank, on))
+            } else {
+                let slots = direct::Slots::new(&cuda, stream);
+                let prepared = slots.and_then(|slots| buffers(slots.bytes).map(|b| (slots, b)));
+                Box::pin(direct::connect(team, peer, prepared, on))
+            };
+            (peer, Link::Testing(task))
         };
-        log::info!("device route to {}: {route:?}, as {reason}", self.cuda.roster.label(peer));
-        self.cuda.record_peer(peer, route, reason, true);
-        self.links.insert(peer, Link::Tested(result));
-        Ok(true)
+        let links = (0..cuda.roster.size()).filter(|&peer| peer != me).map(start_test).collect();
+        Self { cuda, links }
     }
 
-    fn start_test(&mut self, peer: usize, stream: Arc<dyn Stream>) -> Task<DeviceResult<SelfTest>> {
-        let Self { cuda, shm, lane, ring, .. } = self;
-        let is_forced = cuda.setting == DeviceRouteSetting::Staged;
-        match cuda.monitor.control.hosts.local_peer(cuda.roster.rank, peer) {
-            _ if peer == cuda.roster.rank => {
-                Box::pin(async { Ok(Err("the peer is this rank".to_owned())) })
-            }
-            Some(local_rank) => {
-                let open = || ipc::RingBuffer::open(cuda, shm, *lane, &*stream);
-                let ring = if is_forced {
-                    Err(FORCED.to_owned())
-                } else {
-                    ring.get_or_insert_with(open).clone()
-                };
-                let pad = SignalPad::new(shm.clone(), *lane);
-                Box::pin(handshake::connect(cuda.clone(), pad, ring, local_rank, stream))
-            }
-            None => {
-                let enabled = match cuda.setting {
-                    DeviceRouteSetting::Direct => Ok(()),
-                    DeviceRouteSetting::Auto => Err(NOT_ASKED_FOR.to_owned()),
-                    DeviceRouteSetting::Staged => Err(FORCED.to_owned()),
-                };
-                Box::pin(direct::connect(cuda.clone(), *lane, peer, enabled, stream))
+    /// Takes the self-tests a step on, and tells whether all have ended. The peers must be doing
+    /// the same.
+    pub(crate) fn test(&mut self) -> DeviceResult<bool> {
+        for (&peer, link) in &mut self.links {
+            if let Link::Testing(task) = link
+                && let Poll::Ready(result) =
+                    task.as_mut().poll(&mut Context::from_waker(Waker::noop()))
+            {
+                let result = result?;
+                let found = result.as_ref().map(|channel| channel.route());
+                self.cuda.record_self_test(peer, found.map_err(String::as_str));
+                *link = Link::Tested(result);
             }
         }
+        Ok(self.links.values().all(|link| matches!(link, Link::Tested(_))))
     }
 
     /// The device channel to `peer`, if its self-test has passed.

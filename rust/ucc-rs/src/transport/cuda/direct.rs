@@ -4,73 +4,80 @@
 //! a failed call leaves behind. A slot is handed over once an event says that it is ready.
 
 use std::collections::VecDeque;
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Waker};
 
 use ucc_sys::ucp::{UCS_MEMORY_TYPE_CUDA, UCS_MEMORY_TYPE_HOST, ucs_memory_type_t};
 
-use super::channel::{DeviceChannel, SelfTest};
-use super::driver::is_cuda_memory;
-use super::pattern;
+use super::channel::{DeviceChannel, SelfTest, swap_patterns};
+use super::driver::Gpu;
+use super::pattern::TestBuffers;
 use super::report::DeviceRoute;
 use crate::memory::buffer::{Buffer, MemoryKind};
 use crate::memory::stream::{Allocation, DeviceResult, Event, Stream};
-use crate::progress::task::until;
 use crate::transport::LaneKind;
 use crate::transport::cuda::team::CudaTeam;
 use crate::transport::ucx::device_link::DeviceLink;
 use crate::transport::ucx::operation::Payload;
 use crate::transport::ucx::request::UcxRequest;
+use crate::transport::ucx::team::UcxTeam;
 
 const SLOTS: usize = 2;
 
-/// A rank has four slots for each peer that it has used, so these make 64 MiB for up to 256 peers.
-fn slot_bytes(ranks: usize) -> usize {
-    ((16 << 20) / (ranks - 1)).clamp(64 << 10, 4 << 20) / 512 * 512
+/// The memory of the collectives' channel to one peer.
+pub(super) struct Slots {
+    memory: Allocation,
+    memory_type: ucs_memory_type_t,
+    pub(super) bytes: usize,
 }
 
-/// Runs the self-test with `peer`. Without `enabled`, it only tells the peer why.
+impl Slots {
+    pub(super) fn new(cuda: &CudaTeam, stream: &Arc<dyn Stream>) -> DeviceResult<Self> {
+        // With four slots for each peer, these make 64 MiB for up to 256 peers.
+        let bytes = ((16 << 20) / (cuda.roster.size() - 1)).clamp(64 << 10, 4 << 20) / 512 * 512;
+        let memory = cuda.allocate(&**stream, MemoryKind::Device, 2 * SLOTS * bytes)?;
+        let memory_type = memory_type(cuda, &stream.device(), memory.buffer())?;
+        bind_context(cuda, Gpu::holding(memory.buffer()).ok())?;
+        Ok(Self { memory, memory_type, bytes })
+    }
+
+    fn half(&self, nth: usize) -> VecDeque<Allocation> {
+        (0..SLOTS)
+            .map(|slot| self.memory.part((nth * SLOTS + slot) * self.bytes, self.bytes))
+            .collect()
+    }
+}
+
+fn ucx(cuda: &CudaTeam) -> &Arc<UcxTeam> {
+    cuda.monitor.control.ucx.as_ref().expect("a team of several hosts uses UCX")
+}
+
+/// Runs the self-test with `peer`. If nothing is `prepared`, it only tells the peer why.
 pub(super) async fn connect(
     cuda: Arc<CudaTeam>,
-    lane: LaneKind,
     peer: usize,
-    enabled: DeviceResult,
+    prepared: DeviceResult<(Slots, TestBuffers)>,
     stream: Arc<dyn Stream>,
 ) -> DeviceResult<SelfTest> {
-    let ucx = cuda.monitor.control.ucx.clone().expect("a team of several hosts uses UCX");
-    let link = DeviceLink::new(ucx, lane, peer);
-    let sent = pattern(cuda.roster.rank);
-    let allocate = |kind| cuda.allocate(&*stream, kind, sent.len());
-    let prepared = enabled.and_then(|()| {
-        let (pinned, device) = (allocate(MemoryKind::Pinned)?, allocate(MemoryKind::Device)?);
-        Ok((memory_type(&link, device.buffer())?, pinned, device))
-    });
-    let (memory_type, pinned, device) = match exchange_result(&cuda, &link, peer, prepared).await {
+    let link = DeviceLink::new(ucx(&cuda).clone(), LaneKind::Collectives, peer);
+    let (slots, buffers) = match exchange_result(&cuda, &link, peer, prepared).await {
         Ok(prepared) => prepared,
         Err(reason) => return Ok(Err(reason)),
     };
-    let channel = |slot_bytes| DirectChannel {
-        cuda: cuda.clone(),
+    // New memory may be what earlier work on the stream still uses.
+    let busy = |slot| Ok((slot, State::Busy(Event::on(&stream)?)));
+    let mut channel = DirectChannel {
         link: link.clone(),
-        memory_type,
-        slot_bytes,
-        outgoing: Half::default(),
-        incoming: Half::default(),
+        memory_type: slots.memory_type,
+        slot_bytes: slots.bytes,
+        free: slots.half(0),
+        outgoing: VecDeque::new(),
+        incoming: slots.half(1).into_iter().map(busy).collect::<DeviceResult<_>>()?,
+        // A second receive would take the peer's result for a chunk.
+        receives: 1,
     };
-
-    let (mut probe, pinned, device) = (channel(sent.len()), pinned.buffer(), device.buffer());
-    pinned.write(&sent);
-    stream.copy(device, pinned)?;
-    until(|| probe.try_send(&stream, device)).await?;
-    until(|| probe.flush().and_then(|_| probe.try_receive(&stream, device))).await?;
-    stream.copy(pinned, device)?;
-    let back = Event::on(&stream)?;
-    until(|| DeviceResult::Ok(probe.flush()? && back.is_complete()?)).await?;
-    let wrong = || "the self-test of the direct route received wrong bytes".to_owned();
-    let tested = (pinned.read::<[u8; 256]>() == pattern(peer)).then_some(()).ok_or_else(wrong);
-    let agreed = exchange_result(&cuda, &link, peer, tested).await;
-    Ok(agreed.map(|()| Box::new(channel(slot_bytes(cuda.roster.size()))) as _))
+    let checked = swap_patterns(&mut channel, &stream, &buffers, peer, || false).await?;
+    let agreed = exchange_result(&cuda, &link, peer, checked).await;
+    Ok(agreed.map(|()| Box::new(DirectChannel { receives: SLOTS, ..channel }) as _))
 }
 
 /// Gives `mine` if the peer has succeeded too, and else the reason of one of the two.
@@ -89,16 +96,45 @@ async fn exchange_result<T>(
     }
 }
 
-/// What to tell UCX that the memory is. Told wrongly, it would crash.
-fn memory_type(link: &DeviceLink, sample: Buffer<'_>) -> DeviceResult<ucs_memory_type_t> {
-    if is_cuda_memory(sample.as_ptr().addr()) {
-        let lacking = || "UCX has no support for CUDA memory".to_owned();
-        link.supports(UCS_MEMORY_TYPE_CUDA).then_some(UCS_MEMORY_TYPE_CUDA).ok_or_else(lacking)
+/// What to tell UCX that the memory of `device` is. Told wrongly, it would crash.
+pub(super) fn memory_type(
+    cuda: &CudaTeam,
+    device: &str,
+    sample: Buffer<'_>,
+) -> DeviceResult<ucs_memory_type_t> {
+    let is_nvidia = super::driver::is_cuda_memory(sample.as_ptr().addr());
+    if is_nvidia && ucx(cuda).supports(UCS_MEMORY_TYPE_CUDA) {
+        Ok(UCS_MEMORY_TYPE_CUDA)
+    } else if !is_nvidia && is_behind_a_bar(device) {
+        Err("the direct route takes no memory of AMD's or Intel's GPUs".to_owned())
     } else if is_addressable(sample) {
         Ok(UCS_MEMORY_TYPE_HOST)
+    } else if is_nvidia {
+        Err("UCX has no support for CUDA memory".to_owned())
     } else {
         Err("the device's memory is neither CUDA's nor addressable by the CPU".to_owned())
     }
+}
+
+/// Has UCX called with the context of `gpu`, without which it cannot copy that GPU's memory.
+pub(crate) fn bind_context(cuda: &CudaTeam, gpu: Option<Gpu>) -> DeviceResult {
+    let Some(gpu) = gpu else { return Ok(()) };
+    let enter = move |body: &mut dyn FnMut()| {
+        // Without the context, the CPU's calls must still go on. A body runs only once.
+        if gpu.enter(|_| Ok::<_, String>(()).inspect(|()| body())).is_err() {
+            body();
+        }
+    };
+    let is_bound = ucx(cuda).network.bind((gpu.context(), Box::new(enter)));
+    is_bound
+        .then_some(())
+        .ok_or_else(|| "UCX already serves another GPU of this process".to_owned())
+}
+
+/// For a device that is not NVIDIA's: whether the CPU may reach its memory only through a PCI
+/// window, which is neither coherent nor fit for a network card. ROCm calls its devices `cuda`.
+fn is_behind_a_bar(device: &str) -> bool {
+    ["cuda", "hip", "xpu"].iter().any(|kind| device.starts_with(kind))
 }
 
 /// Whether the device shares its memory with the CPU. The kernel tries, as it does not crash.
@@ -116,43 +152,17 @@ enum State {
     Arrived,
 }
 
-/// The slots of one direction, which are used in turn and by one stream.
-#[derive(Default)]
-struct Half {
-    memory: Option<Allocation>,
-    /// How many chunks have been given a slot.
-    count: usize,
-    /// Oldest first.
-    slots: VecDeque<(Allocation, State)>,
-}
-
 struct DirectChannel {
-    cuda: Arc<CudaTeam>,
     link: DeviceLink,
     memory_type: ucs_memory_type_t,
     slot_bytes: usize,
-    outgoing: Half,
-    incoming: Half,
-}
-
-impl Half {
-    fn next_slot(
-        &mut self,
-        stream: &dyn Stream,
-        bytes: usize,
-        cuda: &CudaTeam,
-    ) -> DeviceResult<Allocation> {
-        let memory = match &self.memory {
-            Some(memory) => memory,
-            None => self.memory.insert(cuda.allocate(stream, MemoryKind::Device, SLOTS * bytes)?),
-        };
-        self.count += 1;
-        Ok(memory.part(self.count % SLOTS * bytes, bytes))
-    }
-}
-
-fn is_complete(request: &mut UcxRequest) -> bool {
-    Pin::new(request).poll(&mut Context::from_waker(Waker::noop())).is_ready()
+    /// The slots to send from: those that are unused, and those that have a chunk, oldest first.
+    free: VecDeque<Allocation>,
+    outgoing: VecDeque<(Allocation, usize, State)>,
+    /// The slots to receive into, in the order of their next use.
+    incoming: VecDeque<(Allocation, State)>,
+    /// How many of those may have a receive posted.
+    receives: usize,
 }
 
 impl DeviceChannel for DirectChannel {
@@ -166,50 +176,43 @@ impl DeviceChannel for DirectChannel {
 
     fn try_send(&mut self, stream: &Arc<dyn Stream>, chunk: Buffer<'_>) -> DeviceResult<bool> {
         self.flush()?;
-        if self.outgoing.slots.len() == SLOTS {
-            return Ok(false);
-        }
-        let slot = self.outgoing.next_slot(&**stream, self.slot_bytes, &self.cuda)?;
-        let slot = slot.part(0, chunk.len());
-        stream.copy(slot.buffer(), chunk)?;
-        self.outgoing.slots.push_back((slot, State::Busy(Event::on(stream)?)));
+        let Some(slot) = self.free.pop_front() else { return Ok(false) };
+        stream.copy(slot.buffer().part(0, chunk.len()), chunk)?;
+        self.outgoing.push_back((slot, chunk.len(), State::Busy(Event::on(stream)?)));
         Ok(true)
     }
 
     fn flush(&mut self) -> DeviceResult<bool> {
-        let slots = &mut self.outgoing.slots;
-        for (data, state) in slots.iter_mut() {
+        for (slot, len, state) in &mut self.outgoing {
             if let State::Busy(event) = state {
                 if !event.is_complete()? {
                     break;
                 }
-                let payload = Payload::Device(data.clone(), self.memory_type);
+                let payload = Payload::Device(slot.part(0, *len), self.memory_type);
                 *state = State::InFlight(self.link.send(payload));
             }
         }
-        while let Some((_, State::InFlight(request))) = slots.front_mut()
-            && is_complete(request)
+        while let Some((.., State::InFlight(request))) = self.outgoing.front_mut()
+            && request.test().is_some()
         {
-            slots.pop_front();
+            self.free.extend(self.outgoing.pop_front().map(|(slot, ..)| slot));
         }
-        Ok(slots.is_empty())
+        Ok(self.outgoing.is_empty())
     }
 
-    fn has_arrived(&mut self, stream: &Arc<dyn Stream>, len: usize) -> DeviceResult<bool> {
-        // New memory may be what earlier work on the stream still uses.
-        while self.incoming.count < SLOTS {
-            let slot = self.incoming.next_slot(&**stream, self.slot_bytes, &self.cuda)?;
-            self.incoming.slots.push_back((slot, State::Busy(Event::on(stream)?)));
+    fn has_arrived(&mut self) -> DeviceResult<bool> {
+        for (slot, state) in self.incoming.iter_mut().take(self.receives) {
+            if let State::Busy(event) = state {
+                if !event.is_complete()? {
+                    break;
+                }
+                let payload = Payload::Device(slot.clone(), self.memory_type);
+                *state = State::InFlight(self.link.receive(payload));
+            }
         }
-        let (slot, state) = &mut self.incoming.slots[0];
-        if let State::Busy(event) = state
-            && event.is_complete()?
-        {
-            let payload = Payload::Device(slot.part(0, len), self.memory_type);
-            *state = State::InFlight(self.link.receive(payload));
-        }
+        let (_, state) = &mut self.incoming[0];
         if let State::InFlight(request) = state
-            && is_complete(request)
+            && request.test().is_some()
         {
             *state = State::Arrived;
         }
@@ -217,12 +220,12 @@ impl DeviceChannel for DirectChannel {
     }
 
     fn take(&mut self, _: &Arc<dyn Stream>, len: usize) -> DeviceResult<Allocation> {
-        Ok(self.incoming.slots[0].0.part(0, len))
+        Ok(self.incoming[0].0.part(0, len))
     }
 
     fn release(&mut self, stream: &Arc<dyn Stream>) -> DeviceResult {
-        self.incoming.slots[0].1 = State::Busy(Event::on(stream)?);
-        self.incoming.slots.rotate_left(1);
+        self.incoming[0].1 = State::Busy(Event::on(stream)?);
+        self.incoming.rotate_left(1);
         Ok(())
     }
 }

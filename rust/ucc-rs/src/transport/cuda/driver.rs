@@ -5,13 +5,16 @@
 
 use std::ffi::{CStr, c_int, c_void};
 use std::ptr;
+use std::sync::Arc;
 
 use ucc_sys::cuda::*;
 
-use crate::memory::buffer::Buffer;
-use crate::memory::stream::DeviceResult;
+use super::release::FreedLater;
+use super::report::NOT_NVIDIA;
+use crate::memory::buffer::{Buffer, MemoryKind};
+use crate::memory::stream::{Allocation, DeviceResult, Stream};
 
-pub(super) type IpcHandle = [u8; 64];
+pub(crate) type IpcHandle = [u8; 64];
 
 fn check(driver: &Cuda, function: &str, result: CUresult) -> DeviceResult {
     if result == CUDA_SUCCESS {
@@ -35,7 +38,7 @@ macro_rules! call {
 
 /// The driver, and its number for the device that holds `address`.
 fn locate(address: usize) -> DeviceResult<(&'static Cuda, c_int)> {
-    let not_nvidia = || "the device is not an NVIDIA GPU".to_owned();
+    let not_nvidia = || NOT_NVIDIA.to_owned();
     let driver = Cuda::resident().ok_or_else(not_nvidia)??;
     let (mut ordinal, wanted) = (-1, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL);
     let answer = ptr::from_mut(&mut ordinal).cast();
@@ -47,6 +50,32 @@ fn locate(address: usize) -> DeviceResult<(&'static Cuda, c_int)> {
 /// Whether `address` is memory of an NVIDIA GPU. Asking never loads the driver.
 pub fn is_cuda_memory(address: usize) -> bool {
     locate(address).is_ok()
+}
+
+/// A new `CUstream` of the highest priority, on the GPU that holds `address`. It is never destroyed.
+pub fn create_stream(address: usize) -> Result<usize, String> {
+    let (mut least, mut greatest, mut stream) = (0, 0, ptr::null_mut());
+    // SAFETY: the pointers are valid for the calls.
+    Gpu::at(address)?.enter(|driver| unsafe {
+        call!(driver, cuCtxGetStreamPriorityRange(&mut least, &mut greatest))?;
+        call!(driver, cuStreamCreateWithPriority(&mut stream, CU_STREAM_NON_BLOCKING, greatest))
+    })?;
+    Ok(stream.addr())
+}
+
+/// Lets this thread query events, allocate and free while any thread captures a graph, which would
+/// otherwise void that capture. Gives the mode for [`restore_capture_mode`].
+pub fn relax_capture_mode() -> u32 {
+    restore_capture_mode(CU_STREAM_CAPTURE_MODE_RELAXED)
+}
+
+/// Sets this thread's capture mode, and gives the former one.
+pub fn restore_capture_mode(mut mode: u32) -> u32 {
+    if let Some(Ok(driver)) = Cuda::resident() {
+        // SAFETY: the pointer is valid for the call, and the driver checks the value.
+        unsafe { (driver.cuThreadExchangeStreamCaptureMode)(&mut mode) };
+    }
+    mode
 }
 
 /// Whether work queued on a stream now would be captured into a CUDA graph.
@@ -62,19 +91,38 @@ pub unsafe fn is_capturing(stream: usize) -> bool {
     result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT || status != CU_STREAM_CAPTURE_STATUS_NONE
 }
 
+pub(super) fn address_of(memory: Buffer<'_>) -> u64 {
+    memory.as_ptr().addr() as u64
+}
+
+/// Frees what `cuMemAlloc` gave.
+struct DriverMemory(Gpu, u64);
+
+impl Drop for DriverMemory {
+    fn drop(&mut self) {
+        // SAFETY: no host memory is involved.
+        let freed = self.0.enter(|driver| unsafe { call!(driver, cuMemFree_v2(self.1)) });
+        freed.unwrap_or_else(|reason| log::debug!("freeing device memory: {reason}"));
+    }
+}
+
 /// One GPU, through its primary context, which PyTorch uses too.
 ///
 /// Streams and device addresses are plain numbers here. The driver checks the addresses of counters,
 /// and streams come from `Stream::native_handle` and are never destroyed.
 #[derive(Clone, Copy)]
-pub(super) struct Gpu {
+pub(crate) struct Gpu {
     driver: &'static Cuda,
     context: usize,
 }
 
 impl Gpu {
-    pub(super) fn holding(memory: Buffer<'_>) -> DeviceResult<Self> {
-        let (driver, ordinal) = locate(memory.as_ptr().addr())?;
+    pub(crate) fn holding(memory: Buffer<'_>) -> DeviceResult<Self> {
+        Self::at(memory.as_ptr().addr())
+    }
+
+    fn at(address: usize) -> DeviceResult<Self> {
+        let (driver, ordinal) = locate(address)?;
         let (mut device, mut context) = (0, ptr::null_mut());
         // SAFETY: the pointers are valid for the calls.
         unsafe {
@@ -84,8 +132,25 @@ impl Gpu {
         Ok(Self { driver, context: context as usize })
     }
 
-    /// Runs `body` with this GPU's context, and leaves the thread's own as it was.
-    fn enter<T>(self, body: impl FnOnce(&'static Cuda) -> DeviceResult<T>) -> DeviceResult<T> {
+    pub(super) fn context(self) -> usize {
+        self.context
+    }
+
+    /// Runs `body` with this GPU's context and a relaxed capture mode, and then restores the thread's.
+    pub(super) fn enter<T>(
+        self,
+        body: impl FnOnce(&'static Cuda) -> DeviceResult<T>,
+    ) -> DeviceResult<T> {
+        let mode = relax_capture_mode();
+        let result = self.with_context(body);
+        restore_capture_mode(mode);
+        result
+    }
+
+    fn with_context<T>(
+        self,
+        body: impl FnOnce(&'static Cuda) -> DeviceResult<T>,
+    ) -> DeviceResult<T> {
         let mut before = ptr::null_mut();
         // SAFETY: the pointer is valid for the call.
         unsafe { call!(self.driver, cuCtxGetCurrent(&mut before)) }?;
@@ -99,20 +164,35 @@ impl Gpu {
         unsafe { call!(self.driver, cuCtxSetCurrent(before)) }.and(result)
     }
 
-    pub(super) fn allocate(self, bytes: usize) -> DeviceResult<u64> {
+    /// Memory that can be exported. It does not come from PyTorch's cache, so where that fills the
+    /// device, `stream` has it emptied.
+    ///
+    /// # Safety
+    ///
+    /// The result must be kept until no stream and no peer uses the memory.
+    pub(super) unsafe fn allocate(
+        self,
+        stream: &dyn Stream,
+        bytes: usize,
+    ) -> DeviceResult<Allocation> {
         let mut address = 0;
-        // SAFETY: the pointer is valid for the call.
-        self.enter(|driver| unsafe { call!(driver, cuMemAlloc_v2(&mut address, bytes)) })?;
-        Ok(address)
+        self.enter(|driver| {
+            // SAFETY: the pointer is valid for the call.
+            let mut attempt = || unsafe { (driver.cuMemAlloc_v2)(&mut address, bytes) };
+            let result = match attempt() {
+                CUDA_ERROR_OUT_OF_MEMORY => stream.empty_cache().map(|()| attempt())?,
+                result => result,
+            };
+            check(driver, "cuMemAlloc_v2", result)
+        })?;
+        let owner = Arc::new(FreedLater::new(DriverMemory(self, address)));
+        // SAFETY: the owner frees the memory, and the caller keeps it for long enough.
+        Ok(unsafe { Allocation::new(Buffer::new(MemoryKind::Device, address as _, bytes), owner) })
     }
 
-    pub(super) fn free(self, address: u64) -> DeviceResult {
-        // SAFETY: no host memory is involved.
-        self.enter(|driver| unsafe { call!(driver, cuMemFree_v2(address)) })
-    }
-
-    pub(super) fn export(self, address: u64) -> DeviceResult<IpcHandle> {
-        let mut handle = CUipcMemHandle::default();
+    /// The handle of all of what [`Gpu::allocate`] gave.
+    pub(super) fn export(self, memory: &Allocation) -> DeviceResult<IpcHandle> {
+        let (mut handle, address) = (CUipcMemHandle::default(), address_of(memory.buffer()));
         // SAFETY: the pointer is valid for the call.
         self.enter(|driver| unsafe { call!(driver, cuIpcGetMemHandle(&mut handle, address)) })?;
         Ok(handle.reserved.map(|byte| byte.to_ne_bytes()[0]))

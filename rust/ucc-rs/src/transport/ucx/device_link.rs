@@ -1,4 +1,4 @@
-//! One lane's tagged messages of device memory to one rank, and from it.
+//! One lane's tagged messages for calls on devices, to one rank and from it.
 
 use std::sync::Arc;
 
@@ -13,6 +13,13 @@ use crate::transport::LaneKind;
 
 const LONGEST_TEXT: usize = 1024;
 
+impl UcxTeam {
+    pub(crate) fn supports(&self, memory_type: ucs_memory_type_t) -> bool {
+        let types = self.network.with(|state| state.worker.memory_types());
+        types.is_some_and(|types| types & 1 << memory_type != 0)
+    }
+}
+
 #[derive(Clone)]
 pub(crate) struct DeviceLink {
     ucx: Arc<UcxTeam>,
@@ -26,9 +33,9 @@ impl DeviceLink {
         Self { ucx, lane, peer }
     }
 
-    pub(crate) fn supports(&self, memory_type: ucs_memory_type_t) -> bool {
-        let types = self.ucx.network.with(|state| state.worker.memory_types());
-        types.is_some_and(|types| types & 1 << memory_type != 0)
+    /// Counts bytes of pinned memory as the team's traffic. A bounce buffer counts by itself.
+    pub(crate) fn count(&self, bytes: usize) {
+        self.ucx.traffic.count(bytes);
     }
 
     fn outward(&self) -> u64 {

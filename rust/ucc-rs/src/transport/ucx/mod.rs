@@ -23,7 +23,7 @@ pub(crate) mod team;
 pub(crate) mod transfer;
 mod worker;
 
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -57,7 +57,12 @@ pub(crate) enum Wakeup {
     MustPoll,
 }
 
+/// Runs its argument with a GPU's context current, and has that context's number.
+pub(crate) type DeviceContext = (usize, Box<dyn Fn(&mut dyn FnMut()) + Send + Sync>);
+
 pub(crate) struct Network {
+    /// Set before UCX gets a GPU's memory. Any call into UCX may then copy some.
+    device_context: OnceLock<DeviceContext>,
     reactor: Weak<Reactor>,
     pub(crate) address: Vec<u8>,
     has_events: bool,
@@ -106,11 +111,27 @@ impl Network {
         }
         let (inbox, events, doorbells, was_driven) = Default::default();
         let state = Mutex::new(Some(State { worker, inbox, events, doorbells, was_driven }));
-        Ok(Self { reactor: Arc::downgrade(reactor), address, has_events, state })
+        let (reactor, device_context) = (Arc::downgrade(reactor), OnceLock::new());
+        Ok(Self { device_context, reactor, address, has_events, state })
     }
 
     fn with<T>(&self, action: impl FnOnce(&mut State) -> T) -> Option<T> {
-        self.state.lock().as_mut().map(action)
+        let Some((_, enter)) = self.device_context.get() else {
+            return self.state.lock().as_mut().map(action);
+        };
+        let (mut action, mut result) = (Some(action), None);
+        enter(&mut || {
+            if let Some(action) = action.take() {
+                result = self.state.lock().as_mut().map(action);
+            }
+        });
+        result
+    }
+
+    /// Has all later calls into UCX made with this context. False if they have another one already.
+    pub(crate) fn bind(&self, context: DeviceContext) -> bool {
+        let wanted = context.0;
+        self.device_context.get_or_init(|| context).0 == wanted
     }
 
     /// Starts to keep the frames that come for a team.

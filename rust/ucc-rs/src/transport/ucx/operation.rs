@@ -18,7 +18,7 @@ use crate::memory::stream::Allocation;
 
 pub(crate) enum Payload {
     Bounce(BounceBuffer),
-    /// With UCX's name for its type of memory.
+    /// Pinned or device memory, with UCX's name for its type.
     Device(Allocation, ucs_memory_type_t),
     /// The memory of a team's call, to send from.
     Borrowed(TeamId, Buffer<'static>),

@@ -2,7 +2,7 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 
 use super::operation::{Operation, Payload};
 use super::tag::{Tag, TagKind};
@@ -66,6 +66,16 @@ impl UcxTeam {
 pub(crate) struct UcxRequest {
     ucx: Arc<UcxTeam>,
     operation: Option<Operation>,
+}
+
+impl UcxRequest {
+    /// Polls it once, outside any task.
+    pub(crate) fn test(&mut self) -> Option<BounceBuffer> {
+        match Pin::new(self).poll(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(bounce) => Some(bounce),
+            Poll::Pending => None,
+        }
+    }
 }
 
 impl Future for UcxRequest {

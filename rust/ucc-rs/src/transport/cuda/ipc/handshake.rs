@@ -1,26 +1,26 @@
-//! Two ranks open each other's rings, and pass a chunk of known bytes each way.
+//! Two ranks open each other's rings, and pass a slot of known bytes each way.
 
 use std::sync::Arc;
 
+use super::ring::{IpcChannel, RingBuffer};
 use super::signal_pad::{FAILED, PASSED, SignalPad, Text, Word};
-use super::{IpcChannel, RingBuffer};
 use crate::memory::stream::{DeviceResult, Stream};
 use crate::progress::task::until;
-use crate::transport::cuda::channel::SelfTest;
-use crate::transport::cuda::pattern;
+use crate::transport::cuda::channel::{SelfTest, swap_patterns};
+use crate::transport::cuda::pattern::TestBuffers;
 use crate::transport::cuda::team::CudaTeam;
 
-/// Runs the self-test with `peer` of this host. Without a `ring`, it only tells the peer why.
+/// Runs the self-test with `peer` of this host. If nothing is `prepared`, it only tells the peer why.
 pub(crate) async fn connect(
     cuda: Arc<CudaTeam>,
-    pad: SignalPad,
-    ring: DeviceResult<Arc<RingBuffer>>,
+    pad: Arc<SignalPad>,
+    prepared: DeviceResult<(Arc<RingBuffer>, TestBuffers)>,
     peer: usize,
     stream: Arc<dyn Stream>,
 ) -> DeviceResult<SelfTest> {
     let label = |local_rank| cuda.roster.label(cuda.rank_of(local_rank));
-    let tested = match ring {
-        Ok(ring) => test(&pad, ring, peer, &stream).await,
+    let tested = match prepared {
+        Ok((ring, buffers)) => test(&cuda, ring, buffers, peer, &stream).await,
         Err(reason) => Err(reason),
     };
     let channel = match tested {
@@ -46,12 +46,13 @@ pub(crate) async fn connect(
 
 /// This rank's half of the test. `None` means that the peer has given up.
 async fn test(
-    pad: &SignalPad,
+    cuda: &CudaTeam,
     ring: Arc<RingBuffer>,
+    buffers: TestBuffers,
     peer: usize,
     stream: &Arc<dyn Stream>,
 ) -> DeviceResult<Option<IpcChannel>> {
-    let me = pad.me();
+    let (pad, me) = (ring.endpoint.pad(), ring.endpoint.pad().me());
     let has_given_up = || pad.read_local(peer, Word::SelfTest) == FAILED;
     pad.text(peer, me, Text::Handle).write(&ring.handle);
     pad.write_remote(peer, Word::Hello, 1);
@@ -59,26 +60,9 @@ async fn test(
     if has_given_up() {
         return Ok(None);
     }
-    let peer_ring = ring.resources.import(peer, pad.text(me, peer, Text::Handle).read())?;
-    let peer_page = ring.resources.register(peer)?;
-
-    let probe = |rank| ring.page + SignalPad::offset(rank, Text::Probe as usize) as u64;
-    let (source, target, sent) = (probe(me), probe(peer), pattern(me));
-    pad.text(me, me, Text::Probe).write(&sent);
-    let mut channel = IpcChannel { ring, peer, peer_ring, peer_page, sent: 0, received: 0 };
-    // SAFETY: both probes lie in this rank's page, which is registered until its streams drain.
-    unsafe {
-        channel.send_from(stream, source, sent.len())?;
-        let mut receive = || channel.receive_at(stream, target, sent.len());
-        until(|| DeviceResult::Ok(has_given_up() || receive()?)).await?;
-    }
-    // The acknowledgement follows the copy, and so shows that it is done.
-    until(|| DeviceResult::Ok(has_given_up() || pad.read_remote(peer, Word::Freed) != 0)).await?;
-    if has_given_up() {
-        Ok(None)
-    } else if pad.text(me, peer, Text::Probe).read::<[u8; 256]>() == pattern(peer) {
-        Ok(Some(channel))
-    } else {
-        Err("the self-test of CUDA IPC received wrong bytes".to_owned())
-    }
+    let handle = pad.text(me, peer, Text::Handle).read();
+    let mut channel = IpcChannel::open(ring.clone(), peer, handle)?;
+    let swapped = swap_patterns(&mut channel, stream, &buffers, cuda.rank_of(peer), &has_given_up);
+    let checked = swapped.await?;
+    if has_given_up() { Ok(None) } else { checked.map(|()| Some(channel)) }
 }

@@ -11,29 +11,41 @@ use crate::transport::LaneKind;
 use crate::transport::shm::team::{DEVICE_ENTRY, ShmTeam};
 
 /// A word of an entry, by its offset. "The peer" is the rank that the entry is for.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Word {
-    /// Written by the peer's GPU: how many chunks it has put into the owner's ring.
+    /// Written by the peer's GPU: how many chunks it has filled for the owner.
     Filled = 0,
     /// Written by the peer's GPU: how many of the owner's chunks it is done with.
     Freed = 64,
     /// Written by the peer: the last values that it has queued for the two above.
     FilledQueued = 128,
     FreedQueued = 132,
-    /// Written by the peer: [`Text::Handle`] is there.
+    /// Written by the peer: it uses CUDA IPC, and for collectives [`Text::Handle`] is there.
     Hello = 136,
     /// Written by the peer: [`PASSED`], or [`FAILED`] with a [`Text::Reason`].
     SelfTest = 140,
-    /// Written by the peer: it may have the owner's ring open.
+    /// Written by the peer: it may have memory of the owner open.
     Importing = 144,
-    /// Written by the peer: its ring must not be opened any more.
+    /// Written by the peer: its memory must not be opened any more.
     Withdrawn = 148,
-    /// Written by the owner: the last values that its streams wait for.
+    /// Written by the owner: the highest values that its streams wait for.
     FilledAwaited = 192,
     FreedAwaited = 196,
     /// In a rank's entry for itself, written by its GPU: a stream has run its last work.
     FirstDrained = 200,
     SecondDrained = 204,
+}
+
+impl Word {
+    /// The word that has the last value that was queued for this counter.
+    pub(super) fn queued(self) -> Self {
+        if matches!(self, Self::Filled) { Self::FilledQueued } else { Self::FreedQueued }
+    }
+
+    /// The word that has the highest value that a stream waits for in this counter.
+    fn awaited(self) -> Self {
+        if matches!(self, Self::Filled) { Self::FilledAwaited } else { Self::FreedAwaited }
+    }
 }
 
 pub(super) const PASSED: u32 = 1;
@@ -44,8 +56,6 @@ pub(super) const FAILED: u32 = 2;
 pub(super) enum Text {
     Handle = 256,
     Reason = 512,
-    /// What the owner's self-test has received. In its entry for itself, what it sends.
-    Probe = 768,
 }
 
 pub(crate) struct SignalPad {
@@ -113,19 +123,28 @@ impl SignalPad {
 
     /// Whether this rank's GPU has made every store that was queued for a peer.
     pub(crate) fn is_flushed(&self) -> bool {
-        let pairs = [(Word::Filled, Word::FilledQueued), (Word::Freed, Word::FreedQueued)];
         let is_made = |peer| {
-            pairs.map(|(made, queued)| {
-                has_reached(self.read_remote(peer, made), self.read_remote(peer, queued))
+            [Word::Filled, Word::Freed].map(|made| {
+                has_reached(self.read_remote(peer, made), self.read_remote(peer, made.queued()))
             })
         };
         self.peers().flat_map(is_made).all(|is_made| is_made)
     }
 
+    /// Notes, for the watchdog, that a stream is about to wait for `value`.
+    pub(super) fn note_wait(&self, peer: usize, counter: Word, value: u32) {
+        if self
+            .pending_waits(peer)
+            .all(|(other, awaited)| other != counter || has_reached(value, awaited))
+        {
+            self.write_local(peer, counter.awaited(), value);
+        }
+    }
+
     /// The counters of `peer` that a stream of this rank still waits for, with the values it needs.
     pub(super) fn pending_waits(&self, peer: usize) -> impl Iterator<Item = (Word, u32)> {
-        [(Word::Filled, Word::FilledAwaited), (Word::Freed, Word::FreedAwaited)]
-            .map(|(counter, awaited)| (counter, self.read_local(peer, awaited)))
+        [Word::Filled, Word::Freed]
+            .map(|counter| (counter, self.read_local(peer, counter.awaited())))
             .into_iter()
             .filter(move |&(counter, value)| !has_reached(self.read_local(peer, counter), value))
     }

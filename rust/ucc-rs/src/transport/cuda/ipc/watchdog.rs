@@ -1,12 +1,14 @@
-//! The thread that ends the waits of streams after a failure, and frees a ring after its last use.
+//! The thread that ends the waits of streams after a failure, and gives a lane's mappings and
+//! exported memory back after their last use.
 //!
-//! A call ends when its work is queued, so no lane watches that work. Nor could one: a thread that
-//! holds a lane may itself be inside the driver, behind the stream that is stuck.
+//! A call ends when its work is queued, so no lane watches that work. Nor could one: the progress
+//! thread may itself be inside the driver for a collective, behind the stream that is stuck.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Once, Weak};
+use std::sync::{Arc, Weak};
 use std::thread::{self, Thread};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 
@@ -15,49 +17,61 @@ use crate::base::signals::block_signals;
 use crate::fault::detector::FaultEvent;
 use crate::fault::timing::WATCHDOG_TICK;
 use crate::fault::verdict::{Awaited, Wait};
+use crate::memory::loan::Retained;
 use crate::memory::stream::DeviceResult;
 use crate::transport::cuda::driver::{Gpu, IpcHandle};
-use crate::transport::cuda::team::{CudaTeam, Usage};
+use crate::transport::cuda::release::unless_exiting;
+use crate::transport::cuda::team::CudaTeam;
 
-/// Set when the process exits, after which the driver may be half gone.
-static IS_EXITING: Mutex<bool> = Mutex::new(false);
+const VOID: &str = "GPU work is cut short, and its results are void";
 
-/// The CUDA resources of one ring.
+/// The CUDA resources of one lane.
 pub(super) struct IpcResources {
     pub(super) gpu: Gpu,
     pub(super) pad: Arc<SignalPad>,
-    pub(super) ring: u64,
-    /// The peers' rings.
-    imported: Mutex<Vec<(usize, u64)>>,
-    /// The ranks whose pages the GPU has mapped.
-    registered: Mutex<Vec<usize>>,
+    /// This rank's memory that peers may read or write, by its address.
+    kept: Mutex<BTreeMap<u64, Retained>>,
+    /// The GPU's addresses for the peers' memory.
+    imported: Mutex<BTreeMap<(usize, IpcHandle), u64>>,
+    /// The GPU's addresses for the ranks' pages.
+    registered: Mutex<BTreeMap<usize, u64>>,
     is_retired: AtomicBool,
-    _usage: Usage,
 }
 
 impl IpcResources {
-    pub(super) fn new(gpu: Gpu, pad: Arc<SignalPad>, ring: u64, usage: Usage) -> Self {
-        let (imported, registered) = Default::default();
-        Self { gpu, pad, ring, imported, registered, is_retired: false.into(), _usage: usage }
+    pub(super) fn new(gpu: Gpu, pad: Arc<SignalPad>) -> Self {
+        let (kept, imported, registered, is_retired) = Default::default();
+        Self { gpu, pad, kept, imported, registered, is_retired }
     }
 
-    pub(super) fn register(&self, owner: usize) -> DeviceResult<u64> {
+    /// Keeps `memory` until no stream of this lane and no peer can use it.
+    pub(super) fn keep(&self, key: u64, memory: Retained) {
+        self.kept.lock().entry(key).or_insert(memory);
+    }
+
+    /// The GPU's address for the page of `owner`, which is mapped on first use.
+    pub(super) fn page(&self, owner: usize) -> DeviceResult<u64> {
+        let mut registered = self.registered.lock();
+        if let Some(&address) = registered.get(&owner) {
+            return Ok(address);
+        }
         // SAFETY: the signal pad keeps the page mapped, and is dropped only after `unmap_peers`.
         let address = unsafe { self.gpu.register(self.pad.page(owner)) }?;
-        self.registered.lock().push(owner);
-        Ok(address)
+        Ok(*registered.entry(owner).or_insert(address))
     }
 
+    /// The GPU's address for memory of `peer`, which is opened on first use.
     pub(super) fn import(&self, peer: usize, handle: IpcHandle) -> DeviceResult<u64> {
-        // Pairs with `is_ring_in_use`: either the peer sees this, or this rank sees its withdrawal.
+        let mut imported = self.imported.lock();
+        if let Some(&address) = imported.get(&(peer, handle)) {
+            return Ok(address);
+        }
+        // Pairs with `is_imported_by_peers`: the peer sees this, or this rank sees its withdrawal.
         self.pad.write_remote(peer, Word::Importing, 1);
-        let imported = match self.pad.read_local(peer, Word::Withdrawn) {
-            0 => self.gpu.import(handle),
-            _ => Err("the peer has left the group".to_owned()),
-        };
-        imported
-            .inspect(|&address| self.imported.lock().push((peer, address)))
-            .inspect_err(|_| self.pad.write_remote(peer, Word::Importing, 0))
+        if self.pad.read_local(peer, Word::Withdrawn) != 0 {
+            return Err("the peer has left the group".to_owned());
+        }
+        Ok(*imported.entry((peer, handle)).or_insert(self.gpu.import(handle)?))
     }
 
     /// No more work will be queued.
@@ -79,7 +93,7 @@ impl IpcResources {
         self.pad.shm.members[peer].peer.as_ref().is_some_and(|peer| peer.has_hung_up())
     }
 
-    fn is_ring_in_use(&self) -> bool {
+    fn is_imported_by_peers(&self) -> bool {
         let is_user =
             |peer| self.pad.read_local(peer, Word::Importing) != 0 && !self.has_hung_up(peer);
         self.pad.peers().any(is_user)
@@ -94,38 +108,22 @@ impl IpcResources {
         }
     }
 
-    fn unmap_peers(&self) {
-        for (peer, address) in self.imported.lock().drain(..) {
+    pub(super) fn unmap_peers(&self) {
+        for address in std::mem::take(&mut *self.imported.lock()).into_values() {
             clean_up(|| self.gpu.close(address));
-            self.pad.write_remote(peer, Word::Importing, 0);
         }
-        for owner in self.registered.lock().drain(..) {
+        self.pad.peers().for_each(|peer| self.pad.write_remote(peer, Word::Importing, 0));
+        for owner in std::mem::take(&mut *self.registered.lock()).into_keys() {
             clean_up(|| self.gpu.unregister(self.pad.page(owner)));
         }
-    }
-
-    /// For a ring that no stream and no peer has seen.
-    pub(super) fn free_all(&self) {
-        self.unmap_peers();
-        clean_up(|| self.gpu.free(self.ring));
     }
 }
 
 fn clean_up(action: impl FnOnce() -> DeviceResult) {
-    let is_exiting = IS_EXITING.lock();
-    if !*is_exiting && let Err(reason) = action() {
-        log::debug!("freeing a ring: {reason}");
-    }
-}
-
-extern "C" fn at_exit() {
-    IS_EXITING.try_lock_for(Duration::from_secs(1)).into_iter().for_each(|mut flag| *flag = true);
+    unless_exiting(|| action().unwrap_or_else(|reason| log::debug!("closing CUDA IPC: {reason}")));
 }
 
 pub(super) fn start(cuda: Weak<CudaTeam>, resources: Arc<IpcResources>) -> DeviceResult<Thread> {
-    static HOOK: Once = Once::new();
-    // SAFETY: the function lives as long as the process, since this library is never unloaded.
-    HOOK.call_once(|| _ = unsafe { libc::atexit(at_exit) });
     let watchdog = thread::Builder::new().name("ucc_rs-gpu".to_owned());
     let watchdog = watchdog.spawn(move || run(&cuda, &resources));
     Ok(watchdog.map_err(|error| format!("a thread cannot be started: {error}"))?.thread().clone())
@@ -143,13 +141,13 @@ fn run(cuda: &Weak<CudaTeam>, resources: &IpcResources) {
                 let peers = pad.peers().filter(|&peer| pad.read_local(peer, Word::Hello) != 0);
                 if let Err(cause) = cuda.monitor.check(Vec::from_iter(peers.map(wait)), &lost, now)
                 {
-                    cuda.set_async_error(&cause);
+                    cuda.set_async_error(cause.at(VOID));
                     cuda.monitor.fail(cause);
                     continue;
                 }
             }
             Some((cuda, Some(cause))) if pad.peers().any(|peer| resources.awaits(peer)) => {
-                cuda.set_async_error(cause);
+                cuda.set_async_error(cause.at(VOID));
                 resources.release_streams();
             }
             Some(_) => {}
@@ -158,10 +156,10 @@ fn run(cuda: &Weak<CudaTeam>, resources: &IpcResources) {
         thread::park_timeout(WATCHDOG_TICK);
     }
     resources.unmap_peers();
-    while resources.is_ring_in_use() {
+    while resources.is_imported_by_peers() {
         thread::sleep(WATCHDOG_TICK);
     }
-    resources.free_all();
+    resources.kept.lock().clear();
 }
 
 /// What the streams need of `peer`. `stall` has its two counters, and since when they have stood
