@@ -5,16 +5,33 @@
 #include <ATen/native/CPUFallback.h>
 #include <torch/library.h>
 
+#include "allocators.h"
+
 namespace fake {
 namespace {
 
-std::atomic<size_t> kernels = 0;
+Stream& stream_for(const at::Tensor& tensor) {
+  return *from_torch(tensor.device()).current_stream();
+}
+
+// An address that the tensor's device has not mapped is a sticky error, though a real device would
+// report it later.
+void check_address(const at::Tensor& tensor) {
+  if (tensor.is_cpu() || tensor.numel() == 0) {
+    return;
+  }
+  const size_t bytes =
+      at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize());
+  const auto range = find_range(tensor.data_ptr(), bytes);
+  Device& device = from_torch(tensor.device());
+  if (!range || (range->location != kHost && range->context != device.index)) {
+    device.fail("an illegal memory access was encountered");
+  }
+}
 
 // As on a GPU, queued work knows an address and does not keep its memory.
-at::Tensor on_host(const at::Tensor& tensor) {
-  if (!tensor.defined() || tensor.device().type() != kType) {
-    return tensor;
-  }
+at::Tensor unowned(const at::Tensor& tensor) {
+  check_address(tensor);
   const auto options = tensor.options().device(at::kCPU);
   at::Tensor alias =
       at::from_blob(backing(tensor.data_ptr()), tensor.sizes(), tensor.strides(), options);
@@ -26,39 +43,67 @@ at::Tensor on_host(const at::Tensor& tensor) {
   return alias;
 }
 
-void launch(std::function<void()> kernel) {
-  current_stream().launch([kernel = std::move(kernel)] {
+// CUDA has a kernel for each operator and dtype, and loads it at its first launch.
+void prepare_kernel(Device& device, std::string name, at::TensorList tensors) {
+  for (const at::Tensor& tensor : tensors) {
+    name += std::string(" ") + c10::toString(tensor.scalar_type());
+  }
+  device.load_lazily(name);
+  ++fake_counters.kernels;
+}
+
+void launch(Stream& stream, Work kernel, Clock::duration duration = {}) {
+  const auto run = [kernel = std::move(kernel)] {
     const c10::InferenceMode takes_any_tensor;
     kernel();
-  });
+  };
+  stream.launch(run, duration);
+}
+
+bool needs_no_kernel(const at::Tensor& from, const at::Tensor& to) {
+  const bool is_dense = (from.is_contiguous() && to.is_contiguous()) ||
+                        (from.strides() == to.strides() && to.is_non_overlapping_and_dense());
+  return is_dense && from.sizes() == to.sizes() && from.dtype() == to.dtype() &&
+         from.is_conj() == to.is_conj() && from.is_neg() == to.is_neg();
 }
 
 at::Tensor copy(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {
-  const auto unowned = [](const at::Tensor& tensor) {
-    if (!tensor.is_cpu()) {
-      return on_host(tensor);
-    }
-    PinnedAllocator::get().note_copy(tensor);
-    at::Tensor alias =
-        at::from_blob(tensor.data_ptr(), tensor.sizes(), tensor.strides(), tensor.options());
-    alias._set_conj(tensor.is_conj());
-    alias._set_neg(tensor.is_neg());
-    return alias;
-  };
   if (to.numel() == 0) {
     return to;
   }
-  launch([from = unowned(from), to = unowned(to)] { to.copy_(from); });
-  const at::Tensor& host = from.is_cpu() ? from : to;
-  if (host.is_cpu() && !(non_blocking && PinnedAllocator::get().holds(host.data_ptr()))) {
-    current_stream().synchronize();
+  // As on CUDA, the source's stream copies, and a target on another device is ordered both ways.
+  Stream& stream = stream_for(from.is_cpu() ? to : from);
+  Stream& target = to.is_cpu() ? stream : stream_for(to);
+  if (&target != &stream) {
+    stream.wait(target.record());
+  }
+  if (needs_no_kernel(from, to)) {
+    check_address(from);
+    check_address(to);
+    launch_copy(stream, to.data_ptr(), from.data_ptr(), to.nbytes());
+  } else {
+    prepare_kernel(stream.device, "aten::copy_", {to, from});
+    launch(
+        stream, [from = unowned(from), to = unowned(to)] { to.copy_(from); },
+        account_for_copy(to.data_ptr(), from.data_ptr(), to.nbytes()));
+  }
+  if (&target != &stream) {
+    target.wait(stream.record());
+  }
+  if (const at::Tensor& host = from.is_cpu() ? from : to; host.is_cpu()) {
+    if (non_blocking && is_pinned(host.data_ptr())) {
+      PinnedAllocator::get().record_stream(host.storage().data_ptr(), stream);
+    } else {
+      stream.synchronize();
+    }
   }
   return to;
 }
 
 at::Tensor empty(at::IntArrayRef sizes, std::optional<at::ScalarType> type,
-                 std::optional<at::Layout>, std::optional<at::Device>, std::optional<bool>,
+                 std::optional<at::Layout>, std::optional<at::Device> device, std::optional<bool>,
                  std::optional<at::MemoryFormat> format) {
+  const c10::OptionalDeviceGuard guard(device);
   return at::detail::empty_generic(sizes, &DeviceAllocator::get(),
                                    c10::DispatchKeySet(c10::DispatchKey::PrivateUse1),
                                    c10::dtype_or_default(type), format);
@@ -66,7 +111,8 @@ at::Tensor empty(at::IntArrayRef sizes, std::optional<at::ScalarType> type,
 
 at::Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides,
                          std::optional<at::ScalarType> type, std::optional<at::Layout>,
-                         std::optional<at::Device>, std::optional<bool>) {
+                         std::optional<at::Device> device, std::optional<bool>) {
+  const c10::OptionalDeviceGuard guard(device);
   return at::detail::empty_strided_generic(sizes, strides, &DeviceAllocator::get(),
                                            c10::DispatchKeySet(c10::DispatchKey::PrivateUse1),
                                            c10::dtype_or_default(type));
@@ -101,6 +147,7 @@ void run_any(const c10::OperatorHandle& op, c10::Stack* stack) {
   const auto arguments = torch::jit::last(*stack, count);
   c10::Stack on_cpu;
   std::vector<c10::IValue> written;
+  std::vector<at::Tensor> on_device;
   bool can_be_queued = true;
   for (size_t index = 0; index < count; ++index) {
     const c10::IValue& value = arguments[index];
@@ -110,13 +157,24 @@ void run_any(const c10::OperatorHandle& op, c10::Stack* stack) {
       can_be_queued &= value.isTensor() && value.toTensor().numel() > 0;
     }
     can_be_queued &= !value.isTensorList() && !value.isOptionalTensorList();
-    on_cpu.push_back(value.isTensor() ? on_host(value.toTensor()) : value);
+    if (value.isTensor() && value.toTensor().defined() && value.toTensor().is_privateuseone()) {
+      on_device.push_back(value.toTensor());
+      TORCH_CHECK(on_device.back().device() == on_device.front().device(),
+                  "Expected all tensors to be on the same device");
+      on_cpu.push_back(unowned(value.toTensor()));
+    } else {
+      on_cpu.push_back(value);
+    }
   }
-  ++kernels;
+  Stream& stream = on_device.empty() ? current_stream() : stream_for(on_device.front());
+  // Reading one element is a copy.
+  if (schema.name() != "aten::_local_scalar_dense") {
+    prepare_kernel(stream.device, c10::toString(op.operator_name()), on_device);
+  }
   if (!can_be_queued || written.empty() || written.size() != schema.returns().size()) {
     return at::native::cpu_fallback(op, stack);
   }
-  launch([op, on_cpu]() mutable { op.callBoxed(on_cpu); });
+  launch(stream, [op, on_cpu]() mutable { op.callBoxed(on_cpu); });
   torch::jit::drop(*stack, count);
   stack->insert(stack->end(), written.begin(), written.end());
 }
