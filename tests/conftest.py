@@ -70,7 +70,10 @@ def pytest_generate_tests(metafunc):
     if metafunc.definition.get_closest_marker("one_host"):
         placements = [placement for placement in placements if placement.is_one_host]
     if metafunc.definition.get_closest_marker("every_device"):
-        placements = placements + _device_placements(metafunc.config)
+        on_devices = _device_placements(metafunc.config)
+        placements = placements + [
+            each for each in on_devices if not sizes or each.size in sizes.args
+        ]
     if (only := metafunc.definition.get_closest_marker("only")) and not is_on_cuda:
         by_name = {placement.name: placement for placement in placements}
         placements = [by_name[name] for name in only.args]

@@ -54,6 +54,8 @@ def test_a_peer_that_dies_before_its_call_is_blamed(fresh, placement, operation)
 def test_a_stream_that_waits_for_a_dead_peer_is_released(fresh, placement, operation):
     def body(rank, size):
         check(Case(operation))
+        # Both ranks then know how their self-tests went.
+        dist.barrier()
         tensor = ones()
         device.stall(FOR_EVER * rank)
         if operation == "all_reduce":

@@ -98,6 +98,24 @@ def test_a_future_orders_the_stream_that_waits_and_its_callbacks(world):
             assert future.wait()[0].cpu().eq(3).all()
 
 
+@pytest.mark.gpus("2gpus-cuda_ipc")
+def test_a_future_does_not_wait_for_later_calls(fresh, placement):
+    # Streams that share a hardware queue wait for each other whatever we do.
+    @fresh(placement, CUDA_DEVICE_MAX_CONNECTIONS="32").run
+    def _(rank, size):
+        first, second = (filled(1).to(device.mine()) for _ in range(2))
+        side, result = torch.Stream(device.mine()), filled(0).pin_memory()
+        work = dist.all_reduce(first, async_op=True)
+        work.wait()
+        torch.accelerator.synchronize()
+        with device.gate():
+            dist.all_reduce(second)
+            with side:
+                result.copy_(work.get_future().wait()[0], non_blocking=True)
+            side.synchronize()
+        assert result.eq(2).all() and second.cpu().eq(2).all()
+
+
 @pytest.mark.gpus(*PAIRS)
 def test_a_call_on_a_side_stream_follows_that_stream(world):
     @world.run

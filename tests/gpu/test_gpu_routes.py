@@ -42,10 +42,19 @@ def test_describe_names_the_route_and_counts_its_traffic(world):
         if device.mine().type != "cpu":
             assert report(group)["collectives"]["route"] == route
             assert report(group)["routes"] == {route: {"calls": 1, "bytes": 8 * MIB}}
-        check(Case("send_recv", (1000,)), group, "wait")
+        for _ in range(2):
+            check(Case("send_recv", (1000,)), group, "wait")
+            dist.barrier(group)
         if device.mine().type != "cpu":
             assert {peer["route"] for peer in report(group)["peers"]} == {route}
-            assert report(group)["routes"] == {route: {"calls": 3, "bytes": 8 * MIB + 8000}}
+            # The first message each way carries the self-test, and is staged.
+            expected = {
+                "staged": {"calls": 2, "bytes": 8000},
+                route: {"calls": 3, "bytes": 8 * MIB + 8000},
+            }
+            if route == "staged":
+                expected = {route: {"calls": 5, "bytes": 8 * MIB + 16000}}
+            assert report(group)["routes"] == expected
         dist.destroy_process_group(group)
 
 
@@ -62,7 +71,8 @@ def test_tensors_larger_than_all_buffers_pass_through_bounded_memory(world):
         if device.mine().type != "cpu":
             used = report(group)
             assert used["device_memory"] <= 128 * MIB
-            assert used["pinned_memory"] <= 32 * MIB
+            # Beside a rank on the CPU, the self-tests never run, and keep their buffers.
+            assert used["pinned_memory"] <= (64 if "mixed" in my_placement().name else 32) * MIB
             assert used["device_memory"] + used["pinned_memory"] > 0
         dist.destroy_process_group(group)
 
@@ -133,6 +143,7 @@ def test_a_pair_that_cannot_use_ipc_stages_and_says_why(fresh, variables, reason
     def _(rank, size):
         check(Case("all_reduce", (1000,)))
         check(Case("send_recv", (1000,)))
+        dist.barrier()
         for choice in [report()["collectives"], *report()["peers"]]:
             assert choice["route"] == "staged"
             assert re.search(reason, choice["reason"])

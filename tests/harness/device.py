@@ -107,9 +107,16 @@ def fill_launch_queue():
         stall(0)
 
 
+@functools.cache
+def _spare_stream():
+    return torch.Stream(_device)
+
+
 def empty_cache():
-    """Has PyTorch's allocator free device memory, which waits for the device."""
-    torch.empty(2**20 + 1, dtype=torch.uint8, device=_device)
+    """Has PyTorch's allocator take and free device memory, which waits for the device."""
+    # No live tensor shares a slab with another stream's, so there is always one to free.
+    with _spare_stream():
+        torch.empty(1, device=_device)
     torch.accelerator.empty_cache()
 
 

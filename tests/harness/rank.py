@@ -8,8 +8,10 @@ import os
 import pickle
 import signal
 import sys
+import tempfile
 import time
 import traceback
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -105,6 +107,22 @@ def meet(name):
     """A barrier that does not use the backend."""
     reach(f"{name}-{_me.rank}")
     wait_for(*(f"{name}-{rank}" for rank in range(_me.size)))
+
+
+@contextmanager
+def standard_error():
+    """Yields a list that afterwards holds the lines written to descriptor 2."""
+    lines, original = [], os.dup(2)
+    with tempfile.TemporaryFile("w+") as file:
+        os.dup2(file.fileno(), 2)
+        try:
+            yield lines
+        finally:
+            sys.stderr.flush()
+            os.dup2(original, 2)
+            os.close(original)
+        file.seek(0)
+        lines += file.read().splitlines()
 
 
 def hold_gil_until(name):

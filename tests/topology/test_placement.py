@@ -1,10 +1,7 @@
 """`bind`, `check` and the engine's own use of the topology, on hosts made to have two sockets."""
 
 import os
-import sys
-import tempfile
 import threading
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -14,7 +11,7 @@ import torch.distributed as dist
 import ucc_rs
 from harness.hardware import GPU_UUIDS, make_two_sockets, two_cpus
 from harness.placement import on_hosts
-from harness.rank import join_world
+from harness.rank import join_world, standard_error
 from ucc_rs import topology
 
 UNFILTERED = {f"{runtime}_VISIBLE_DEVICES": None for runtime in ("CUDA", "ROCR", "HIP")}
@@ -29,22 +26,6 @@ def two_sockets(fresh, tmp_path):
         return job
 
     return start
-
-
-@contextmanager
-def standard_error():
-    """Yields a list that afterwards holds the lines written to descriptor 2."""
-    lines, original = [], os.dup(2)
-    with tempfile.TemporaryFile("w+") as file:
-        os.dup2(file.fileno(), 2)
-        try:
-            yield lines
-        finally:
-            sys.stderr.flush()
-            os.dup2(original, 2)
-            os.close(original)
-        file.seek(0)
-        lines += file.read().splitlines()
 
 
 def problems(report):

@@ -87,7 +87,13 @@ impl DeviceCollectives {
                 _ => None,
             };
             match exchange_reasons(cpu, step, reason).await? {
-                (longest, Some(reason)) => (longest, Choice::Staged(reason)),
+                (longest, Some(reason)) => {
+                    // A rank's setting never changes.
+                    if [FORCED, NOT_ASKED_FOR].iter().any(|setting| reason.ends_with(setting)) {
+                        self.resources.discard_channels();
+                    }
+                    (longest, Choice::Staged(reason))
+                }
                 (longest, None) => (longest, self.test_channels(cpu, stream).await?),
             }
         } else {

@@ -64,6 +64,11 @@ impl DeviceResources {
         self.channels(stream).lock().take().expect("the channels are tested once")
     }
 
+    /// Frees the channels' memory, if they have not been tested. They must never be needed.
+    pub(super) fn discard_channels(&self) {
+        self.channels.get().inspect(|channels| drop(channels.lock().take()));
+    }
+
     /// The slots through which calls on `stream` are staged.
     pub(super) fn pinned(&self, stream: &dyn Stream) -> DeviceResult<Allocation> {
         if let Some(pinned) = self.pinned.lock().get(&stream.id()) {
