@@ -85,6 +85,22 @@ def test_each_route_copies_once_on_each_device_and_serves_any_two_ends(
         transfer(rank, LONG, home, "cpu")
 
 
+@pytest.mark.parametrize("route", ["hosts-direct", "hosts-staged"])
+def test_once_ucx_has_device_memory_every_call_into_it_has_a_context(fresh, route):
+    @fresh(device.on_route(route, "fake-nvidia")).run
+    def _(rank, size):
+        transfer(rank, 8, device.mine(), device.mine())
+        # Any call may copy a pending chunk. These involve no device, and the second no caller.
+        dist.all_reduce(torch.zeros(1))
+        time.sleep(0.1)
+        before = fake_gpu.counters().bindings
+        future = dist.all_reduce(torch.zeros(1), async_op=True).get_future()
+        while not future.done():
+            time.sleep(0.002)
+        meet("reduced")
+        assert (fake_gpu.counters().bindings > before) == (route == "hosts-direct")
+
+
 def test_a_first_receive_on_the_cpu_only_postpones_the_self_test(fresh):
     @fresh(2, TEST_DEVICE="fake-nvidia").run
     def _(rank, size):

@@ -12,7 +12,7 @@ A rank's environment shapes it:
   - no_peer_access: it fails for another device's memory.
   - corrupt: cuMemcpyAsync copies only the first half.
   - corrupt_between_devices: a copy of over 64 KiB between two devices gets its last byte wrong.
-  - full_cache: cuMemAlloc is out of memory while PyTorch's allocator caches an unused slab.
+  - full_cache: cuMemAlloc is out of memory while PyTorch caches an unused slab of over 20 MiB.
 """
 
 import ctypes
@@ -136,6 +136,7 @@ class Counters(ctypes.Structure):
             "kernels",  # ATen's operations, apart from dense copies.
             "pool_launches",  # Kernels and copies on PyTorch's pool streams, but no foreign ones.
             "contexts",
+            "bindings",  # Of a context to a thread, through the driver.
             "synchronizations",  # Implicit ones: lazy loads, allocations and frees.
             # The bytes of copies.
             "device_to_host",

@@ -60,11 +60,6 @@ bool DeviceStream::is_first(std::vector<int64_t> key) {
   return seen_.insert(std::move(key)).second;
 }
 
-c10::Stream DeviceStream::future_stream() {
-  std::call_once(has_future_stream_, [&] { future_stream_.emplace(device()); });
-  return future_stream_->get();
-}
-
 void DeviceStream::copy(bridge::Span to, bool to_device, bridge::Span from,
                         bool from_device) const {
   const PlainAten plain;

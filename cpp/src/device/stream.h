@@ -48,7 +48,7 @@ using EnteredStream = Entered<c10::StreamGuard>;
 // A stream on which the engine queues work. Nothing here waits for the device or takes the GIL.
 class DeviceStream final : public c10::intrusive_ptr_target {
  public:
-  explicit DeviceStream(c10::Device device) : stream_(device) {}
+  explicit DeviceStream(c10::Device device) : stream_(device), future_stream_(device) {}
   ~DeviceStream() override;
 
   c10::Stream stream() const { return stream_.get(); }
@@ -83,7 +83,7 @@ class DeviceStream final : public c10::intrusive_ptr_target {
   bool is_first(std::vector<int64_t> key);
 
   // A second stream, on which a future can follow one call and not those after it.
-  c10::Stream future_stream();
+  c10::Stream future_stream() const { return future_stream_.get(); }
 
   // Events are numbered from 1. is_complete() tells whether the device has reached one.
   uint64_t record_event();
@@ -92,10 +92,9 @@ class DeviceStream final : public c10::intrusive_ptr_target {
  private:
   void drop_completed_events();
 
-  const OwnStream stream_;
+  // Making one allocates, so both are made by the thread that posts the first call.
+  const OwnStream stream_, future_stream_;
   std::mutex mutex_;
-  std::once_flag has_future_stream_;
-  std::optional<OwnStream> future_stream_;
   std::set<std::vector<int64_t>> seen_;
   uint64_t completed_ = 0;
   // The events after `completed_`, oldest first.

@@ -109,6 +109,7 @@ class DeviceAllocator final : public c10::DeviceAllocator {
 
   struct Block {
     bool is_whole_slab() const { return previous == nullptr && next == nullptr; }
+    bool is_large_slab() const { return is_whole_slab() && size > 20 * kMiB; }
 
     char* data;
     size_t size;
@@ -145,13 +146,13 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   static void put(Block* block) {
     block->is_free = true;
     block->list->emplace(block->size, block);
-    block->stream->device.cached_slabs += block->is_whole_slab();
+    block->stream->device.cached_slabs += block->is_large_slab();
   }
 
   static Block* take(Block* block) {
     block->is_free = false;
     block->list->erase({block->size, block});
-    block->stream->device.cached_slabs -= block->is_whole_slab();
+    block->stream->device.cached_slabs -= block->is_large_slab();
     return block;
   }
 

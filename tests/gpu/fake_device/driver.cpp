@@ -184,6 +184,7 @@ CUresult cuCtxGetCurrent(CUcontext* context) {
 
 CUresult cuCtxSetCurrent(CUcontext context) {
   current = reinterpret_cast<Device*>(context);
+  fake::fake_counters.bindings += context != nullptr;
   return CUDA_SUCCESS;
 }
 

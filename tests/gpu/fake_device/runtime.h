@@ -30,7 +30,7 @@ struct Error : std::runtime_error {
 
 // harness/fake_gpu.py mirrors this, and says what each one counts.
 struct Counters {
-  std::atomic<uint64_t> kernels, pool_launches, contexts, synchronizations;
+  std::atomic<uint64_t> kernels, pool_launches, contexts, bindings, synchronizations;
   std::atomic<uint64_t> device_to_host, host_to_device, within_device, between_devices;
 };
 
@@ -139,7 +139,7 @@ class Device {
   void load_lazily(const std::string& kernel);
 
   const int index;
-  // How many slabs PyTorch's allocator would give back if its cache were emptied.
+  // How many large slabs PyTorch's allocator would give back if its cache were emptied.
   std::atomic<int> cached_slabs = 0;
 
  private:

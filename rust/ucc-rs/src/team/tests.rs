@@ -10,8 +10,10 @@ use proptest::prelude::*;
 use super::*;
 use crate::base::dtype::DType;
 use crate::call::owner::Outcome;
+use crate::call::owner::Owner;
 use crate::call::{Collective, Step};
 use crate::context::ContextGuard;
+use crate::memory::buffer::Buffer;
 use crate::memory::buffer::Scratch;
 use crate::testing::{Case, Posed, seeded};
 

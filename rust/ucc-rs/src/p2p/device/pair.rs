@@ -50,6 +50,14 @@ fn receiving(receive: &mut Transfer) -> &mut DeviceReceive {
     }
 }
 
+fn remove_if(
+    transfers: &mut BTreeMap<u64, Transfer>,
+    is_done: impl Fn(&mut Transfer) -> bool,
+) -> impl Iterator<Item = Transfer> {
+    let done = transfers.iter_mut().filter_map(|(&id, transfer)| is_done(transfer).then_some(id));
+    Vec::from_iter(done).into_iter().filter_map(|id| transfers.remove(&id))
+}
+
 impl DevicePair {
     pub(in crate::p2p) fn transfers(&self) -> impl Iterator<Item = &Transfer> + Clone {
         self.sends.values().chain(self.receives.values())
@@ -169,14 +177,14 @@ impl DevicePair {
             let own = receiving(receive).advance(&mut from, !is_lost, is_awaited);
             note(receive, own.map_err(|reason| state.roster.system_error(reason))?);
         }
-        let is_sent = |_: &u64, send: &mut Transfer| {
+        let is_sent = |send: &mut Transfer| {
             let (has_head, (device, tensor)) = (send.bulk.is_some(), sending(send));
             !has_head && device.is_delivered(tensor.len())
                 || is_lost && device.is_taken(tensor.len())
         };
-        let sent = sends.extract_if(.., is_sent).map(|(_, send)| (send, None));
-        let stored = receives.extract_if(.., |_, receive| receiving(receive).is_stored());
-        for (transfer, sender) in sent.chain(stored.map(|(_, receive)| (receive, Some(peer)))) {
+        let sent = remove_if(sends, is_sent).map(|send| (send, None));
+        let stored = remove_if(receives, |receive| receiving(receive).is_stored());
+        for (transfer, sender) in sent.chain(stored.map(|receive| (receive, Some(peer)))) {
             transfer.succeed(state, sender);
             progress = Progress::Advanced;
         }

@@ -297,7 +297,9 @@ impl DeviceReceive {
     ) -> DeviceResult<Progress> {
         let mut progress =
             if self.target.collect(from.devices) { Progress::Advanced } else { Progress::Blocked };
-        if let Some(chunk) = self.announced.pop_front_if(|chunk| chunk.is_self_test) {
+        if self.announced.front().is_some_and(|chunk| chunk.is_self_test)
+            && let Some(chunk) = self.announced.pop_front()
+        {
             let stream = self.target.stream.as_ref().filter(|_| self.target.is_home);
             self.self_test = stream.map(|stream| SelfTest::start(from, stream, chunk).into());
             progress = Progress::Advanced;
