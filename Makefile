@@ -11,7 +11,7 @@ WHEEL_FOR ?= .venv $(OLDEST)
 # Slow tests of the engine and the tools, on which the version of PyTorch has no bearing.
 ENGINE_ONLY := callback_faults cluster cluster_commands cluster_setups containers exec_command \
 	faults_callers faults_deaths faults_silence faults_soak interference limits numbers \
-	sizes topo_command topology_samples
+	prove_gpu sizes topo_command topology_samples
 # The same for single tests. `make oldest` builds that PyTorch's shim, and `make test-install` runs its demo.
 NEWEST_ONLY := not hundreds_of_groups and not a_bad_flag and not cold_cache_build_once and not damaged_shim \
 	and not larger_than_all_buffers and not no_rank_outlives and not the_demo and not the_doctor
@@ -42,13 +42,16 @@ TEST_LIBRARIES = $(LIBRARIES) $(OLD_LIBRARIES) $(UCX_WHEEL)/.installed $(CUDA_HE
 CARGO_TEST = CUDA_HEADER_PREFIX=$(abspath $(CUDA_HEADER))/nvidia/cu13 cargo test --workspace $(CARGO_ARGS)
 # With no bytecode on disk, every rank would compile the harness and its test's file again.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(VENV)/bin/python -m pytest --numprocesses auto --dist loadgroup
+# Wheels for a machine with PyTorch and no network. They are for the Python of $(OLDEST).
+CARRIED := dist/carried
+DOWNLOAD := $(OLDEST)/bin/python -m pip download --only-binary :all: --dest $(CARRIED)
 RIVALS := .deps/openmpi/.installed .deps/impi/.installed
 TORCHRUN := $(VENV)/bin/torchrun --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1
 TCH := --manifest-path rust/ucc-rs-tch/Cargo.toml --target-dir target/tch
 # tch names one version of PyTorch, and works with the next.
 WITH_TORCH = PATH="$(abspath $(VENV))/bin:$$PATH" LIBTORCH_USE_PYTORCH=1 LIBTORCH_BYPASS_VERSION_CHECK=1 \
 	LD_LIBRARY_PATH="$$(echo "$(abspath $(VENV))"/lib/python3.*[0-9][0-9]/site-packages/torch/lib)"
-CPP_FILES = $(shell find benchmarks cpp rust tests -name '*.c' -o -name '*.cpp' -o -name '*.cc' -o -name '*.h' -o -name '*.hpp')
+CPP_FILES = $(shell find benchmarks cpp release rust tests -name '*.c' -o -name '*.cpp' -o -name '*.cc' -o -name '*.h' -o -name '*.hpp')
 # Folders are listed too: their times show that a file was removed.
 SOURCES := Cargo.toml Cargo.lock pyproject.toml \
 	$(shell find rust cpp python -name __pycache__ -prune -o -print)
@@ -116,6 +119,14 @@ test-gpu: ## Run the GPU tests on real CUDA, with the ucc_rs and pytest that PYT
 	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU")'
 	$(PYTHON) -m pytest --cuda $(ARGS)
 
+prove-gpu: ## Check the wheel on real GPUs in 8 minutes, with PYTHON's PyTorch, and write a report
+	$(PYTHON) -m release.prove_gpu $(ARGS)
+
+prove-gpu-wheels: $(OLDEST)/.megatron ## After `make wheel`, add to dist what prove-gpu needs with no network
+	rm -rf $(CARRIED)
+	$(DOWNLOAD) cloudpickle pytest pytest-timeout tqdm
+	$(DOWNLOAD) --no-deps --group megatron libucx-cu13
+
 lint: $(VENV)/.installed .venv/.lint-tools ## Check formats, types and compiler warnings
 	cargo fmt --all --check
 	cargo fmt --manifest-path rust/ucc-rs-tch/Cargo.toml --check
@@ -147,6 +158,9 @@ bench-interference: develop ## Time small calls beside a huge one, and among 100
 bench-hosts: develop $(LIBRARIES) .deps/openmpi/.installed ## Time calls between namespaces, on several links (as root)
 	cargo build --release --package race
 	PYTHONPATH=tests $(VENV)/bin/python benchmarks/hosts.py $(ARGS)
+
+bench-pipeline: oldest $(LIBRARIES) $(CUDA_HEADER)/.installed ## Time Megatron's interleaved schedule on the fake device (as root)
+	PYTHONPATH=benchmarks:tests $(OLDEST)/bin/python -m pipeline $(ARGS)
 
 bench-model: develop $(LIBRARIES) ## Count steps and bytes on up to 2,048 simulated hosts, and time 16 real ones (as root)
 	cargo test -p ucc-rs --lib -- --ignored --nocapture --test-threads 1 costs::tables costs::worst_cases

@@ -1,0 +1,1 @@
+"""`make bench-pipeline`: Megatron's interleaved schedule on the fake device."""
