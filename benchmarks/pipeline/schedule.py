@@ -15,6 +15,7 @@ class Shape:
     forward_ms: int
     """Of one chunk on one microbatch."""
     activation_bytes: int
+    has_host_per_stage: bool = False
 
     @property
     def backward_ms(self) -> int:

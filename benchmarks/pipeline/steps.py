@@ -1,6 +1,5 @@
 """The inside of a rank: times training steps under Megatron's schedule, and checks their data."""
 
-import os
 import subprocess
 import time
 from collections.abc import Iterator, Sequence
@@ -73,9 +72,10 @@ def _config(shape: Shape) -> Any:
 def _set_transfer_time(shape: Shape, milliseconds: float) -> None:
     rate = shape.activation_bytes / (milliseconds / 1000) if milliseconds else 0
     fake_gpu.set_copy_rates(WITHIN_DEVICE_SPEED_UP * rate, between_devices=rate, with_host=rate)
-    # UCX reads the fake device's memory with no delay, so this route's only link is the network.
-    if os.environ.get("UCC_RS_DEVICE_ROUTE") == "direct":
-        limit = f"rate {rate:.0f}bps burst 16k" if rate else "rate 100gbit burst 64m"
+    if shape.has_host_per_stage:
+        # A burst passes with no delay, and a shorter one costs more of the CPU than we have.
+        burst = max(shape.activation_bytes // 50, 16 * 1024)
+        limit = f"rate {rate:.0f}bps burst {burst}" if rate else "rate 100gbit burst 64m"
         command = f"tc qdisc replace dev {INTERFACE} root tbf {limit} limit 64m"
         subprocess.run(command.split(), check=True)
 

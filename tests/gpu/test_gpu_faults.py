@@ -133,3 +133,17 @@ def test_a_destroyed_group_gives_the_driver_everything_back(fresh):
         dist.destroy_process_group(group)
         while fake_gpu.driver.fake_driver_holdings() > 0:
             time.sleep(0.01)
+
+
+@pytest.mark.parametrize("operation", ["all_reduce", "send_recv"])
+def test_after_the_last_group_memory_is_kept_until_the_peer_has_closed_it(fresh, operation):
+    @fresh(2, TEST_DEVICE="fake-nvidia").run
+    def _(rank, size):
+        check(Case(operation))
+        meet("checked")
+        # Closing waits for the device, and meanwhile the ranks' connection ends.
+        device.stall(500 * rank)
+        dist.destroy_process_group()
+        while fake_gpu.driver.fake_driver_holdings() > 0:
+            time.sleep(0.01)
+        assert_the_device_works()

@@ -2,7 +2,6 @@
 // refuses what the real driver would. harness/fake_gpu.py lists the switches that break it.
 #include <cuda.h>
 #include <fcntl.h>
-#include <sys/file.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -102,6 +101,13 @@ std::atomic<uint32_t>* word_at(CUdeviceptr address) {
                         fake::find_range(pointer(address))->kind != Range::kRegistered;
   return is_valid ? reinterpret_cast<std::atomic<uint32_t>*>(fake::backing(pointer(address)))
                   : nullptr;
+}
+
+// A process that is killed loses a lock of this kind before its peers see its sockets close.
+bool try_lock(int file, short kind) {
+  struct flock whole = {};
+  whole.l_type = kind;
+  return fcntl(file, F_SETLK, &whole) == 0;
 }
 
 Holding* find_holding(const void* start, Range::Kind kind) {
@@ -231,7 +237,7 @@ CUresult cuMemFree(CUdeviceptr address) {
   return when_idle("cuMemFree", [&] {
     const Holding* holding = find_holding(pointer(address), Range::kAllocated);
     REQUIRE(holding != nullptr, INVALID_VALUE);
-    if (flock(holding->file, LOCK_EX | LOCK_NB) != 0) {
+    if (!try_lock(holding->file, F_WRLCK)) {
       // Really undefined. It is printed too, since callers tend to ignore a failure to free.
       const char* what = "cuMemFree of memory that a peer has open";
       std::fprintf(stderr, "fake device error: %s\n", what);
@@ -270,7 +276,7 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr* address, CUipcMemHandle opaque, unsigne
     const auto path =
         "/proc/" + std::to_string(handle.process) + "/fd/" + std::to_string(handle.file);
     const int file = open(path.c_str(), O_RDWR | O_CLOEXEC);
-    REQUIRE(file >= 0 && flock(file, LOCK_SH | LOCK_NB) == 0, MAP_FAILED);
+    REQUIRE(file >= 0 && try_lock(file, F_RDLCK), MAP_FAILED);
     Range range = fake::reserve(Range::kImported, handle.bytes, current->index);
     range.location = handle.device;
     return map(address, {range, handle, file});

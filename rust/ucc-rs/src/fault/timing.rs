@@ -8,6 +8,10 @@ pub(crate) const PROGRESS_TICK: Duration = Duration::from_millis(100);
 /// The GPU watchdog's sleep. Trades its idle cost against how long a stream stays stuck.
 pub(crate) const WATCHDOG_TICK: Duration = Duration::from_millis(25);
 
+/// How long GPU memory is kept for a peer that has it open and has hung up. One that has only left
+/// its last group closes it once its device is idle, and a dead one never does.
+pub(crate) const IPC_CLOSE_GRACE: Duration = Duration::from_secs(10);
+
 /// How often a queue that may be long is searched for a call that must end. Trades the cost of the
 /// search, for a thread that spins, against a later error.
 pub(crate) const CHECK_INTERVAL: Duration = Duration::from_millis(10);

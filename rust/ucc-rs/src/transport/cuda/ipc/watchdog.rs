@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use super::signal_pad::{SignalPad, Word};
 use crate::base::signals::block_signals;
 use crate::fault::detector::FaultEvent;
-use crate::fault::timing::WATCHDOG_TICK;
+use crate::fault::timing::{IPC_CLOSE_GRACE, WATCHDOG_TICK};
 use crate::fault::verdict::{Awaited, Wait};
 use crate::memory::loan::Retained;
 use crate::memory::stream::DeviceResult;
@@ -66,7 +66,7 @@ impl IpcResources {
         if let Some(&address) = imported.get(&(peer, handle)) {
             return Ok(address);
         }
-        // Pairs with `is_imported_by_peers`: the peer sees this, or this rank sees its withdrawal.
+        // Pairs with `await_importers`: the peer sees this, or this rank sees its withdrawal.
         self.pad.write_remote(peer, Word::Importing, 1);
         if self.pad.read_local(peer, Word::Withdrawn) != 0 {
             return Err("the peer has left the group".to_owned());
@@ -93,10 +93,17 @@ impl IpcResources {
         self.pad.shm.members[peer].peer.as_ref().is_some_and(|peer| peer.has_hung_up())
     }
 
-    fn is_imported_by_peers(&self) -> bool {
-        let is_user =
-            |peer| self.pad.read_local(peer, Word::Importing) != 0 && !self.has_hung_up(peer);
-        self.pad.peers().any(is_user)
+    /// Waits until no peer has this rank's memory open. Freeing it earlier is undefined.
+    fn await_importers(&self) {
+        let importers =
+            || self.pad.peers().filter(|&p| self.pad.read_local(p, Word::Importing) != 0);
+        let mut last_connected = Instant::now();
+        while importers().next().is_some() && last_connected.elapsed() < IPC_CLOSE_GRACE {
+            thread::sleep(WATCHDOG_TICK);
+            if importers().any(|peer| !self.has_hung_up(peer)) {
+                last_connected = Instant::now();
+            }
+        }
     }
 
     /// Satisfies every wait. A peer's GPU may still store a lower value, so this is repeated.
@@ -156,9 +163,7 @@ fn run(cuda: &Weak<CudaTeam>, resources: &IpcResources) {
         thread::park_timeout(WATCHDOG_TICK);
     }
     resources.unmap_peers();
-    while resources.is_imported_by_peers() {
-        thread::sleep(WATCHDOG_TICK);
-    }
+    resources.await_importers();
     resources.kept.lock().clear();
 }
 
