@@ -117,13 +117,14 @@ def test_while_the_device_is_busy_one_threads_call_blocks_the_others(two_gpus, h
         blocked.result()
 
 
-def test_emptying_the_cache_waits_for_the_device(two_gpus):
+@pytest.mark.parametrize("call", ["empty_cache", "synchronize"])
+def test_these_calls_wait_for_the_device(two_gpus, call):
     @two_gpus.run
     def _(rank, size):
         torch.empty(8 * MIB, device=device.mine())
         device.stall(50)
         event = recorded()
-        torch.accelerator.empty_cache()
+        getattr(torch.accelerator, call)()
         assert event.query()
 
 

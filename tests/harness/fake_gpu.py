@@ -115,6 +115,8 @@ def load():
     module.device_count = lambda: int(os.environ.get("FAKE_DEVICE_COUNT", "1"))
     module.current_device = torch.accelerator.current_device_index
     module.set_device = torch.accelerator.set_device_index
+    # Without it, PyTorch 2.11 takes the device for unused, and its `synchronize` does nothing.
+    module._lazy_init = lambda: None
     module.manual_seed_all = lambda value: None
     module._is_in_bad_fork = lambda: False
     torch.utils.rename_privateuse1_backend("fake")
