@@ -129,6 +129,35 @@ def test_tags_can_be_received_in_reverse_from_a_full_pool(fresh, placement):
             open_routes(rank)
 
 
+@pytest.mark.routes("cuda_ipc")
+@pytest.mark.parametrize("limit", [16, 64])
+def test_a_staged_send_does_not_block_the_host_after_cuda_ipc_has_filled_the_pool(
+    fresh, placement, limit
+):
+    @fresh(placement, UCC_RS_SEND_POOL_MIB=str(limit)).run
+    def _(rank, size):
+        # A group's first message is staged, as all are for a peer on another host.
+        group, quarter = dist.new_group(), limit * MIB // 4
+        open_routes(rank)
+        if rank == 1:
+            wait_for("full")
+            for seed in range(5):
+                receive_and_check(quarter, seed, 0)
+            wait_for("returned")
+            return receive_and_check(quarter, 5, 0, group=group)
+        wait_for_an_idle_pool()
+        works = [dist.isend(message(quarter, seed), 1) for seed in range(5)]
+        reach("full")
+        for work in works:
+            work.wait()
+        wait_for_an_idle_pool()
+        dist.send(message(quarter, 5), 1, group)
+        pool = send_pool()
+        assert (pool["device_memory"], pool["pinned_memory"]) == (3 * quarter, quarter)
+        reach("returned")
+        wait_for_an_idle_pool()
+
+
 @pytest.mark.routes("cuda_ipc", "hosts-staged")
 def test_describe_reports_one_pool_for_all_groups(fresh, placement):
     @fresh(placement, UCC_RS_SEND_POOL_MIB=None).run

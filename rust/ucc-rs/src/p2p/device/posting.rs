@@ -40,7 +40,7 @@ impl Devices {
         // All that allocates comes before the stream waits for the tensor.
         let blocks = reserve(&pool, &stream, route, data.len());
         if blocks.is_empty() {
-            warn_of_full_pool(&pool, &stream, data.len());
+            warn_of_full_pool(&pool, &stream, route, data.len());
             stream.allocate_slots(route)?;
         }
         let mut send = DeviceSend::from_device(self.clone(), stream.clone(), route);
@@ -134,34 +134,29 @@ impl Devices {
 /// Blocks for all of `len` bytes, or none.
 fn reserve(pool: &Pool, stream: &MessageStream, route: DeviceRoute, len: usize) -> Vec<Block> {
     let (kind, mut blocks, mut rest) = (route.memory_kind(), Vec::new(), len);
-    let could_fit = |rest| {
-        let report = pool.report();
-        rest <= report.limit - report.in_use
-    };
     let grow =
         || stream.grow(pool, kind).inspect_err(|why| log::info!("the pool cannot grow: {why}"));
     while rest > 0 {
         if let Some(block) = pool.take(kind, rest.min(route.chunk_bytes()), SHORTEST_CHUNK) {
             rest -= block.buffer().len();
             blocks.push(block);
-        } else if !could_fit(rest) || grow() != Ok(true) {
+        } else if rest > pool.room(kind) || grow() != Ok(true) {
             return Vec::new();
         }
     }
     blocks
 }
 
-fn warn_of_full_pool(pool: &Pool, stream: &MessageStream, len: usize) {
+fn warn_of_full_pool(pool: &Pool, stream: &MessageStream, route: DeviceRoute, len: usize) {
     static HAS_WARNED: AtomicBool = AtomicBool::new(false);
     if !HAS_WARNED.swap(true, Relaxed) {
-        let report = pool.report();
         log::warn!(
-            "a send of {len} bytes finds no room in the pool of {}, in which earlier sends hold {} of \
-             {} MiB. Its wait() blocks the host until the peer receives, which can deadlock beside \
-             NCCL. Raise UCC_RS_SEND_POOL_MIB, if the machine has the memory.",
+            "a send of {len} bytes finds no room in the pool of {}, which has {} of its {} MiB left \
+             for this route. Its wait() blocks the host until the peer receives, which can deadlock \
+             beside NCCL. Raise UCC_RS_SEND_POOL_MIB, if the machine has the memory.",
             stream.device,
-            report.in_use >> 20,
-            report.limit >> 20,
+            pool.room(route.memory_kind()) >> 20,
+            pool.report().limit >> 20,
         );
     }
 }

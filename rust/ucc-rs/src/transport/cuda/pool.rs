@@ -25,6 +25,8 @@ const ALIGNMENT: usize = 512;
 
 pub(crate) struct Pool {
     limit: usize,
+    /// How much of the limit may be device memory.
+    device_limit: usize,
     segments: Mutex<Vec<Arc<Segment>>>,
     /// Held while the driver allocates, which the lock above never is.
     growing: Mutex<()>,
@@ -58,7 +60,13 @@ struct Lease {
 
 impl Pool {
     pub(crate) fn new(limit: usize) -> Self {
-        Self { limit, segments: Mutex::default(), growing: Mutex::default() }
+        Self { limit, device_limit: limit, segments: Mutex::default(), growing: Mutex::default() }
+    }
+
+    /// Device memory cannot be freed while a peer has it open, and any sender that runs ahead fills
+    /// its share. So a quarter is left to staged sends, which the first ones to every peer are.
+    fn for_both_kinds(limit: usize) -> Self {
+        Self { device_limit: limit - limit / 4, ..Self::new(limit) }
     }
 
     /// This process's pool for sends from a device. It lives while any team uses it.
@@ -66,7 +74,7 @@ impl Pool {
         static POOLS: Mutex<BTreeMap<String, Weak<Pool>>> = Mutex::new(BTreeMap::new());
         let mut pools = POOLS.lock();
         let listed = pools.entry(device.to_owned()).or_default();
-        let pool = listed.upgrade().unwrap_or_else(|| Arc::new(Self::new(limit)));
+        let pool = listed.upgrade().unwrap_or_else(|| Arc::new(Self::for_both_kinds(limit)));
         *listed = Arc::downgrade(&pool);
         pool
     }
@@ -90,19 +98,35 @@ impl Pool {
     ) -> DeviceResult<bool> {
         let _growing = self.growing.lock();
         let mut segments = self.segments.lock();
+        let len = self.headroom(&segments, kind).min(SEGMENT_BYTES);
         let mut room = self.limit - segments.iter().map(|segment| segment.len()).sum::<usize>();
         segments.retain(|segment| {
-            let is_spare = segment.kind() != kind && Arc::strong_count(segment) == 1;
-            let goes = room < SEGMENT_BYTES && is_spare;
+            let goes = room < len && segment.is_spare_for(kind);
             room += if goes { segment.len() } else { 0 };
             !goes
         });
         drop(segments);
-        if room > 0 {
-            let segment = Arc::new(allocate(room.min(SEGMENT_BYTES))?);
+        if len > 0 {
+            let segment = Arc::new(allocate(len)?);
             self.segments.lock().push(segment);
         }
-        Ok(room > 0)
+        Ok(len > 0)
+    }
+
+    /// How many bytes of this kind the pool could hand out, if it grew as far as it may.
+    pub(crate) fn room(&self, kind: MemoryKind) -> usize {
+        let segments = self.segments.lock();
+        let of_kind = segments.iter().filter(|segment| segment.kind() == kind);
+        let free: usize = of_kind.map(|segment| segment.ranges.lock().free_bytes()).sum();
+        free + self.headroom(&segments, kind)
+    }
+
+    /// By how many bytes of this kind the pool may grow.
+    fn headroom(&self, segments: &[Arc<Segment>], kind: MemoryKind) -> usize {
+        let kept = || segments.iter().filter(|segment| !segment.is_spare_for(kind));
+        let of_kind: usize = kept().filter(|s| s.kind() == kind).map(|s| s.len()).sum();
+        let share = if kind == MemoryKind::Device { self.device_limit } else { self.limit };
+        (share - of_kind).min(self.limit - kept().map(|segment| segment.len()).sum::<usize>())
     }
 
     pub(crate) fn report(&self) -> PoolReport {
@@ -132,6 +156,11 @@ impl Segment {
 
     fn len(&self) -> usize {
         self.memory.buffer().len()
+    }
+
+    /// Whether it may be freed to make room for `kind`: no block and no peer has it.
+    fn is_spare_for(self: &Arc<Self>, kind: MemoryKind) -> bool {
+        self.kind() != kind && Arc::strong_count(self) == 1
     }
 }
 
@@ -231,10 +260,12 @@ mod tests {
         #[test]
         fn blocks_never_overlap_and_all_memory_comes_back(
             limit in 0..40usize,
+            is_exporting: bool,
             steps in prop::collection::vec((0..2usize, 1..9_000_000usize, prop::option::of(0..50usize)), 0..60),
         ) {
             let (limit, mut held) = (limit << 20, Vec::<Block>::new());
-            let pool = Pool::new(limit);
+            // As CUDA IPC keeps every segment that it has exported.
+            let (pool, mut exported) = (Pool::for_both_kinds(limit), Vec::new());
             for (kind, len, dropped) in steps {
                 let (kind, least) = (KINDS[kind], len / 2 + 1);
                 let mut block = pool.take(kind, len, least);
@@ -246,6 +277,9 @@ mod tests {
                     let (start, got) = span(&block);
                     prop_assert!((least..=len).contains(&got) && block.buffer().kind() == kind);
                     prop_assert!(held.iter().map(span).all(|(at, n)| at + n <= start || start + got <= at));
+                    if is_exporting && kind == MemoryKind::Device {
+                        exported.push(block.place().0.clone());
+                    }
                     held.push(block);
                 }
                 if let Some(index) = dropped.filter(|&index| index < held.len()) {
@@ -257,6 +291,9 @@ mod tests {
                 prop_assert_eq!(report.in_use, lens.sum::<usize>());
             }
             held.clear();
+            prop_assert_eq!(pool.room(MemoryKind::Device), limit / 4 * 3);
+            let least = if is_exporting { limit / 4 } else { limit };
+            prop_assert!(pool.room(MemoryKind::Pinned) >= least);
             let segments = pool.segments.lock();
             prop_assert!(segments.iter().all(|segment| segment.ranges.lock().free.len() == 1));
         }
