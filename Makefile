@@ -124,7 +124,7 @@ prove-gpu: ## Check the wheel on real GPUs in 8 minutes, with PYTHON's PyTorch, 
 
 prove-gpu-wheels: $(OLDEST)/.megatron ## After `make wheel`, add to dist what prove-gpu needs with no network
 	rm -rf $(CARRIED)
-	$(DOWNLOAD) cloudpickle pytest pytest-timeout tqdm
+	$(DOWNLOAD) cloudpickle numpy pytest pytest-timeout tqdm
 	$(DOWNLOAD) --no-deps --group megatron libucx-cu13
 
 lint: $(VENV)/.installed .venv/.lint-tools ## Check formats, types and compiler warnings

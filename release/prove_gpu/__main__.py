@@ -37,7 +37,10 @@ def read_flags() -> argparse.Namespace:
     add("--no-namespaces", action="store_true", help="make two hosts as a user without root would")
     default = ROOT / "target" / "prove-gpu.md"
     add("--report", type=Path, default=default, help="(default: target/prove-gpu.md)")
-    return parser.parse_args()
+    flags = parser.parse_args()
+    if flags.report.is_dir():
+        parser.error(f"--report must name a file, and {flags.report} is a folder")
+    return flags
 
 
 def main() -> int:
@@ -58,7 +61,12 @@ def main() -> int:
             NCCL_SOCKET_IFNAME="lo",
         )
         parts = [
-            Part(title, [*RUN_MODULE, f"{__package__}.parts.{name}"], seconds * settings.slowdown)
+            Part(
+                title,
+                [*RUN_MODULE, f"{__package__}.parts.{name}"],
+                seconds * settings.slowdown,
+                is_needed_by_later_parts=name == "setup",
+            )
             for name, (title, seconds) in PARTS.items()
             if name in ALWAYS or name in flags.parts
         ]

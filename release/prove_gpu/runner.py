@@ -24,6 +24,7 @@ class Part:
     title: str
     command: Sequence[str]
     seconds: float
+    is_needed_by_later_parts: bool = False
 
 
 def run_parts(parts: Sequence[Part], total_seconds: float, report: Report) -> list[Status]:
@@ -44,6 +45,8 @@ def run_parts(parts: Sequence[Part], total_seconds: float, report: Report) -> li
         print(f"{outcome.seconds:5.0f} s  {outcome.status.value.strip('*')}")
         if outcome.status is not Status.PASSED:
             print(outcome.section, *outcome.output.splitlines()[-40:], sep="\n", flush=True)
+            if part.is_needed_by_later_parts:
+                break
     return statuses
 
 

@@ -65,6 +65,23 @@ def test_the_whole_run_has_a_limit_too(tmp_path):
     assert "hangs | **timed out**" in report and "late | **timed out**" in report
 
 
+def prove_without_a_gpu(report):
+    command = [sys.executable, "-m", "release.prove_gpu", "--report", report]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+
+
+def test_a_machine_without_a_gpu_is_told_so_and_nothing_else(tmp_path):
+    assert prove_without_a_gpu(tmp_path / "report").returncode == 1
+    report = (tmp_path / "report").read_text()
+    assert "PyTorch sees no GPU" in report and report.count("**failed**") == 1
+
+
+def test_a_folder_is_refused_as_the_report(tmp_path):
+    done = prove_without_a_gpu(tmp_path)
+    assert done.returncode == 2 and "--report must name a file" in done.stderr
+
+
 def test_only_the_wheels_that_are_not_installed_are_unpacked(tmp_path):
     for name in ("carried_only", "pytest"):
         with zipfile.ZipFile(tmp_path / f"{name}-1-py3-none-any.whl", "w") as wheel:
