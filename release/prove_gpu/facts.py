@@ -17,7 +17,7 @@ def _read(name: str) -> Any:
 
 def gpu_count() -> int:
     """A part cannot ask CUDA itself, because its ranks could then not be forked."""
-    count: int = _read("gpu_count") or skip("The setup failed.")
+    count: int = _read("gpu_count")
     return count
 
 

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Generator
 from pathlib import Path
 
-from ..facts import gpu_count
 from ..part import ROOT, need, quoted, settings, write
 
 need("pytest", "pytest_timeout", "cloudpickle")
@@ -79,7 +78,6 @@ def files_with_gpu_tests() -> list[Path]:
 
 
 def main() -> int:
-    gpu_count()
     # A machine's other plugins could reorder or repeat the tests.
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     flags = ["-p", "pytest_timeout", "-p", "no:cacheprovider", "--continue-on-collection-errors"]
