@@ -6,6 +6,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+from messages import MIB, wait_until
 
 import ucc_rs
 from harness import device, fake_gpu
@@ -13,7 +14,6 @@ from harness.calls import Case, check
 from harness.errors import raises_naming
 from harness.rank import meet, reach, standard_error, wait_for
 
-MIB = 2**20
 # Several chunks on every route, and a short last one.
 LONG = 17 * MIB + 5
 
@@ -95,8 +95,7 @@ def test_once_ucx_has_device_memory_every_call_into_it_has_a_context(fresh, rout
         time.sleep(0.1)
         before = fake_gpu.counters().bindings
         future = dist.all_reduce(torch.zeros(1), async_op=True).get_future()
-        while not future.done():
-            time.sleep(0.002)
+        wait_until(future.done)
         meet("reduced")
         assert (fake_gpu.counters().bindings > before) == (route == "hosts-direct")
 
@@ -125,8 +124,7 @@ def test_a_broken_path_between_two_gpus_is_found_and_its_ring_is_freed(fresh, fa
         assert set(report()["routes"]) == {"staged"}
         [warning] = log
         assert re.search(f"staged.*{reason}", warning)
-        while report()["device_memory"] > MIB:
-            time.sleep(0.01)
+        wait_until(lambda: report()["device_memory"] <= MIB)
 
 
 def test_pytorchs_full_cache_is_emptied_rather_than_staging_for_good(fresh):
@@ -223,5 +221,5 @@ def test_a_message_of_another_size_is_dropped_and_its_memory_comes_back(fresh, r
                     dist.recv(tensor, 0)
             dist.barrier()
             transfer(rank, MIB, device.mine(), device.mine())
-        while rank == 0 and report()["send_pool"]["in_use"] > 0:
-            time.sleep(0.01)
+        if rank == 0:
+            wait_until(lambda: report()["send_pool"]["in_use"] == 0)

@@ -23,7 +23,7 @@ from messages import (
 import ucc_rs
 from harness import device
 from harness.errors import blames
-from harness.rank import has_reached, meet, reach, wait_for
+from harness.rank import has_reached, meet, reach, standard_error, wait_for
 from ucc_rs._loader import load_shim
 
 SIZE = 3 * MIB
@@ -79,15 +79,8 @@ def test_a_send_does_not_block_the_host_for_the_gpu_or_the_peer(fresh, placement
 
 @pytest.mark.routes("cuda_ipc", "hosts-staged", "hosts-direct")
 @pytest.mark.parametrize("limit", ["0", "1"])
-def test_beyond_the_pool_isend_does_not_block_the_host_but_its_wait_does(
-    fresh, placement, limit, tmp_path
-):
-    log = tmp_path / "stderr"
-
-    @fresh(placement, UCC_RS_SEND_POOL_MIB=limit).run
-    def _(rank, size):
-        if rank == 0:
-            os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), 2)
+def test_beyond_the_pool_isend_does_not_block_the_host_but_its_wait_does(fresh, placement, limit):
+    def send_too_much(rank):
         open_routes(rank)
         deliver(rank, 0, SIZE)
         if rank == 1:
@@ -105,7 +98,13 @@ def test_beyond_the_pool_isend_does_not_block_the_host_but_its_wait_does(
         assert has_reached("receiving")
         tensor.zero_()
 
-    warnings = [line for line in log.read_text().splitlines() if "UCC_RS_SEND_POOL_MIB" in line]
+    def logged(rank, size):
+        with standard_error() as log:
+            send_too_much(rank)
+        return log
+
+    log, _ = fresh(placement, UCC_RS_SEND_POOL_MIB=limit).run(logged)
+    warnings = [line for line in log if "UCC_RS_SEND_POOL_MIB" in line]
     assert len(warnings) == 1, warnings
 
 
