@@ -6,6 +6,8 @@ VENV ?= .venv
 TORCH ?= torch
 # An environment with the oldest PyTorch that we support, on another Python.
 OLDEST := .venv-torch211
+# An environment with the Python and the PyTorch of .venv, and the frameworks that we test with.
+FRAMEWORKS := .venv-frameworks
 # The wheel gets a shim for the PyTorch of each of these, on the Python of each.
 WHEEL_FOR ?= .venv $(OLDEST)
 # Slow tests of the engine and the tools, on which the version of PyTorch has no bearing.
@@ -96,6 +98,10 @@ test-oldest: oldest ## Run the Python tests on PyTorch 2.11, with Megatron's
 	$(MAKE) test-python VENV=$(OLDEST) TORCH='torch==2.11.*' \
 		ARGS="--one-placement -k '$(NEWEST_ONLY)' $(ENGINE_ONLY:%=--ignore-glob=*/test_%.py) $(ARGS)"
 
+test-frameworks: frameworks ## Run Hugging Face, DeepSpeed, vLLM and others on Gloo and on ucc_rs
+	$(MAKE) develop VENV=$(FRAMEWORKS)
+	$(FRAMEWORKS)/bin/python -m pytest tests/frameworks $(ARGS)
+
 test-tch: $(VENV)/.dependencies ## Build and test the collectives on tch tensors, and run their example
 	$(WITH_TORCH) cargo test $(TCH)
 	$(WITH_TORCH) cargo build $(TCH) --example data_parallel
@@ -152,6 +158,10 @@ bench-python: develop ## Time a small call beside an idle backend, and training 
 	$(VENV)/bin/python benchmarks/overhead.py $(ARGS)
 	$(VENV)/bin/python benchmarks/training.py $(ARGS)
 
+bench-frameworks: frameworks ## Time generation and training in real frameworks, beside Gloo
+	$(MAKE) develop VENV=$(FRAMEWORKS)
+	PYTHONPATH=tests $(FRAMEWORKS)/bin/python benchmarks/framework_steps.py $(ARGS)
+
 bench-interference: develop ## Time small calls beside a huge one, and among 100,000 others
 	$(VENV)/bin/python benchmarks/interference.py $(ARGS)
 
@@ -187,6 +197,17 @@ $(OLDEST)/.megatron: .venv/.build-tools
 	test -d $(OLDEST) || micromamba create --yes --quiet --prefix $(abspath $(OLDEST)) \
 		--override-channels --channel conda-forge python=3.12
 	$(INSTALL) --python $(OLDEST) --compile-bytecode --group megatron 'torch==2.11.*'
+	@touch $@
+
+frameworks: $(FRAMEWORKS)/.frameworks ## Install the pinned frameworks into .venv-frameworks, and do not build ucc_rs
+
+# With the same PyTorch as .venv, one shim serves both.
+$(FRAMEWORKS)/.frameworks: .venv/.dependencies
+	@echo "==> Installing the frameworks into $(FRAMEWORKS)"
+	test -d $(FRAMEWORKS) || $(TOOLS)/uv venv --python $(TOOLS)/python $(FRAMEWORKS)
+	$(INSTALL) --python $(FRAMEWORKS) --compile-bytecode --requirements pyproject.toml \
+		--group test --group frameworks "$$($(TOOLS)/uv pip freeze --python .venv | grep '^torch==')"
+	$(INSTALL) --python $(FRAMEWORKS) --no-deps --group inference-servers
 	@touch $@
 
 wheel: develop oldest ## Build the sdist, and the wheel with its shims, into dist
@@ -239,7 +260,7 @@ $(CUDA_HEADER)/.installed: | .venv/.build-tools
 
 develop: $(VENV)/.shim ## Build what has changed and install it into VENV (.venv)
 
-$(filter-out $(OLDEST),$(sort .venv $(VENV))):
+$(filter-out $(OLDEST) $(FRAMEWORKS),$(sort .venv $(VENV))):
 	@echo "==> Creating the environment $@"
 	$(PYTHON) -m venv $@
 
