@@ -1,4 +1,5 @@
-# Builds _shim.so, the c10d::Backend, against one installed PyTorch.
+# Builds _shim.so, the c10d::Backend, against one installed PyTorch. The target `ucc_rs` is the same
+# backend for C++ programs, with no Python.
 #
 # find_package(Torch) is avoided on purpose: with a CUDA build of PyTorch it demands the CUDA
 # toolkit, which the shim does not need.
@@ -26,8 +27,8 @@ require(PYTHON_INCLUDE "${PYTHON_INCLUDE}/Python.h")
 require(BRIDGE_DIR "${BRIDGE_DIR}/bridge.cc")
 require(NATIVE_LIBRARY "${NATIVE_LIBRARY}")
 
-# Parsing PyTorch's headers takes most of the build, so the sources are compiled as two units,
-# which take about equally long.
+# Parsing PyTorch's headers takes most of the build, so each library is compiled as two units,
+# which take about equally long. They share the hot one.
 set(hot_sources
     src/backend/backend.cpp
     src/backend/collectives.cpp
@@ -42,20 +43,19 @@ set(hot_sources
     src/work/pool.cpp
     src/work/work.cpp)
 set(cold_sources
+    src/backend/gloo_stand_in.cpp
     src/backend/life_cycle.cpp
-    src/backend/module.cpp
     src/backend/profiling.cpp
+    src/backend/reconfigure.cpp
     src/backend/sparse_all_reduce.cpp
-    src/base/interpreter.cpp
     src/bridge/store.cpp
     src/device/own_stream.cpp
     src/device/reduce.cpp
     src/device/stream.cpp
     src/device/stream_sync.cpp
-    src/tensors/shared_tensors.cpp
-    src/work/python_future.cpp)
-set_source_files_properties(${hot_sources} PROPERTIES UNITY_GROUP hot)
-set_source_files_properties(${cold_sources} PROPERTIES UNITY_GROUP cold)
+    src/tensors/shared_tensors.cpp)
+set(python_sources src/backend/module.cpp src/base/interpreter.cpp src/work/python_future.cpp)
+set(library_sources src/library/create_backend.cpp src/library/no_interpreter.cpp)
 
 # The generated file holds two units: see rust/bridge/build.rs.
 add_library(bridge OBJECT "${BRIDGE_DIR}/bridge.cc")
@@ -63,27 +63,37 @@ add_library(bridge_runtime OBJECT "${BRIDGE_DIR}/bridge.cc")
 target_compile_definitions(bridge_runtime PRIVATE UCC_RS_CXX_RUNTIME)
 target_compile_options(bridge PRIVATE -O1)
 
-add_library(_shim MODULE ${hot_sources} ${cold_sources})
-set_target_properties(_shim PROPERTIES PREFIX "" UNITY_BUILD ON UNITY_BUILD_MODE GROUP
-                                       SKIP_BUILD_RPATH ON)
+add_library(hot OBJECT ${hot_sources})
+add_library(_shim MODULE ${cold_sources} ${python_sources})
+add_library(ucc_rs SHARED ${cold_sources} ${library_sources})
 set_target_properties(
-  _shim bridge bridge_runtime
+  hot _shim ucc_rs bridge bridge_runtime
   PROPERTIES CXX_STANDARD 20
              CXX_STANDARD_REQUIRED ON
              CXX_VISIBILITY_PRESET hidden
              VISIBILITY_INLINES_HIDDEN ON
              POSITION_INDEPENDENT_CODE ON)
-target_include_directories(_shim SYSTEM PRIVATE "${TORCH_INCLUDE}" "${PYTHON_INCLUDE}"
-                                                "${BRIDGE_DIR}")
-target_include_directories(_shim PRIVATE src)
-target_compile_definitions(_shim PRIVATE NDEBUG)
-# -O1 keeps the first start short. The loops that matter are in Rust.
-target_compile_options(
-  _shim PRIVATE -O1 -Wall -Wextra $<$<BOOL:${UCC_RS_WERROR}>:-Werror>
-                $<$<CXX_COMPILER_ID:Clang>:-Wno-inconsistent-missing-override>)
+foreach(target hot _shim ucc_rs)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  target_include_directories(${target} SYSTEM PRIVATE "${TORCH_INCLUDE}" "${BRIDGE_DIR}")
+  target_include_directories(${target} PRIVATE include src)
+  target_compile_definitions(${target} PRIVATE NDEBUG)
+  # -O1 keeps the first start short. The loops that matter are in Rust.
+  target_compile_options(
+    ${target} PRIVATE -O1 -Wall -Wextra $<$<BOOL:${UCC_RS_WERROR}>:-Werror>
+                      $<$<CXX_COMPILER_ID:Clang>:-Wno-inconsistent-missing-override>)
+endforeach()
+set(common_libraries hot bridge bridge_runtime "${NATIVE_LIBRARY}"
+                     "${TORCH_ROOT}/lib/libtorch_cpu.so" "${TORCH_ROOT}/lib/libc10.so" -pthread)
 
-# There is no rpath. These are found by soname among the libraries that are already loaded, so a
+# There is no rpath. The libraries are found by soname among those that are already loaded, so a
 # cached shim survives a moved environment.
-target_link_libraries(
-  _shim PRIVATE bridge bridge_runtime "${NATIVE_LIBRARY}" "${TORCH_ROOT}/lib/libtorch_cpu.so"
-                "${TORCH_ROOT}/lib/libtorch_python.so" "${TORCH_ROOT}/lib/libc10.so" -pthread)
+set_target_properties(_shim PROPERTIES PREFIX "" SKIP_BUILD_RPATH ON)
+target_include_directories(_shim SYSTEM PRIVATE "${PYTHON_INCLUDE}")
+target_link_libraries(_shim PRIVATE ${common_libraries} "${TORCH_ROOT}/lib/libtorch_python.so")
+
+# The CMake package has its own copy of the Rust library beside this one.
+set_target_properties(ucc_rs PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH
+                                                                    "$ORIGIN;${TORCH_ROOT}/lib")
+target_link_libraries(ucc_rs PRIVATE ${common_libraries})
+configure_file(ucc_rs-config.cmake.in ucc_rs-config.cmake @ONLY)

@@ -9,20 +9,30 @@ import typing as _typing
 from . import _import_hook, _registration, megatron
 from ._describe import describe
 from ._empty import empty
+from ._gloo import replace_gloo
 
-__all__ = ["Options", "describe", "empty", "megatron", "ranks", "topology"]
+__all__ = [
+    "Backend",
+    "Options",
+    "describe",
+    "empty",
+    "megatron",
+    "ranks",
+    "replace_gloo",
+    "topology",
+]
 
 if _typing.TYPE_CHECKING:
     from . import ranks, topology
-    from ._shim import Options
+    from ._shim import Backend, Options
 else:
 
     def __getattr__(name: str) -> object:
-        # Options derives from a C++ class of PyTorch, so it lives in the shim.
-        if name == "Options":
+        # These derive from C++ classes of PyTorch, so they live in the shim.
+        if name in ("Backend", "Options"):
             from ._loader import load_shim
 
-            return load_shim().Options
+            return getattr(load_shim(), name)
         if name in ("ranks", "topology"):
             from importlib import import_module
 

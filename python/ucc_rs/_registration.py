@@ -1,14 +1,16 @@
 """Makes the backend's name known to ``torch.distributed``."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ._torch_version import is_too_old
 
 if TYPE_CHECKING:
-    from torch._C._distributed_c10d import _DistributedBackendOptions
+    from datetime import timedelta
 
-    from ._shim import Backend
+    from torch._C._distributed_c10d import Store, _DistributedBackendOptions
+
+    from ._shim import Backend, Options
 
 NAME = "ucc_rs"
 
@@ -45,16 +47,50 @@ def register_as(name: str, create: Callable[..., "Backend"]) -> None:
             del defaults[device]
 
 
+def create(
+    store: "Store",
+    rank: int,
+    size: int,
+    timeout: "timedelta",
+    name: str,
+    global_ranks: list[int] | None,
+    enable_reconfigure: bool,
+    *,
+    options: "Options | None" = None,
+    make_gloo: Callable[..., Any] | None = None,
+) -> Any:
+    """Form a backend. `global_ranks` is empty for a world, and None outside PyTorch's groups.
+
+    With `make_gloo` it stands in for Gloo, and may be what that function returns.
+    """
+    import torch.distributed as dist
+
+    from ._loader import load_shim
+    from ._ucx_wheel import register_ucx_wheel
+
+    register_ucx_wheel()
+    return load_shim().create(
+        store,
+        rank,
+        size,
+        timeout,
+        options=options,
+        name=name,
+        global_ranks=global_ranks or [],
+        # Some frameworks make a second world beside PyTorch's.
+        is_standalone=global_ranks is None or (not global_ranks and dist.is_initialized()),
+        enable_reconfigure=enable_reconfigure,
+        make_gloo=make_gloo,
+    )
+
+
 def _create(group: "_DistributedBackendOptions", options: object) -> "Backend":
     from torch._C import _distributed_c10d as c10d
 
     from . import _sharded_tensor
     from ._loader import load_shim
-    from ._ucx_wheel import register_ucx_wheel
 
-    register_ucx_wheel()
-    shim = load_shim()
-    if isinstance(options, shim.Options):
+    if isinstance(options, load_shim().Options):
         ours = options
     elif options is None or isinstance(options, c10d.Backend.Options):
         # Every backend of a mixed group, such as "cuda:nccl,cpu:ucc_rs", gets the same options.
@@ -63,6 +99,16 @@ def _create(group: "_DistributedBackendOptions", options: object) -> "Backend":
         raise TypeError(
             f"pg_options of backend {NAME!r} must be a ucc_rs.Options, not {type(options).__name__}"
         )
-    backend: Backend = shim.create(group, ours)
+    backend: Backend = create(
+        group.store,
+        group.group_rank,
+        group.group_size,
+        group.timeout,
+        group.group_id,
+        group.global_ranks_in_group,
+        # PyTorch 2.11 cannot reconfigure.
+        getattr(group, "enable_reconfigure", False),
+        options=ours,
+    )
     _sharded_tensor.patch_on_import(NAME)
     return backend

@@ -1,21 +1,49 @@
 """The C++ shim, which `ucc_rs._loader` compiles and loads under this name."""
 
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 from torch import Tensor
 from torch._C import _distributed_c10d as _c10d
 
 class Backend(_c10d.Backend):
+    """A backend that needs no world group. Making it waits for all ranks, which meet in `store`."""
+
+    def __init__(
+        self,
+        store: _c10d.Store,
+        rank: int,
+        size: int,
+        timeout: timedelta = ...,
+        *,
+        options: Options | None = None,
+        enable_reconfigure: bool = False,
+    ) -> None: ...
     def describe(self) -> str:
         """The result of `ucc_rs.describe`, as JSON."""
+
+class GlooStandIn(Backend):
+    """The backend of a group that asked for Gloo."""
 
 class Options(_c10d.Backend.Options):
     """Settings of one group, passed as `pg_options`. None leaves a setting to the environment."""
 
     def __init__(self, *, engine: str | None = None, deterministic: bool | None = None) -> None: ...
 
-def create(opts: _c10d._DistributedBackendOptions, options: Options | None) -> Backend: ...
+def create(
+    store: _c10d.Store,
+    rank: int,
+    size: int,
+    timeout: timedelta,
+    *,
+    options: Options | None,
+    name: str,
+    global_ranks: list[int],
+    is_standalone: bool,
+    enable_reconfigure: bool,
+    make_gloo: Callable[[_c10d.Store, int, int, timedelta, str], _c10d.Backend] | None,
+) -> _c10d.Backend: ...
 def shared_like(like: Tensor) -> Tensor:
     """A shared tensor with the shape and dtype of `like`."""
 

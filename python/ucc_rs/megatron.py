@@ -5,10 +5,9 @@ Megatron accepts only the names "nccl" and "ucc" there, so this module registers
 
 import functools
 import os
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from . import _registration
+from . import _builtin_names, _registration
 
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import _DistributedBackendOptions
@@ -49,10 +48,7 @@ def enable() -> None:
     """
     import torch.distributed as dist
 
-    if not dist.is_available():
-        raise RuntimeError(
-            "ucc_rs.megatron.enable: this PyTorch has no torch.distributed. Install one that does."
-        )
+    _builtin_names.require_distributed("ucc_rs.megatron.enable")
     c10d: Any = dist.distributed_c10d
     for group in c10d._world.pg_backend_config:
         if other := _other_ucc_backend(group):
@@ -66,8 +62,7 @@ def enable() -> None:
     # PyTorch 2.11 asks this before it looks for a plugin. The public dist.is_ucc_available is
     # another reference, and still tells how PyTorch was built.
     c10d.is_ucc_available = lambda: False
-    if not hasattr(c10d._new_process_group_helper, "_checked_by_ucc_rs"):
-        c10d._new_process_group_helper = _checked(c10d._new_process_group_helper)
+    _builtin_names.take_over(_ALIAS, _require_ours)
 
 
 def _create(
@@ -84,39 +79,16 @@ def _create(
     return _registration._create(group, options)
 
 
-def _checked(make_group: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap the function that makes every group.
-
-    If PyTorch ignores our plugin, none of our code runs, so only the finished group shows that.
-    """
-
-    @functools.wraps(make_group)
-    def make_and_check(*args: Any, **kwargs: Any) -> Any:
-        made = make_group(*args, **kwargs)
-        if other := _other_ucc_backend(made[0]):
-            raise RuntimeError(
-                f'ucc_rs.megatron: the new "ucc" group runs on {other}, not on ucc_rs. Turn '
-                'TorchComms off, and call enable() after anything else that registers "ucc".'
-            )
-        return made
-
-    vars(make_and_check)["_checked_by_ucc_rs"] = True
-    return make_and_check
+def _require_ours(group: "ProcessGroup") -> None:
+    """If PyTorch ignores our plugin, none of our code runs, so only the new group shows that."""
+    if other := _other_ucc_backend(group):
+        raise RuntimeError(
+            f'ucc_rs.megatron: the new "ucc" group runs on {other}, not on ucc_rs. Turn '
+            'TorchComms off, and call enable() after anything else that registers "ucc".'
+        )
 
 
 def _other_ucc_backend(group: "ProcessGroup") -> str | None:
     """The name of the backend that serves as "ucc" in this group, if that is not ucc_rs."""
-    import torch
-    from torch.distributed.distributed_c10d import _world
-
-    # Such as "cpu:ucc,cuda:ucc". A rank outside the group has no entry.
-    for entry in _world.pg_backend_config.get(group, "").split(","):
-        device, _, name = entry.partition(":")
-        if name == _ALIAS:
-            # A plugin may return a whole ProcessGroup, which has no backend inside.
-            backend: Any = (
-                group._get_backend(torch.device(device)) if group._device_types else group
-            )
-            if backend.name() != _registration.NAME:
-                return str(backend.name())
-    return None
+    backend = _builtin_names.backend_named(group, _ALIAS)
+    return None if backend is None or backend.name() == _registration.NAME else str(backend.name())

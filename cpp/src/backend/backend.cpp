@@ -20,13 +20,14 @@ constexpr size_t kRegionPruneSize = 256;
 
 WorkPtr Backend::run(const Operation& operation, PostOptions options,
                      c10::function_ref<std::unique_ptr<Plan>()> make_plan) {
-  publish_label();
+  const TeamPtr team = this->team();
+  publish_label(*team);
   const uint64_t number = ++collectives_;
   OurWorkPtr work;
   try {
-    work = make_work(operation, number, make_plan(), options.blocking);
+    work = make_work(team, operation, number, make_plan(), options.blocking);
   } catch (const std::exception& error) {
-    team().refuse(operation.name, current_caller());
+    team->refuse(operation.name, current_caller());
     rethrow(operation, error);
   }
   const bool waits = options.blocking && !region_open_.load(std::memory_order_relaxed);
@@ -34,7 +35,7 @@ WorkPtr Backend::run(const Operation& operation, PostOptions options,
     work->call()->forbid_resizing();
   }
   work->call()->start([&](bridge::CallHandle call) {
-    return team().post(call, operation.name, options.timeout.count(), waits);
+    return team->post(call, operation.name, options.timeout.count(), waits);
   });
   if (waits) {
     try {
@@ -55,20 +56,20 @@ WorkPtr Backend::run(const Operation& operation, PostOptions options,
 WorkPtr Backend::run_dense(const Operation& operation, PostOptions options,
                            c10::function_ref<void(DensePlan&)> fill_plan) {
   return run(operation, options, [&]() -> std::unique_ptr<Plan> {
-    auto plan = std::make_unique<DensePlan>(rank_, size_);
+    auto plan = std::make_unique<DensePlan>(rank_, size_, /*outputs_may_overlap=*/replaces_gloo());
     fill_plan(*plan);
     plan->seal();
     if (!plan->device().is_cpu()) {
       plan->run_on(streams_.get(plan->device(), GroupStreams::Use::kCollectives));
       if (plan->first_step().kind != bridge::Kind::Barrier) {
-        plan->prepare_device(team().prepare_device(plan->stream_sync()->device_stream()));
+        plan->prepare_device(team()->prepare_device(plan->stream_sync()->device_stream()));
       }
     }
     return plan;
   });
 }
 
-OurWorkPtr Backend::make_work(const Operation& operation, uint64_t number,
+OurWorkPtr Backend::make_work(const TeamPtr& team, const Operation& operation, uint64_t number,
                               std::unique_ptr<Plan> plan, bool blocking) {
   std::string title;
   if (at::hasCallbacks()) {
@@ -76,17 +77,31 @@ OurWorkPtr Backend::make_work(const Operation& operation, uint64_t number,
                      operation.type == OpType::RECVANYSOURCE ? "recvAnySource" : operation.name);
     record_param_comms(operation, number, *plan, blocking);
   }
-  TeamPtr device_team = plan->stream_sync() != nullptr ? team_ : nullptr;
+  TeamPtr device_team = plan->stream_sync() != nullptr ? team : nullptr;
   auto call = std::make_shared<Call>(operation.name, std::move(plan),
-                                     c10d::isP2POp(operation.type) ? nullptr : team_);
+                                     c10d::isP2POp(operation.type) ? nullptr : team);
   return c10::make_intrusive<Work>(std::move(call), rank_, operation.type, number,
                                    title.empty() ? nullptr : title.c_str(), std::move(device_team));
 }
 
 void Backend::rethrow(const Operation& operation, const std::exception& error) const {
-  TORCH_CHECK_VALUE(dynamic_cast<const Refusal*>(&error) == nullptr, operation.name, " on group \"",
-                    label(), "\": ", error.what());
-  throw;
+  if (dynamic_cast<const Refusal*>(&error) == nullptr) {
+    throw;
+  }
+  const auto message = c10::str(operation.name, " on group \"", label(), "\": ", error.what());
+  // Gloo raises RuntimeError, which programs catch to find out what it supports.
+  TORCH_CHECK(!replaces_gloo(), message);
+  C10_THROW_ERROR(ValueError, message);
+}
+
+TeamPtr Backend::team_if_formed() const {
+  const std::lock_guard lock(team_mutex_);
+  return team_;
+}
+
+TeamPtr Backend::team() {
+  TeamPtr team = team_if_formed();
+  return team ? std::move(team) : form_on_first_use();
 }
 
 // Calls in a region are posted at once and return real handles, so nothing is lost if the region
@@ -128,10 +143,10 @@ std::string Backend::label() const {
 }
 
 // PyTorch sets the description last, through a method that cannot be overridden.
-void Backend::publish_label() {
+void Backend::publish_label(const bridge::Team& team) {
   if (!label_published_.load(std::memory_order_relaxed)) {
     label_published_ = true;
-    team().set_name(rust::String::lossy(label()));
+    team.set_name(rust::String::lossy(label()));
   }
 }
 
@@ -143,11 +158,14 @@ void Backend::setGroupUid(const std::string& uid) {
 void Backend::setTimeout(std::chrono::milliseconds timeout) {
   TORCH_CHECK_VALUE(timeout.count() >= 0, "`timeout` is negative. Pass a positive duration.");
   options_->timeout = timeout;
-  team().set_timeout(timeout.count());
+  if (const TeamPtr team = team_if_formed()) {
+    team->set_timeout(timeout.count());
+  }
 }
 
 c10d::ErrorType Backend::getError() {
-  switch (team().failure()) {
+  const TeamPtr team = team_if_formed();
+  switch (team ? team->failure() : bridge::Failure::None) {
     case bridge::Failure::None: return c10d::ErrorType::SUCCESS;
     case bridge::Failure::Timeout: return c10d::ErrorType::TIMEOUT;
     case bridge::Failure::PeerLost: return c10d::ErrorType::REMOTE_ERROR;
@@ -163,8 +181,9 @@ at::Tensor Backend::allocateTensor(long size, at::TensorOptions options) {
 }
 
 std::string Backend::describe() {
-  publish_label();
-  return std::string(team().describe());
+  const TeamPtr team = this->team();
+  publish_label(*team);
+  return std::string(team->describe());
 }
 
 }  // namespace ucc_rs

@@ -22,16 +22,27 @@ struct Operation {
   OpType type;
 };
 
-class Backend final : public c10d::Backend {
+// Forming has failed on every rank in a way that the real Gloo may not.
+struct NeedsGloo : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// Forms a group, and so waits for every rank. The result keeps and changes `options`. If those have
+// a fallback it is a GlooStandIn, or else the real Gloo. With `awaits_reconfigure` nothing forms.
+c10::intrusive_ptr<c10d::Backend> make_backend(const Membership& membership,
+                                               c10::intrusive_ptr<GroupOptions> options,
+                                               bool awaits_reconfigure = false);
+
+class Backend : public c10d::Backend {
  public:
   using Tensors = std::vector<at::Tensor>;
   using TensorLists = std::vector<Tensors>;
 
   // life_cycle.cpp
 
-  // Forms the team, and so waits for every rank. The backend keeps and changes `options`.
-  Backend(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
-          c10::intrusive_ptr<GroupOptions> options);
+  // For make_backend().
+  Backend(const Membership& membership, c10::intrusive_ptr<GroupOptions> options,
+          bool awaits_reconfigure);
   ~Backend() override;
 
   // Closes every backend and stops the pool, before the interpreter exits.
@@ -44,11 +55,23 @@ class Backend final : public c10d::Backend {
   bool supportsShrinking() const override { return true; }
   c10::intrusive_ptr<c10d::Backend> shrink(const std::vector<int64_t>& excluded, int flags,
                                            const c10::intrusive_ptr<Options>& opts) override;
+  c10::intrusive_ptr<c10d::Backend> merge(const c10::intrusive_ptr<c10d::Store>& store,
+                                          const c10::intrusive_ptr<Options>& opts, const int& rank,
+                                          const int& size) override;
   void abort() override;
   void shutdown() override;
 
   // There are no abort hooks. PyTorch's would dump the Flight Recorder before each error, which
   // takes seconds, and a launcher ends the survivors before they have named the rank at fault.
+
+#ifdef C10D_BACKEND_HAS_RECONFIGURE
+  // reconfigure.cpp
+
+  bool supportsReconfigure() const override { return true; }
+  bool isInitialized() override { return team_if_formed() != nullptr; }
+  c10d::ReconfigureHandle get_reconfigure_handle() const override;
+  WorkPtr reconfigure(const c10d::ReconfigureOptions& opts) override;
+#endif
 
   // backend.cpp
 
@@ -62,7 +85,7 @@ class Backend final : public c10d::Backend {
   void setSequenceNumberForGroup() override {}
   uint64_t getSequenceNumberForGroup() override { return collectives_; }
   // The team's state as JSON.
-  std::string describe();
+  virtual std::string describe();
 
   // supportsCoalescing() stays false. If it were true and a call of batch_isend_irecv raised,
   // PyTorch would queue every later all_reduce and never run it.
@@ -114,7 +137,7 @@ class Backend final : public c10d::Backend {
   WorkPtr recv(Tensors& tensors, int source, int tag) override;
   WorkPtr recvAnysource(Tensors& tensors, int tag) override;
 
- private:
+ protected:
   // What all of c10d's options for collectives have in common.
   struct PostOptions {
     template <typename Opts>
@@ -129,26 +152,48 @@ class Backend final : public c10d::Backend {
               c10::function_ref<std::unique_ptr<Plan>()> make_plan);
   WorkPtr run_dense(const Operation& operation, PostOptions options,
                     c10::function_ref<void(DensePlan&)> fill_plan);
+  // Reduces the tensor that `make_tensor` gives, and leaves the sum in each of `results`.
+  WorkPtr run_sparse(const c10d::AllreduceOptions& opts, const Tensors& results,
+                     c10::function_ref<at::Tensor()> make_tensor);
+
+#ifdef C10D_BACKEND_HAS_RECONFIGURE
+  // Moves this backend to a new group, which takes at most `timeout`. Nothing changes if it fails.
+  virtual void regroup(const Membership& membership, std::chrono::milliseconds timeout);
+  // Takes `team`, which may be null, and closes the one before it.
+  void replace_team(TeamPtr team, const Membership& membership);
+#endif
+
+ private:
   WorkPtr transfer(const Operation& operation, Tensors& tensors, std::optional<int> peer, int tag);
 
-  OurWorkPtr make_work(const Operation& operation, uint64_t number, std::unique_ptr<Plan> plan,
-                       bool blocking);
+  OurWorkPtr make_work(const TeamPtr& team, const Operation& operation, uint64_t number,
+                       std::unique_ptr<Plan> plan, bool blocking);
   // Adds the work to the coalescing region, if one is open.
   void join_region(const OurWorkPtr& work);
-  // For a catch block. A Refusal becomes a ValueError that names the operation and the group.
+  // For a catch block. A Refusal becomes an error that names the operation and the group.
   [[noreturn]] void rethrow(const Operation& operation, const std::exception& error) const;
   std::string label() const;
-  void publish_label();
-  const bridge::Team& team() const { return *team_; }
+  void publish_label(const bridge::Team& team);
+  bool replaces_gloo() const { return options_->gloo_fallback != nullptr; }
+  TeamPtr team_if_formed() const;
+  TeamPtr team();
+  TeamPtr form_on_first_use();
+
+  // The options of a group that is made from this one. `opts` may be null.
+  c10::intrusive_ptr<GroupOptions> child_options(const c10::intrusive_ptr<Options>& opts) const;
+  c10::intrusive_ptr<c10d::Backend> make_child(const Membership& membership,
+                                               c10::intrusive_ptr<GroupOptions> options);
 
   // profiling.cpp
   void record_param_comms(const Operation& operation, int64_t number, const Plan& plan,
                           bool blocking) const;
 
-  // Kept for shrink(), which forms a team through it.
+  // Kept for shrink() and reconfigure(), which form their teams through it.
   const c10::intrusive_ptr<c10d::Store> store_;
   const c10::intrusive_ptr<GroupOptions> options_;
-  const TeamPtr team_;
+  // Another thread may abort or describe the group while reconfigure() replaces the team.
+  mutable std::mutex team_mutex_;
+  TeamPtr team_;
   GroupStreams streams_;
   std::atomic<bool> label_published_ = false;
   // Counts of the calls so far. A refused collective counts too.
@@ -159,10 +204,16 @@ class Backend final : public c10d::Backend {
   std::atomic<bool> region_open_ = false;
   std::vector<OurWorkPtr> region_;
 
-  // Some versions of PyTorch split a backend once for each device type, and keep only the first.
-  std::mutex split_mutex_;
-  c10::weak_intrusive_ptr<c10d::Store> split_store_{c10::intrusive_ptr<c10d::Store>()};
-  c10::weak_intrusive_ptr<c10d::Backend> split_child_{c10::intrusive_ptr<c10d::Backend>()};
+  // Some versions of PyTorch split or merge a backend once for each device type, and keep only the
+  // first result.
+  std::mutex child_mutex_;
+  c10::weak_intrusive_ptr<c10d::Store> child_store_{c10::intrusive_ptr<c10d::Store>()};
+  c10::weak_intrusive_ptr<c10d::Backend> child_{c10::intrusive_ptr<c10d::Backend>()};
+
+  const std::string handle_;
+  std::mutex reconfigure_mutex_;
+  // Those of the last reconfigure(), by rank.
+  std::vector<std::string> member_handles_;
 };
 
 }  // namespace ucc_rs

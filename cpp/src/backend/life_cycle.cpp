@@ -2,11 +2,13 @@
 #include <c10/util/hash.h>
 
 #include <algorithm>
+#include <random>
 #include <set>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <utility>
 
 #include "backend/backend.h"
+#include "backend/gloo_stand_in.h"
 #include "base/interpreter.h"
 #include "bridge/store.h"
 #include "work/future_callback.h"
@@ -23,16 +25,16 @@ constexpr int kShrinkAbort = 1;
 // How long running callbacks get to return.
 constexpr milliseconds kCallbackGrace{1000};
 
-TeamPtr form_team(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
-                  GroupOptions& options) {
-  TORCH_CHECK_VALUE(rank >= 0 && rank < size, "Rank ", rank, " is not in a group of ", size, ".");
+TeamPtr form_team(const Membership& membership, const GroupOptions& options) {
+  const auto& [store, rank, size, former_ranks] = membership;
   const auto& ranks = options.global_ranks_in_group;
-  const auto former_ranks = std::exchange(options.former_ranks, {});
   bridge::Spec spec{.name = rust::String::lossy(options.group_name),
                     .rank = static_cast<size_t>(rank),
                     .size = static_cast<size_t>(size),
                     .global_ranks = {ranks.data(), ranks.size()},
                     .former_ranks = {former_ranks.data(), former_ranks.size()},
+                    .is_standalone = options.is_standalone,
+                    .replaces_gloo = options.gloo_fallback != nullptr,
                     .timeout_ms = options.timeout.count(),
                     .engine = options.engine.value_or(""),
                     .overrides_deterministic = options.deterministic.has_value(),
@@ -48,6 +50,9 @@ TeamPtr form_team(const c10::intrusive_ptr<c10d::Store>& store, int rank, int si
     }
   } catch (const rust::Error& error) {
     if (!interruptible.interruption()) {
+      if (failure == bridge::Failure::NeedsGloo) {
+        throw NeedsGloo(error.what());
+      }
       TORCH_CHECK_VALUE(failure != bridge::Failure::Invalid, error.what());
       C10_THROW_ERROR(DistBackendError, error.what());
     }
@@ -55,44 +60,132 @@ TeamPtr form_team(const c10::intrusive_ptr<c10d::Store>& store, int rank, int si
   std::rethrow_exception(interruptible.interruption());
 }
 
+// A program may have set the list to any length.
+size_t global_rank(const GroupOptions& options, size_t rank) {
+  const auto& ranks = options.global_ranks_in_group;
+  return rank < ranks.size() ? ranks[rank] : rank;
+}
+
+// Sorted handles keep the order of the ranks that their backends were made with. The random part
+// tells a new process from the one that it replaces.
+std::string make_handle(int rank) {
+  std::random_device random;
+  char handle[48];
+  std::snprintf(handle, sizeof handle, "%s:%010d:%08x%08x", kBackendName, rank, random(), random());
+  return handle;
+}
+
 }  // namespace
 
-Backend::Backend(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
-                 c10::intrusive_ptr<GroupOptions> options)
-    : c10d::Backend(rank, size),
-      store_(std::move(store)),
+c10::intrusive_ptr<c10d::Backend> make_backend(const Membership& membership,
+                                               c10::intrusive_ptr<GroupOptions> options,
+                                               bool awaits_reconfigure) {
+  TORCH_CHECK_VALUE(membership.store, "The group has no store. Pass one that all ranks reach.");
+  TORCH_CHECK_VALUE(membership.rank >= 0 && membership.rank < membership.size, "Rank ",
+                    membership.rank, " is not in a group of ", membership.size, ".");
+  TORCH_CHECK_VALUE(options->timeout.count() >= 0,
+                    "`timeout` is negative. Pass a positive duration.");
+#ifndef C10D_BACKEND_HAS_RECONFIGURE
+  TORCH_CHECK_VALUE(!awaits_reconfigure,
+                    "This PyTorch cannot reconfigure a group. Upgrade it, or use shrink_group.");
+#endif
+  if (!options->gloo_fallback) {
+    return c10::make_intrusive<Backend>(membership, options, awaits_reconfigure);
+  }
+  try {
+    return c10::make_intrusive<GlooStandIn>(membership, options, awaits_reconfigure);
+  } catch (const NeedsGloo& reason) {
+    return options->gloo_fallback(membership, options->timeout, reason.what());
+  }
+}
+
+Backend::Backend(const Membership& membership, c10::intrusive_ptr<GroupOptions> options,
+                 bool awaits_reconfigure)
+    : c10d::Backend(membership.rank, membership.size),
+      store_(membership.store),
       options_(std::move(options)),
-      team_(form_team(store_, rank, size, *options_)) {
+      team_(awaits_reconfigure ? nullptr : form_team(membership, *options_)),
+      handle_(make_handle(membership.rank)) {
   init();
 }
 
 Backend::~Backend() {
   try {
-    team().close_after_grace(current_caller());
+    if (team_) {
+      team_->close_after_grace(current_caller());
+    }
   } catch (const std::exception& error) {
     std::fprintf(stderr, "ucc_rs: closing a group failed: %s\n", error.what());
   }
 }
 
+// With enable_reconfigure, a call that comes before any reconfigure() is on the original ranks.
+TeamPtr Backend::form_on_first_use() {
+  TORCH_CHECK_WITH(DistBackendError, !replaces_gloo(), "group \"", label(),
+                   "\" was made with enable_reconfigure=True, and has not been initialized. Call "
+                   "reconfigure on its ranks first.");
+  const WithoutGil released;
+  const std::lock_guard forming(reconfigure_mutex_);
+  if (TeamPtr team = team_if_formed()) {
+    return team;
+  }
+  const TeamPtr team = form_team({store_, rank_, size_}, *options_);
+  const std::lock_guard lock(team_mutex_);
+  return team_ = team;
+}
+
+#ifdef C10D_BACKEND_HAS_RECONFIGURE
+void Backend::regroup(const Membership& membership, milliseconds timeout) {
+  const auto options = options_->copy();
+  options->group_name = label();
+  options->timeout = timeout;
+  // A world numbers the job's processes anew. A subgroup's new ranks mean nothing outside it.
+  options->is_standalone |= !std::exchange(options->global_ranks_in_group, {}).empty();
+  TeamPtr team = form_team(membership, *options);
+  team->set_timeout(options_->timeout.count());
+  replace_team(std::move(team), membership);
+}
+
+void Backend::replace_team(TeamPtr team, const Membership& membership) {
+  {
+    const std::lock_guard lock(team_mutex_);
+    team_.swap(team);
+    rank_ = membership.rank;
+    size_ = membership.size;
+    options_->is_standalone |= !std::exchange(options_->global_ranks_in_group, {}).empty();
+    collectives_ = transfers_ = 0;
+  }
+  if (team) {
+    team->close_after_grace(current_caller());
+  }
+}
+#endif
+
 void Backend::shutdown() {
+  const TeamPtr team = team_if_formed();
+  if (!team) {
+    return;
+  }
   const WithoutGil released;
   try {
     // A `finally` clause that destroys the group must not wait again for what Ctrl-C gave up on.
-    while (!team().drain(kWaitSlice.count(), current_caller()) && !Call::any_interrupted()) {
+    while (!team->drain(kWaitSlice.count(), current_caller()) && !Call::any_interrupted()) {
       check_signals();
     }
   } catch (const std::exception&) {
-    team().close();
+    team->close();
     throw;
   }
-  if (team().close()) {
+  if (team->close()) {
     pool::join_threads(kCallbackGrace);
   }
 }
 
 void Backend::abort() {
   const WithoutGil released;
-  team().abort();
+  if (const TeamPtr team = team_if_formed()) {
+    team->abort();
+  }
 }
 
 void Backend::finalize() {
@@ -101,6 +194,45 @@ void Backend::finalize() {
   const WithoutGil released;
   bridge::close_open_teams(has_failed, current_caller());
   pool::stop(kCallbackGrace);
+}
+
+c10::intrusive_ptr<GroupOptions> Backend::child_options(
+    const c10::intrusive_ptr<Options>& opts) const {
+  auto options = options_->copy();
+  // In a group of several backends, `opts` may be meant for another one.
+  if (const auto* own = dynamic_cast<const GroupOptions*>(opts.get())) {
+    options->engine = own->engine;
+    options->deterministic = own->deterministic;
+  }
+  if (opts) {
+    options->timeout = opts->timeout;
+    options->group_name = opts->group_name;
+    options->group_desc = opts->group_desc;
+  }
+  options->global_ranks_in_group.clear();
+  return options;
+}
+
+c10::intrusive_ptr<c10d::Backend> Backend::make_child(const Membership& membership,
+                                                      c10::intrusive_ptr<GroupOptions> options) {
+  const WithoutGil released;
+  const std::lock_guard lock(child_mutex_);
+  if (auto child = child_.lock(); child && child_store_.lock() == membership.store) {
+    return child;
+  }
+  auto child = make_backend(membership, std::move(options));
+  child_store_ = membership.store;
+  child_ = child;
+  return child;
+}
+
+c10::intrusive_ptr<c10d::Backend> Backend::merge(const c10::intrusive_ptr<c10d::Store>& store,
+                                                 const c10::intrusive_ptr<Options>& opts,
+                                                 const int& rank, const int& size) {
+  auto options = child_options(opts);
+  // The members come from several worlds, whose global ranks clash.
+  options->is_standalone = true;
+  return make_child({store, rank, size}, std::move(options));
 }
 
 c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::Store>& store,
@@ -115,31 +247,13 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::
   if (member == ranks.end()) {
     return nullptr;
   }
-  const WithoutGil released;
-  const std::lock_guard lock(split_mutex_);
-  if (auto child = split_child_.lock(); child && split_store_.lock() == store) {
-    return child;
-  }
-
-  // In a group of several backends, `opts` may be meant for another one.
-  const auto* own = dynamic_cast<const GroupOptions*>(opts.get());
-  auto options = (own != nullptr ? *own : *options_).copy();
-  if (opts) {
-    options->timeout = opts->timeout;
-    options->group_name = opts->group_name;
-    options->group_desc = opts->group_desc;
-  }
-  const auto& global_ranks = options_->global_ranks_in_group;
-  options->global_ranks_in_group.clear();
+  auto options = child_options(opts);
   for (const int rank : ranks) {
-    options->global_ranks_in_group.push_back(global_ranks.empty() ? rank : global_ranks[rank]);
+    options->global_ranks_in_group.push_back(global_rank(*options_, rank));
   }
-  c10::intrusive_ptr<c10d::Backend> child =
-      c10::make_intrusive<Backend>(store, static_cast<int>(member - ranks.begin()),
-                                   static_cast<int>(ranks.size()), std::move(options));
-  split_store_ = store;
-  split_child_ = child;
-  return child;
+  return make_child(
+      {store, static_cast<int>(member - ranks.begin()), static_cast<int>(ranks.size())},
+      std::move(options));
 }
 
 // It makes no call on this group, so it does not matter what state that or the excluded ranks are
@@ -151,24 +265,21 @@ c10::intrusive_ptr<c10d::Backend> Backend::shrink(const std::vector<int64_t>& ex
     TORCH_CHECK_VALUE(rank >= 0 && rank < size_ && rank != rank_, "`ranks_to_exclude` holds ", rank,
                       ". Pass ranks of the group, 0 to ", size_ - 1, ", other than the caller's.");
   }
-  const auto* own = dynamic_cast<const GroupOptions*>(opts.get());
-  auto options = (own != nullptr ? *own : *options_).copy();
+  auto options = child_options(opts);
   const bool sets_timeout = opts && opts->timeout != GroupOptions().timeout;
   options->timeout = sets_timeout ? opts->timeout : options_->timeout;
   options->group_name = c10::str(label(), " without ", c10::Join(", ", leaving));
 
   // PyTorch numbers the ranks of a shrunk world anew, and errors follow it.
-  const auto& global_ranks = options_->global_ranks_in_group;
-  const bool renumbers = global_ranks.empty() || pg_desc_ == "default_pg";
+  const bool renumbers = options_->global_ranks_in_group.empty() || pg_desc_ == "default_pg";
+  std::vector<size_t> former_ranks;
   for (int rank = 0; rank < size_; ++rank) {
     if (!leaving.contains(rank)) {
-      options->former_ranks.push_back(global_ranks.empty() ? rank : global_ranks[rank]);
+      former_ranks.push_back(global_rank(*options_, rank));
     }
   }
-  options->global_ranks_in_group.clear();
   if (!renumbers) {
-    options->global_ranks_in_group.assign(options->former_ranks.begin(),
-                                          options->former_ranks.end());
+    options->global_ranks_in_group.assign(former_ranks.begin(), former_ranks.end());
   }
   if ((flags & kShrinkAbort) != 0) {
     abort();
@@ -176,9 +287,10 @@ c10::intrusive_ptr<c10d::Backend> Backend::shrink(const std::vector<int64_t>& ex
   // Ranks that exclude different ranks get different prefixes, and so cannot form a wrong group.
   const std::string prefix = "shrink/" + c10::sha1(c10::Join(",", leaving)).str();
   const auto before = std::distance(leaving.begin(), leaving.lower_bound(rank_));
-  return c10::make_intrusive<Backend>(c10::make_intrusive<c10d::PrefixStore>(prefix, store_),
-                                      rank_ - static_cast<int>(before),
-                                      size_ - static_cast<int>(leaving.size()), std::move(options));
+  return make_backend(
+      {c10::make_intrusive<c10d::PrefixStore>(prefix, store_), rank_ - static_cast<int>(before),
+       size_ - static_cast<int>(leaving.size()), std::move(former_ranks)},
+      std::move(options));
 }
 
 }  // namespace ucc_rs

@@ -2,7 +2,7 @@
 #include <pybind11/chrono.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "backend/backend.h"
+#include "backend/gloo_stand_in.h"
 #include "backend/lazy_views.h"
 #include "tensors/shared_tensors.h"
 #include "work/python_future.h"
@@ -11,6 +11,9 @@ namespace ucc_rs {
 namespace {
 
 namespace py = pybind11;
+using std::chrono::milliseconds;
+// Python's timedelta.max overflows an integer count of microseconds.
+using Seconds = std::chrono::duration<double>;
 using OptionsPtr = c10::intrusive_ptr<GroupOptions>;
 
 void set_engine(GroupOptions& options, std::optional<std::string> engine) {
@@ -31,19 +34,73 @@ OptionsPtr make_options(std::optional<std::string> engine, std::optional<bool> d
   return options;
 }
 
-c10::intrusive_ptr<Backend> create(const c10d::DistributedBackendOptions& group,
-                                   const GroupOptions* given) {
+// `make` is called as make(store, rank, size, timeout, reason).
+GlooFallback gloo_fallback(py::object make) {
+  // The last owner may be a thread that has released the GIL, or may outlive the interpreter.
+  const std::shared_ptr<PyObject> held(make.release().ptr(), [](PyObject* object) {
+    if (Py_IsInitialized()) {
+      const py::gil_scoped_acquire gil;
+      Py_DECREF(object);
+    }
+  });
+  return [held](const Membership& member, milliseconds timeout, const std::string& reason) {
+    const py::gil_scoped_acquire gil;
+    return py::handle(held.get())(member.store, member.rank, member.size, timeout, reason)
+        .cast<c10::intrusive_ptr<c10d::Backend>>();
+  };
+}
+
+OptionsPtr copy_options(const GroupOptions* given, Seconds timeout) {
   auto options = given != nullptr ? given->copy() : c10::make_intrusive<GroupOptions>();
-  // PyTorch passes seconds as a float, which timedelta.max overflows when counted in nanoseconds.
-  options->timeout = std::chrono::milliseconds(std::llround(group.timeout.count() * 1000.0));
-  options->group_name = group.group_id;
-  options->global_ranks_in_group.assign(group.global_ranks_in_group.begin(),
-                                        group.global_ranks_in_group.end());
-  if (!group.store) {
-    throw py::value_error("The group has no store. Pass one to init_process_group.");
+  options->timeout = milliseconds(std::llround(timeout.count() * 1000.0));
+  // `given` may be those of another group.
+  options->gloo_fallback = nullptr;
+  options->global_ranks_in_group.clear();
+  return options;
+}
+
+c10::intrusive_ptr<c10d::Backend> create(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
+                                         Seconds timeout, const GroupOptions* given,
+                                         std::string name, std::vector<uint64_t> global_ranks,
+                                         bool is_standalone, bool enable_reconfigure,
+                                         py::object make_gloo) {
+  auto options = copy_options(given, timeout);
+  options->group_name = name.empty() ? kStandaloneName : std::move(name);
+  options->global_ranks_in_group = std::move(global_ranks);
+  options->is_standalone = is_standalone;
+  if (!make_gloo.is_none()) {
+    options->gloo_fallback = gloo_fallback(std::move(make_gloo));
   }
-  return c10::make_intrusive<Backend>(group.store, group.group_rank, group.group_size,
-                                      std::move(options));
+  return make_backend({std::move(store), rank, size}, std::move(options), enable_reconfigure);
+}
+
+c10::intrusive_ptr<Backend> create_standalone(c10::intrusive_ptr<c10d::Store> store, int rank,
+                                              int size, Seconds timeout, const GroupOptions* given,
+                                              bool enable_reconfigure) {
+  // The folder of a UCX wheel is known only to Python.
+  py::module_::import("ucc_rs._ucx_wheel").attr("register_ucx_wheel")();
+  return c10::static_intrusive_pointer_cast<Backend>(create(
+      std::move(store), rank, size, timeout, given, given != nullptr ? given->group_name : "", {},
+      /*is_standalone=*/true, enable_reconfigure, py::none()));
+}
+
+// The first entry is the version of the format.
+py::tuple pickle(const GroupOptions& options) {
+  return py::make_tuple(1, options.engine, options.deterministic, options.timeout.count(),
+                        options.group_name, options.group_desc, options.global_ranks_in_group);
+}
+
+OptionsPtr unpickle(const py::tuple& state) {
+  if (state[0].cast<int>() != 1) {
+    throw py::value_error("These options were pickled by a newer ucc_rs. Upgrade this one.");
+  }
+  auto options = make_options(state[1].cast<std::optional<std::string>>(),
+                              state[2].cast<std::optional<bool>>());
+  options->timeout = milliseconds(state[3].cast<int64_t>());
+  options->group_name = state[4].cast<std::string>();
+  options->group_desc = state[5].cast<std::string>();
+  options->global_ranks_in_group = state[6].cast<std::vector<uint64_t>>();
+  return options;
 }
 
 void bind(py::module_& module) {
@@ -61,6 +118,7 @@ void bind(py::module_& module) {
       .def_property(
           "engine", [](const GroupOptions& options) { return options.engine; }, &set_engine)
       .def_readwrite("deterministic", &GroupOptions::deterministic)
+      .def(py::pickle(&pickle, &unpickle))
       .def("__copy__", &GroupOptions::copy)
       .def("__deepcopy__",
            [](const GroupOptions& options, const py::object& /*memo*/) { return options.copy(); })
@@ -69,14 +127,29 @@ void bind(py::module_& module) {
             .format(options.engine, options.deterministic);
       });
 
-  py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
+  py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(
+      module, "Backend",
+      "A backend that needs no world group. Making it waits for all `size` ranks, which meet in "
+      "`store`.")
+      .def(py::init(&create_standalone), py::arg("store"), py::arg("rank"), py::arg("size"),
+           py::arg("timeout") = kBackendDefaultTimeout, py::kw_only(),
+           py::arg("options") = py::none(), py::arg("enable_reconfigure") = false)
       .def_property_readonly("options", &Backend::options)
       .def("describe", &Backend::describe, py::call_guard<py::gil_scoped_release>())
       .def("_set_default_timeout", &Backend::setTimeout, py::arg("timeout"))
       // Ranks outside a new group have no part in forming it.
       .def("perform_nocolor_split", [](const Backend& /*self*/, const py::object& /*device*/) {});
 
-  module.def("create", &create, py::arg("opts"), py::arg("options"));
+  py::class_<GlooStandIn, Backend, c10::intrusive_ptr<GlooStandIn>>(module, "GlooStandIn");
+  // Pickles name a class by its module, and this one is found only through the package.
+  for (const char* name : {"Backend", "Options"}) {
+    module.attr(name).attr("__module__") = "ucc_rs";
+  }
+
+  module.def("create", &create, py::arg("store"), py::arg("rank"), py::arg("size"),
+             py::arg("timeout"), py::kw_only(), py::arg("options"), py::arg("name"),
+             py::arg("global_ranks"), py::arg("is_standalone"), py::arg("enable_reconfigure"),
+             py::arg("make_gloo"));
   module.def(
       "shared_like",
       [](const at::Tensor& like) {

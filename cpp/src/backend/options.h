@@ -1,8 +1,10 @@
 // ucc_rs.Options.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
+#include <torch/csrc/distributed/c10d/Store.hpp>
 #include <vector>
 
 #include "base/torch_versions.h"
@@ -10,6 +12,21 @@
 namespace ucc_rs {
 
 constexpr const char* kBackendName = "ucc_rs";
+// What errors call a group that PyTorch has not named.
+constexpr const char* kStandaloneName = "standalone";
+
+// Where a rank stands in a group that is about to form.
+struct Membership {
+  c10::intrusive_ptr<c10d::Store> store;
+  int rank;
+  int size;
+  // The global ranks that the members have in the group that they come from, if there is one.
+  std::vector<size_t> former_ranks = {};
+};
+
+// Makes a backend of the real Gloo, for ranks that cannot use ours for the given reason.
+using GlooFallback = std::function<c10::intrusive_ptr<c10d::Backend>(
+    const Membership&, std::chrono::milliseconds timeout, const std::string& reason)>;
 
 // A setting that is left unset comes from the environment.
 struct GroupOptions final : c10d::Backend::Options {
@@ -23,8 +40,10 @@ struct GroupOptions final : c10d::Backend::Options {
 
   std::optional<std::string> engine;
   std::optional<bool> deterministic;
-  // From shrink() until the group has formed: the global ranks that its members had before.
-  std::vector<size_t> former_ranks;
+  // Whether the group's ranks are numbered apart from those of PyTorch's world.
+  bool is_standalone = false;
+  // Set if the program asked for Gloo.
+  GlooFallback gloo_fallback;
 };
 
 }  // namespace ucc_rs

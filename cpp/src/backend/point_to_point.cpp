@@ -34,6 +34,7 @@ class MessagePlan final : public Plan {
   }
 
   bridge::Span span() const { return operand_.span(); }
+  bool is_dense_on_cpu() const { return device_.is_cpu() && !operand_.staged(); }
 
   bridge::Step next_step() override { throw std::logic_error("a message has no steps"); }
 
@@ -53,7 +54,8 @@ class MessagePlan final : public Plan {
 
 WorkPtr Backend::transfer(const Operation& operation, Tensors& tensors, std::optional<int> peer,
                           int tag) {
-  publish_label();
+  const TeamPtr team = this->team();
+  publish_label(*team);
   const bool sends = operation.type == OpType::SEND;
   std::unique_ptr<MessagePlan> plan;
   try {
@@ -67,9 +69,14 @@ WorkPtr Backend::transfer(const Operation& operation, Tensors& tensors, std::opt
     rethrow(operation, refusal);
   }
   const bridge::Message message{plan->span(), sends, peer.value_or(-1), static_cast<uint32_t>(tag)};
-  auto work = make_work(operation, ++transfers_, std::move(plan), /*blocking=*/false);
+  // Gloo takes no other message, and a staged receive would copy all of its buffer back.
+  const bool follows_gloo = replaces_gloo() && plan->is_dense_on_cpu();
+  auto work = make_work(team, operation, ++transfers_, std::move(plan), /*blocking=*/false);
+  if (follows_gloo) {
+    work->call()->follow_gloo();
+  }
   work->call()->forbid_resizing();
-  work->call()->start([&](bridge::CallHandle call) { return team().post_message(call, message); });
+  work->call()->start([&](bridge::CallHandle call) { return team->post_message(call, message); });
   join_region(work);
   return work;
 }

@@ -15,10 +15,10 @@ namespace {
 
 class SparsePlan final : public Plan {
  public:
-  SparsePlan(const at::Tensor& tensor, int rank, int size)
+  SparsePlan(const at::Tensor& tensor, at::TensorList results, int rank, int size)
       : rank_(rank), size_(size), type_(tensor.scalar_type()), shape_(tensor.sizes()) {
     inputs_.push_back(tensor);
-    results_.push_back(tensor);
+    results_.assign(results.begin(), results.end());
   }
 
   bridge::Step next_step() override {
@@ -33,8 +33,13 @@ class SparsePlan final : public Plan {
   void finish() override {
     const PlainAten guard;
     const Entries sum = merged(all_.indices.t(), all_.values);
-    target().set_indices_and_values_unsafe(sum.indices.t().contiguous(), sum.values.to(type_));
-    target().set_coalesced(true);
+    for (const at::Tensor& result : results_) {
+      const bool copies = results_.size() > 1;
+      sparse(result).set_indices_and_values_unsafe(
+          sum.indices.t().clone(at::MemoryFormat::Contiguous),
+          sum.values.to(type_, /*non_blocking=*/false, copies));
+      sparse(result).set_coalesced(true);
+    }
     own_ = all_ = {};
   }
 
@@ -47,7 +52,7 @@ class SparsePlan final : public Plan {
       return values.numel() + kSortCost * values.size(0);
     };
     switch (remaining_) {
-      case 3: return cost(target().values());
+      case 3: return cost(sparse(inputs_.front()).values());
       case 0: return cost(all_.values);
       default: return own_.indices.numel() + own_.values.numel();
     }
@@ -59,8 +64,8 @@ class SparsePlan final : public Plan {
     at::Tensor values;
   };
 
-  at::SparseTensorImpl& target() const {
-    return *static_cast<at::SparseTensorImpl*>(results_.front().unsafeGetTensorImpl());
+  static at::SparseTensorImpl& sparse(const at::Tensor& tensor) {
+    return *static_cast<at::SparseTensorImpl*>(tensor.unsafeGetTensorImpl());
   }
 
   // Adds up the entries that have equal indices, in the order given.
@@ -74,13 +79,16 @@ class SparsePlan final : public Plan {
 
   void take_entries() {
     // Held so that finish() does not drop what may be the last reference to them.
-    replaced_ = {target().indices(), target().values()};
+    for (const at::Tensor& result : results_) {
+      replaced_.push_back({sparse(result).indices(), sparse(result).values()});
+    }
     const auto alias = [](const at::Tensor& tensor) {
       return Operand(tensor, "tensor", Access::kRead)
           .alias(tensor.scalar_type())
           .view(tensor.sizes());
     };
-    own_ = merged(alias(replaced_.indices), alias(replaced_.values));
+    const at::SparseTensorImpl& input = sparse(inputs_.front());
+    own_ = merged(alias(input.indices()), alias(input.values()));
     own_.values = own_.values.to(type_);
   }
 
@@ -134,7 +142,7 @@ class SparsePlan final : public Plan {
   const at::ScalarType type_;
   const at::DimVector shape_;
   uint32_t remaining_ = 3;
-  Entries replaced_;
+  std::vector<Entries> replaced_;
   Entries own_;
   Entries all_;
   at::Tensor headers_;
@@ -145,8 +153,13 @@ class SparsePlan final : public Plan {
 }  // namespace
 
 WorkPtr Backend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& opts) {
+  return run_sparse(opts, tensors, [&] { return only(tensors, "tensor"); });
+}
+
+WorkPtr Backend::run_sparse(const c10d::AllreduceOptions& opts, const Tensors& results,
+                            c10::function_ref<at::Tensor()> make_tensor) {
   return run({"all_reduce", OpType::_ALLREDUCE_SPARSE}, opts, [&] {
-    const at::Tensor& tensor = only(tensors, "tensor");
+    const at::Tensor tensor = make_tensor();
     UCC_RS_REQUIRE(tensor.is_cpu(), "`tensor` is sparse and on ", tensor.device(),
                    ". Move it to the CPU, or convert it with to_dense().");
     UCC_RS_REQUIRE(tensor.is_sparse(), "`tensor` is not sparse COO. Convert it with to_sparse().");
@@ -157,7 +170,7 @@ WorkPtr Backend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions
     UCC_RS_REQUIRE(engine_dtype(type) < bridge::DType::Bits8 && !c10::isBarebonesUnsignedType(type),
                    "`tensor` is sparse and ", dtype_name(type),
                    ", which PyTorch cannot add. Convert it.");
-    return std::make_unique<SparsePlan>(tensor, rank_, size_);
+    return std::make_unique<SparsePlan>(tensor, results, rank_, size_);
   });
 }
 

@@ -14,6 +14,10 @@ std::atomic<std::thread::id> exiting_thread;
 
 }  // namespace
 
+bool has_interpreter() {
+  return true;
+}
+
 bool holds_gil() {
   return Py_IsInitialized() && PyGILState_Check();
 }

@@ -8,6 +8,9 @@ namespace ucc_rs {
 // How long a wait runs between two checks for Ctrl-C.
 constexpr std::chrono::milliseconds kWaitSlice{100};
 
+// False in the library for C++ programs, where all that follows does nothing.
+bool has_interpreter();
+
 bool holds_gil();
 
 // Takes the GIL and releases it, so that threads that were waiting for it get to run.

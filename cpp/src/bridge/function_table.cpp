@@ -1,6 +1,7 @@
 // Gives Rust the methods that rust/bridge/src/shim_methods.rs lists. The Rust library is loaded
 // first, so it cannot link to them.
 #include "base/exceptions.h"
+#include "base/interpreter.h"
 #include "bridge/store.h"
 #include "work/call.h"
 
@@ -37,10 +38,10 @@ struct Entry<Result(Class&, Args...), method> {
 
 #define UCC_RS_ENTRY(method, ...) reinterpret_cast<void*>(&Entry<__VA_ARGS__, &method>::call),
 
-// Runs when the shim is loaded.
+// Runs when the library is loaded.
 [[gnu::constructor]] static void install() {
   static void* const entries[] = {UCC_RS_SHIM_METHODS(UCC_RS_ENTRY)};
-  bridge::set_function_table(reinterpret_cast<size_t>(entries));
+  bridge::set_function_table(reinterpret_cast<size_t>(entries), has_interpreter());
 }
 
 }  // namespace ucc_rs::function_table

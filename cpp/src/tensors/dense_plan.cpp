@@ -102,6 +102,16 @@ void DensePlan::update(const at::Tensor& tensor, Argument argument, bool reads, 
   }
 }
 
+void DensePlan::copy_at_end(const at::Tensor& from, const at::Tensor& to, Argument argument) {
+  if (final_copies_.empty()) {
+    results_.clear();
+  }
+  final_copies_.emplace_back(Operand(from, argument, Access::kRead),
+                             Operand(to, argument, Access::kWrite));
+  storages_.push_back(to.storage());
+  results_.push_back(to);
+}
+
 void DensePlan::seal() {
   if (steps_.empty()) {
     begin(bridge::Kind::Barrier);
@@ -164,6 +174,11 @@ void DensePlan::resolve_overlaps() {
     }
   }
   const int64_t overlapping = bridge::find_overlaps(bridged.data(), bridged.size(), rank_);
+  if (overlapping >= 0 && outputs_may_overlap_) {
+    // finish() copies the outputs back in order.
+    std::ranges::for_each(operands, [](Operand* operand) { operand->set_staged(true); });
+    return;
+  }
   UCC_RS_REQUIRE(overlapping < 0, operands[overlapping]->argument(),
                  " overlaps another output of the call. Give each output its own memory; "
                  "note that [tensor] * n repeats one tensor.");
@@ -226,6 +241,9 @@ int64_t DensePlan::next_cost() const {
   for (const PlannedStep& step : steps_) {
     cost += std::max(staging_cost(step.inputs), next_ == 0 ? 0 : staging_cost(step.outputs));
   }
+  for (const auto& [from, to] : final_copies_) {
+    cost += next_ == 0 ? 0 : to.numel();
+  }
   return cost;
 }
 
@@ -254,6 +272,11 @@ void DensePlan::finish() {
   for (PlannedStep& step : steps_) {
     std::ranges::for_each(step.inputs.operands, &Operand::finish);
     std::ranges::for_each(step.outputs.operands, &Operand::finish);
+  }
+  for (const auto& [from, to] : final_copies_) {
+    const PlainAten plain;
+    const at::Tensor user = to.alias(to.type());
+    user.copy_(from.alias(from.type()).view(user.sizes()));
   }
 }
 

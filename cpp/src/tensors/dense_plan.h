@@ -46,7 +46,9 @@ struct PlannedStep {
 // these may throw a Refusal.
 class DensePlan final : public Plan {
  public:
-  DensePlan(int rank, int size) : rank_(rank), size_(size) {}
+  // Where `outputs_may_overlap`, the last of them wins.
+  DensePlan(int rank, int size, bool outputs_may_overlap)
+      : rank_(rank), size_(size), outputs_may_overlap_(outputs_may_overlap) {}
 
   void reduce_with(const c10d::ReduceOp& op);
 
@@ -58,6 +60,10 @@ class DensePlan final : public Plan {
 
   // For a call that has one tensor, which this rank reads, writes or both.
   void update(const at::Tensor& tensor, Argument argument, bool reads = true, bool writes = true);
+
+  // After the steps, which work on dense CPU tensors of the backend's own: copies a part of those
+  // into the user's `to`. The call's results are then only such tensors.
+  void copy_at_end(const at::Tensor& from, const at::Tensor& to, Argument argument);
 
   // For a barrier, which has no tensor.
   void wait_for(c10::Device device) { device_ = device; }
@@ -84,9 +90,12 @@ class DensePlan final : public Plan {
 
   const int rank_;
   const int size_;
+  const bool outputs_may_overlap_;
   std::optional<bridge::ReduceOp> op_;
   std::optional<at::Scalar> factor_;
   c10::SmallVector<PlannedStep, 1> steps_;
+  // From and to.
+  std::vector<std::pair<Operand, Operand>> final_copies_;
   // Keeps the memory alive even if the user points a tensor at another storage during the call.
   c10::SmallVector<at::Storage, 2> storages_;
   c10::SmallVector<bridge::Span, 6> spans_;

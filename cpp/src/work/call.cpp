@@ -130,7 +130,16 @@ bool Call::test() {
   return !future_ || future_->completed();
 }
 
+void Call::start_timeout() {
+  if (follows_gloo_ && !ended()) {
+    (*request_)->start_timeout();
+  }
+}
+
 bool Call::wait(std::optional<std::chrono::milliseconds> limit) {
+  if (!limit) {
+    start_timeout();
+  }
   if (!ended() && !drive(limit)) {
     return false;
   }
@@ -237,6 +246,7 @@ RootPtr Call::awaited_root() const {
 }
 
 FuturePtr Call::future() {
+  start_timeout();
   // Destroyed after the unlock, if it is not needed after all.
   std::shared_ptr<FutureCallback> completion;
   // test() hands a small receive to the progress thread, as the user may never wait for it.

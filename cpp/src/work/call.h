@@ -62,12 +62,17 @@ class Call : public std::enable_shared_from_this<Call> {
     resize_guard_.hold(plan_->results());
   }
 
+  // For a message, before posting: see the engine's Owner::follows_gloo. Its timeout then starts
+  // with a wait that has no limit of its own, or when its future is asked for.
+  void follow_gloo() { follows_gloo_ = true; }
+
   // Hands the call to the engine: `post` takes the call's handle and returns its request.
   template <typename Post>
   void start(const Post& post) {
     const StreamSync* sync = plan_->stream_sync();
     engine_reference_ = shared_from_this();
-    request_.emplace(post({this, plan_.get(), sync ? sync->device_stream() : nullptr, poster_}));
+    request_.emplace(
+        post({this, plan_.get(), sync ? sync->device_stream() : nullptr, poster_, follows_gloo_}));
   }
 
   // Called by the engine, at most once and before end().
@@ -102,6 +107,7 @@ class Call : public std::enable_shared_from_this<Call> {
   RootPtr future_root() const;
 
  private:
+  void start_timeout();
   void complete_future();
   RootPtr awaited_root() const;
   bool drive(std::optional<std::chrono::milliseconds> limit);
@@ -121,6 +127,7 @@ class Call : public std::enable_shared_from_this<Call> {
   std::shared_ptr<Call> engine_reference_;
 
   // Set before the call starts.
+  bool follows_gloo_ = false;
   bool profiled_ = false;
   std::function<void()> on_end_;
   std::once_flag end_recorded_;

@@ -10,11 +10,25 @@ from .errors import CommandError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """This subcommand has no flags."""
+    parser.add_argument(
+        "--cmake",
+        action="store_true",
+        help="build the library for C++ programs, and print the folder of its CMake package",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
-    print(prepare_shim())
+    print(_prepare_package() if arguments.cmake else prepare_shim())
+
+
+def _prepare_package() -> str:
+    from .._loader.cmake_package import ensure_package
+    from .._loader.errors import ShimError
+
+    try:
+        return str(ensure_package())
+    except (ShimError, ValueError) as error:
+        raise CommandError(str(error)) from error
 
 
 def prepare_shim() -> str | None:

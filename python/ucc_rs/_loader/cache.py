@@ -2,6 +2,7 @@
 
 For each key it holds `KEY.so`, the `KEY.log` of the last build, a `KEY.lock`, and while a build
 runs a scratch folder `KEY.tmp-*`. Files get their final name by a rename, so readers need no lock.
+A CMake package is a folder under a key of its own.
 """
 
 import fcntl
@@ -10,6 +11,7 @@ import shutil
 import stat
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -28,23 +30,44 @@ def ensure_built(workspace: Path | None = None) -> Path:
 
     A `workspace` keeps the object files, so that the next build compiles only what changed.
     """
+
+    def build(scratch: Path, log: Path) -> Path:
+        staged = scratch / "staged.so"
+        write_library(staged, compile_shim(workspace or scratch, log=log).read_bytes())
+        return staged
+
+    return ensure_entry(shim_path, "the shim", build)
+
+
+def ensure_entry(
+    locate: Callable[[], Path], what: str, build: Callable[[Path, Path], Path]
+) -> Path:
+    """The file or folder that `locate` names. If it is missing, `build(scratch, log)` makes it."""
     try:
-        library = shim_path()
-        if not library.exists():
+        entry = locate()
+        if not entry.exists():
             # The kernel frees this lock if we die.
-            with library.with_suffix(".lock").open("a") as lock:
+            with entry.with_suffix(".lock").open("a") as lock:
                 # Some cluster file systems have no locks. Each rank then builds: slow, but right.
                 with suppress(OSError):
                     fcntl.flock(lock, fcntl.LOCK_EX)
-                    _remove_abandoned_builds(library)
-                if not library.exists():
-                    _build(library, workspace)
-        _require_private(library)
+                    _remove_abandoned_builds(entry)
+                if not entry.exists():
+                    _build(entry, what, build)
+        _require_private(entry)
     except OSError as error:
         raise ShimError(
             f"cannot use the ucc_rs shim cache: {error}. Mend that, or {_CHOOSE_ANOTHER}."
         ) from error
-    return library
+    return entry
+
+
+def write_library(path: Path, content: bytes | bytearray) -> None:
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    path.chmod(0o755)
 
 
 def shim_path() -> Path:
@@ -91,28 +114,20 @@ def _require_private(path: Path) -> None:
         )
 
 
-def _remove_abandoned_builds(library: Path) -> None:
-    for scratch in library.parent.glob(f"{library.stem}.tmp-*"):
+def _remove_abandoned_builds(entry: Path) -> None:
+    for scratch in entry.parent.glob(f"{entry.stem}.tmp-*"):
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _build(library: Path, workspace: Path | None) -> None:
+def _build(entry: Path, what: str, build: Callable[[Path, Path], Path]) -> None:
     print(
-        f"ucc_rs: compiling the shim for PyTorch {torch.__version__}. "
+        f"ucc_rs: compiling {what} for PyTorch {torch.__version__}. "
         "This happens once and takes about a minute.",
         file=sys.stderr,
         flush=True,
     )
     # A new folder each time, because the compilers of a killed builder may still be writing.
     with tempfile.TemporaryDirectory(
-        prefix=f"{library.stem}.tmp-", dir=library.parent, ignore_cleanup_errors=True
-    ) as name:
-        scratch = Path(name)
-        built = compile_shim(workspace or scratch, log=library.with_suffix(".log"))
-        staged = scratch / library.name
-        with staged.open("wb") as file:
-            file.write(built.read_bytes())
-            file.flush()
-            os.fsync(file.fileno())
-        staged.chmod(0o755)
-        staged.replace(library)
+        prefix=f"{entry.stem}.tmp-", dir=entry.parent, ignore_cleanup_errors=True
+    ) as scratch:
+        build(Path(scratch), entry.with_suffix(".log")).replace(entry)

@@ -33,8 +33,12 @@ def compile_shim(
     log: Path,
     warnings_as_errors: bool = False,
     python_include: Path | None = None,
+    target: str = "_shim",
 ) -> Path:
-    """Build in `workspace`, reusing what an earlier build left there, and return the library."""
+    """Build in `workspace`, reusing what an earlier build left there, and return the library.
+
+    The `target` "ucc_rs" is the library for C++ programs.
+    """
     source, build = workspace.absolute() / "source", workspace.absolute() / "build"
     torch_root = Path(torch.__file__).parent
     torch_include, python_include = _torch_include(torch_root), python_include or _python_include()
@@ -55,7 +59,8 @@ def compile_shim(
     _mirror_sources(source)
 
     transcript = ""
-    for command in (configure, [cmake, "--build", str(build), "--parallel", str(jobs)]):
+    build_target = [cmake, "--build", str(build), "--target", target, "--parallel", str(jobs)]
+    for command in (configure, build_target):
         result = subprocess.run(
             command,
             env=environment,
@@ -75,7 +80,7 @@ def compile_shim(
             f"the build with {environment['CXX']} failed. It needs a C++20 compiler, which CXX "
             f"selects. The log is {log}, and its first error is:\n{_first_error(result.stdout)}"
         )
-    return build / "_shim.so"
+    return build / ("_shim.so" if target == "_shim" else f"lib{target}.so")
 
 
 def _cannot_build(reason: str) -> ShimError:

@@ -21,6 +21,7 @@ pub fn failure(error: &Error) -> Failure {
         ErrorKind::Invalid => Failure::Invalid,
         ErrorKind::Timeout => Failure::Timeout,
         ErrorKind::PeerLost => Failure::PeerLost,
+        ErrorKind::NeedsGloo => Failure::NeedsGloo,
         _ => Failure::Other,
     }
 }

@@ -37,6 +37,7 @@ mod bridge {
         Invalid,
         Timeout,
         PeerLost,
+        NeedsGloo,
         Other,
     }
 
@@ -112,6 +113,8 @@ mod bridge {
         /// Null unless the call is on a device.
         stream: *const DeviceStream,
         caller: Caller,
+        /// See the engine's `Owner::follows_gloo`.
+        follows_gloo: bool,
     }
 
     struct Message {
@@ -126,8 +129,10 @@ mod bridge {
         rank: usize,
         size: usize,
         global_ranks: &'a [usize],
-        /// Empty unless the group is made by shrinking another.
+        /// This and the next two are the engine's `TeamOptions`.
         former_ranks: &'a [usize],
+        is_standalone: bool,
+        replaces_gloo: bool,
         timeout_ms: i64,
         /// Empty to take it from the environment.
         engine: String,
@@ -153,7 +158,7 @@ mod bridge {
     }
 
     extern "Rust" {
-        unsafe fn set_function_table(address: usize);
+        unsafe fn set_function_table(address: usize, has_interpreter: bool);
         fn dtype_name(dtype: DType) -> &'static str;
         fn op_name(op: ReduceOp) -> &'static str;
         fn op_supports(op: ReduceOp, dtype: DType) -> bool;
@@ -206,6 +211,7 @@ mod bridge {
         type Request;
 
         fn test(&self) -> Result<bool>;
+        fn start_timeout(&self);
         fn wait(&self, limit_ns: u64) -> Result<bool>;
         fn error(&self) -> String;
     }

@@ -14,14 +14,17 @@ use crate::ffi::{
     Step, StreamMemory,
 };
 
-static TABLE: OnceLock<&Table> = OnceLock::new();
+/// The tables of Python's shim and of the library for C++ programs, which a process may both have.
+/// They are built from the same classes, and Python's comes first because it also minds the GIL.
+static TABLES: [OnceLock<&Table>; 2] = [const { OnceLock::new() }; 2];
 
 /// # Safety
 ///
 /// `address` must be that of the shim's table, which lives for ever.
-pub unsafe fn set_function_table(address: usize) {
+pub unsafe fn set_function_table(address: usize, has_interpreter: bool) {
     // SAFETY: the caller vouches for the table.
-    TABLE.get_or_init(|| unsafe { &*(address as *const Table) });
+    let table = unsafe { &*(address as *const Table) };
+    TABLES[usize::from(!has_interpreter)].get_or_init(|| table);
 }
 
 // `$never` matches nothing. A repetition needs a variable, and `unsafe` is only a keyword.
@@ -38,7 +41,8 @@ macro_rules! shim_methods {
         $(impl $class {$(
             pub $(unsafe $($never)?)?
             fn $method(&self, $($argument: $type),*) -> Result<($($result)?), String> {
-                let entry = TABLE.get().ok_or("the shim has not been loaded")?.$method;
+                let table = TABLES.iter().find_map(OnceLock::get);
+                let entry = table.ok_or("the shim has not been loaded")?.$method;
                 let (mut result, mut error) = (MaybeUninit::uninit(), String::new());
                 // SAFETY: the entry has this signature, and on success it has written the result.
                 unsafe {

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use log::{LevelFilter, Log, Metadata, Record};
+use log::{Level, LevelFilter, Log, Metadata, Record};
 
 struct Stderr;
 
@@ -20,6 +20,13 @@ impl Log for Stderr {
     }
 
     fn flush(&self) {}
+}
+
+/// Writes a line that shows at the default level, although it may be no warning.
+pub fn announce(setting: LevelFilter, level: Level, message: &str) {
+    if setting >= LevelFilter::Warn {
+        Stderr.log(&Record::builder().level(level).args(format_args!("{message}")).build());
+    }
 }
 
 pub fn enable(level: LevelFilter) {

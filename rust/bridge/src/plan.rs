@@ -15,6 +15,7 @@ pub struct ShimPlan {
     plan: &'static ffi::Plan,
     stream: Option<&'static ffi::DeviceStream>,
     caller: Caller,
+    follows_gloo: bool,
 }
 
 // SAFETY: the shim lets any thread use a call and its plan, one thread at a time.
@@ -28,7 +29,8 @@ impl ShimPlan {
         // SAFETY: all three live until the call ends, and nothing here uses them after that.
         let (call, plan, stream) =
             unsafe { (&*handle.call, &*handle.plan, handle.stream.as_ref()) };
-        Box::new(Self { call, plan, stream, caller: convert::caller(handle.caller) })
+        let (caller, follows_gloo) = (convert::caller(handle.caller), handle.follows_gloo);
+        Box::new(Self { call, plan, stream, caller, follows_gloo })
     }
 
     /// Where the call's spans are.
@@ -55,6 +57,10 @@ impl Drop for Retained {
 impl Owner for ShimPlan {
     fn stream(&self) -> Option<Arc<dyn Stream>> {
         self.stream.map(|stream| Arc::new(ShimStream::new(stream)) as _)
+    }
+
+    fn follows_gloo(&self) -> bool {
+        self.follows_gloo
     }
 
     fn start(&mut self) -> Result<(), String> {

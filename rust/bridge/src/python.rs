@@ -26,6 +26,14 @@ mod _native {
         Ok(Settings::from_env().map_err(value_error)?.cache_dir.map(OsString::from))
     }
 
+    /// Logs a line, unless `UCC_RS_LOG` hides warnings. Raises `ValueError` as `cache_dir` does.
+    #[pyfunction]
+    fn announce(message: &str, is_warning: bool) -> PyResult<()> {
+        let level = if is_warning { log::Level::Warn } else { log::Level::Info };
+        crate::logger::announce(Settings::from_env().map_err(value_error)?.log, level, message);
+        Ok(())
+    }
+
     /// Adds a folder in which to look for UCX if the system has none.
     #[pyfunction]
     fn add_fallback_library_folder(folder: PathBuf) {

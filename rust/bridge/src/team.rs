@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ucc_rs::Error;
-use ucc_rs::engine::{self, Engine, Mode, Settings, Stream, TeamSpec, open_teams};
+use ucc_rs::engine::{self, Engine, Mode, Settings, Stream, TeamOptions, TeamSpec, open_teams};
 
 use crate::ffi::{self, CallHandle, DeviceStream, Failure, InterruptibleStore, Message, Spec};
 use crate::order::FutureRoot;
@@ -35,7 +35,11 @@ pub fn form_team(
     let form = || {
         logger::enable(Settings::from_env()?.log);
         let engine = (!spec.engine.is_empty()).then(|| spec.engine.parse());
-        let former_ranks = spec.former_ranks;
+        let options = TeamOptions {
+            former_ranks: spec.former_ranks.to_vec(),
+            is_standalone: spec.is_standalone,
+            replaces_gloo: spec.replaces_gloo,
+        };
         let spec = TeamSpec {
             name: spec.name.clone(),
             rank: spec.rank,
@@ -45,7 +49,7 @@ pub fn form_team(
             engine: engine.transpose()?,
             deterministic: spec.overrides_deterministic.then_some(spec.deterministic),
         };
-        engine::Team::form_shrunk(spec, former_ranks, store)
+        engine::Team::form_with(spec, &options, store)
     };
     let team = catch_panic(form)?.map_err(|error| {
         *failure = convert::failure(&error);
@@ -165,6 +169,10 @@ impl Request {
     pub fn test(&self) -> Result<bool, String> {
         let request = self.0.as_ref()?;
         catch_panic(|| request.test())
+    }
+
+    pub fn start_timeout(&self) {
+        self.0.iter().for_each(engine::Request::start_timeout);
     }
 
     pub fn wait(&self, limit_ns: u64) -> Result<bool, String> {

@@ -69,7 +69,7 @@ pub mod engine {
     pub use crate::team::describe::Description;
     pub use crate::team::open_teams::{close_after_grace, open_teams};
     pub use crate::team::reservation::{FutureRoot, Reservation};
-    pub use crate::team::{Team, TeamSpec};
+    pub use crate::team::{Team, TeamOptions, TeamSpec};
     pub use crate::transport::cuda::driver::{
         create_stream, is_capturing, is_cuda_memory, relax_capture_mode, restore_capture_mode,
     };

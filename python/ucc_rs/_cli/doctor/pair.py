@@ -6,9 +6,8 @@ from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import _DistributedBackendOptions
 
-from ..._registration import _create
+from ..._registration import create
 from ..build import prepare_shim
 from ..errors import CommandError
 
@@ -18,12 +17,7 @@ def open_pair(store: dist.Store, pair: list[int], me: int, timeout: timedelta) -
     """The backend of the member `me` of `pair`."""
     prepare_shim()
     # init_process_group names a group by a counter, which differs between hosts after a failure.
-    options: Any = _DistributedBackendOptions()
-    options.store, options.timeout = store, timeout
-    options.group_rank, options.group_size = pair.index(me), 2
-    options.global_ranks_in_group = pair
-    options.group_id = "doctor"
-    backend: Any = _create(options, None)
+    backend = create(store, pair.index(me), 2, timeout, "doctor", pair, enable_reconfigure=False)
     try:
         yield backend
     finally:

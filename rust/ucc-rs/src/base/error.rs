@@ -25,6 +25,9 @@ pub enum ErrorKind {
     Interrupted,
     /// The operating system, the store or a library failed.
     System,
+    /// Only for a PyTorch group that replaces Gloo: its ranks must take the real one.
+    #[doc(hidden)]
+    NeedsGloo,
 }
 
 /// Why a call failed. The message says what happened, where, and what to do.

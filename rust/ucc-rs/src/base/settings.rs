@@ -69,6 +69,8 @@ pub struct Settings {
     pub device_route: DeviceRouteSetting,
     /// `UCC_RS_SEND_POOL_MIB`, in bytes: the most that pending sends from one device may hold.
     pub send_pool_bytes: usize,
+    /// `UCC_RS_REPLACE_GLOO`. Python acts on it, and it is read here to refuse a bad value.
+    pub replace_gloo: bool,
     /// `UCC_RS_LOG`.
     pub log: LevelFilter,
     /// `UCC_RS_CACHE_DIR`: where compiled shims are kept.
@@ -92,6 +94,7 @@ impl Settings {
             deterministic: parse("UCC_RS_DETERMINISTIC", raw, switch)?.unwrap_or(false),
             device_route: parse("UCC_RS_DEVICE_ROUTE", raw, device_route)?.unwrap_or_default(),
             send_pool_bytes: parse("UCC_RS_SEND_POOL_MIB", raw, mebibytes)?.unwrap_or(256 << 20),
+            replace_gloo: parse("UCC_RS_REPLACE_GLOO", raw, switch)?.unwrap_or(false),
             log: parse("UCC_RS_LOG", raw, level)?.unwrap_or(LevelFilter::Warn),
             cache_dir: raw("UCC_RS_CACHE_DIR").map(PathBuf::from),
             library_path: prefixes.filter(|prefix| !prefix.as_os_str().is_empty()).collect(),
@@ -161,6 +164,7 @@ mod tests {
             "UCC_RS_DETERMINISTIC",
             "UCC_RS_DEVICE_ROUTE",
             "UCC_RS_SEND_POOL_MIB",
+            "UCC_RS_REPLACE_GLOO",
             "UCC_RS_LOG",
         ] {
             let message = with(name, "maybe").unwrap_err().to_string();

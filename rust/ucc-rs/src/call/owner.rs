@@ -24,6 +24,14 @@ pub trait Owner: Send {
         None
     }
 
+    /// Whether this message, in host memory, follows Gloo's rules: a receive takes a shorter message
+    /// too, and the timeout counts from [`Request::start_timeout`].
+    ///
+    /// [`Request::start_timeout`]: crate::engine::Request::start_timeout
+    fn follows_gloo(&self) -> bool {
+        false
+    }
+
     /// The copies of a message on a device are about to be queued. Or a send that has long work is
     /// to fill its buffer.
     fn start(&mut self) -> Result<(), String> {

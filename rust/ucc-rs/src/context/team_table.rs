@@ -17,6 +17,17 @@ use crate::progress::lane::Lane;
 use crate::transport::control::{Delivery, TeamMessage};
 use crate::transport::monitor::Monitor;
 
+/// What a team's global ranks mean to the other teams of the process.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Numbering {
+    /// It has numbered the processes anew, so older teams mean others by the same numbers.
+    World,
+    /// They are those of the latest world.
+    Subgroup,
+    /// Nothing.
+    Standalone,
+}
+
 /// A formed team, as its context sees it.
 pub(crate) trait TeamHandle: Send + Sync {
     /// The collectives' lane, and then the messages'.
@@ -26,8 +37,7 @@ pub(crate) trait TeamHandle: Send + Sync {
 
     fn roster(&self) -> &Roster;
 
-    /// Whether its ranks are the global ones.
-    fn is_world(&self) -> bool;
+    fn numbering(&self) -> Numbering;
 
     /// Acts on what has come, and on the passing of time.
     fn serve(&self, inbox: Vec<Delivery>, teams: &TeamTable);

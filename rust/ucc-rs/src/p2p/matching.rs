@@ -154,8 +154,13 @@ impl Matching {
         content: Content<Buffer>,
         state: &Arc<TeamState>,
     ) {
+        let len = match content {
+            Content::Whole(payload) => payload.len(),
+            Content::Offered { len, .. } => len,
+        };
+        receive.fit(len);
         let (pair, wanted) = (self.pair(sender), receive.data.buffer().len());
-        if let (&Content::Offered { len, route: Route::Bulk { has_head }, .. }, Some(ucx)) =
+        if let (&Content::Offered { route: Route::Bulk { has_head }, .. }, Some(ucx)) =
             (&content, &state.monitor.control.ucx)
         {
             if len == wanted && receive.device.is_none() {
@@ -164,19 +169,18 @@ impl Matching {
                 pair.dropped_heads.push_back(bulk::drop_head(ucx, sender, len));
             }
         }
-        let len = match content {
+        match content {
             Content::Whole(payload) => {
-                pair.return_credit(payload.len());
-                if payload.len() == wanted {
+                pair.return_credit(len);
+                if len == wanted {
                     if receive.device.is_some() {
                         return pair.device.upload(payload, receive);
                     }
                     receive.data.buffer().copy_from(payload);
                     return receive.succeed(state, Some(sender));
                 }
-                payload.len()
             }
-            Content::Offered { id, len, route } if len == wanted => {
+            Content::Offered { id, route, .. } if len == wanted => {
                 receive.awaited = Awaited::Peer(Some(sender));
                 if route == Route::Chunks || receive.device.is_some() {
                     return pair.device.claim(id, receive);
@@ -184,12 +188,11 @@ impl Matching {
                 pair.replies.push_back(Frame::Accept { id });
                 return pair.incoming.push_back(receive);
             }
-            Content::Offered { id, len, .. } => {
+            Content::Offered { id, .. } => {
                 pair.device.forget(id);
                 pair.replies.push_back(Frame::Discard { id });
-                len
             }
-        };
+        }
         let message = format!(
             "{} sent {len} bytes, but the receiving tensor has {wanted}. The message was dropped. \
              Receive into a tensor of the sender's size and dtype.",

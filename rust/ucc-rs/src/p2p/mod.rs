@@ -99,6 +99,7 @@ impl Messages {
         let start = Instant::now();
         while poll(self) == Progress::Advanced && start.elapsed() < CHECK_INTERVAL {}
         self.matching.stop_receiving(&self.state);
+        self.transfers().for_each(Transfer::start_timeout);
     }
 
     pub(crate) fn shared_bytes(&self) -> usize {

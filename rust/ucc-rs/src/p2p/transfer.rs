@@ -61,6 +61,7 @@ pub(crate) struct Transfer {
     timeout: Duration,
     /// When it was posted, or last moved.
     pub(super) since: Instant,
+    follows_gloo: bool,
     owner: Box<dyn Owner>,
     staging: Option<Receiver<Staged>>,
     completion: Arc<Completion>,
@@ -93,6 +94,7 @@ impl Transfer {
             awaited,
             timeout,
             since,
+            follows_gloo: owner.follows_gloo(),
             owner,
             staging,
             completion,
@@ -149,14 +151,34 @@ impl Transfer {
         result
     }
 
-    /// Its time does not run while the staging thread works on it.
-    pub(super) fn wait(&self) -> Wait<'static> {
-        let timeout = if self.is_staging() { Duration::MAX } else { self.timeout };
-        Wait { on: self.awaited, since: self.since, timeout }
+    /// Narrows a receive to a message of `len` bytes, if that is shorter and allowed.
+    pub(super) fn fit(&mut self, len: usize) {
+        if self.follows_gloo {
+            self.data.0 = self.data.0.window(0, len);
+        }
     }
 
+    pub(super) fn start_timeout(&self) {
+        self.completion.start_timeout();
+    }
+
+    /// `None` until the timeout has started.
+    fn timed_since(&self) -> Option<Instant> {
+        let began = if self.follows_gloo { self.completion.timeout_began()? } else { self.since };
+        Some(began.max(self.since))
+    }
+
+    /// Its time does not run while the staging thread works on it.
+    pub(super) fn wait(&self) -> Wait<'static> {
+        match self.timed_since().filter(|_| !self.is_staging()) {
+            Some(since) => Wait { on: self.awaited, since, timeout: self.timeout },
+            None => Wait { on: self.awaited, since: self.since, timeout: Duration::MAX },
+        }
+    }
+
+    /// It does not time out before this.
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.since.checked_add(self.timeout)
+        self.timed_since().unwrap_or_else(Instant::now).checked_add(self.timeout)
     }
 
     pub(super) fn pending(&self, roster: &Roster) -> PendingCall {

@@ -15,6 +15,7 @@ use crate::call::owner::{Outcome, Owner};
 pub(crate) struct Completion {
     sequence: AtomicU64,
     is_awaited: AtomicBool,
+    timeout_began: OnceLock<Instant>,
     outcome: OnceLock<Outcome>,
     sleepers: Mutex<()>,
     ended: Condvar,
@@ -41,6 +42,14 @@ impl Completion {
     /// Whether some thread has begun to wait for the call.
     pub(crate) fn is_awaited(&self) -> bool {
         self.is_awaited.load(Relaxed)
+    }
+
+    pub(crate) fn start_timeout(&self) {
+        self.timeout_began.get_or_init(Instant::now);
+    }
+
+    pub(crate) fn timeout_began(&self) -> Option<Instant> {
+        self.timeout_began.get().copied()
     }
 
     pub(crate) fn has_ended(&self) -> bool {
@@ -75,6 +84,11 @@ impl Request {
             self.lane.test();
         }
         self.completion.has_ended()
+    }
+
+    /// For a message that [follows Gloo](Owner::follows_gloo), which until then cannot time out.
+    pub fn start_timeout(&self) {
+        self.completion.start_timeout();
     }
 
     /// Waits at most `limit` for the call to end, and tells whether it has.

@@ -56,9 +56,6 @@ impl Team {
         let (state, chosen) = (&self.core.state, &self.chosen);
         let roster = &state.roster;
         let uses_libucc = chosen.reason_for_native.is_none();
-        let mut routes = BTreeMap::from([("shm", state.stats.shm.read())]);
-        routes.extend(state.monitor.control.ucx.as_ref().map(|ucx| ("ucx", ucx.traffic.read())));
-        routes.extend(uses_libucc.then(|| ("ucc", chosen.libucc_traffic.read())));
         let peers = (0..roster.size()).filter(|&rank| rank != roster.rank);
         let mut description = Description {
             group: roster.name.lock().clone(),
@@ -68,7 +65,7 @@ impl Team {
             engine: if uses_libucc { Engine::Ucc } else { Engine::Native }.to_string(),
             deterministic: chosen.is_deterministic,
             peers: peers.map(|rank| self.route_to(rank)).collect(),
-            routes,
+            routes: self.routes(),
             shared_tensors: state.stats.zero_copy.read(),
             shared_memory: SharedBytes::default(),
             devices: None,
@@ -85,6 +82,27 @@ impl Team {
             description.shared_memory.messages = self.core.messages.lock().shared_bytes();
         }
         description
+    }
+
+    fn routes(&self) -> BTreeMap<&'static str, Traffic> {
+        let (state, chosen) = (&self.core.state, &self.chosen);
+        let uses_libucc = chosen.reason_for_native.is_none();
+        let mut routes = BTreeMap::from([("shm", state.stats.shm.read())]);
+        routes.extend(state.monitor.control.ucx.as_ref().map(|ucx| ("ucx", ucx.traffic.read())));
+        routes.extend(uses_libucc.then(|| ("ucc", chosen.libucc_traffic.read())));
+        routes
+    }
+
+    /// Shows what the team carried, in a program that cannot be made to call `describe`.
+    pub(super) fn log_traffic(&self) {
+        let (roster, routes) = (&self.core.state.roster, self.routes());
+        log::info!(
+            "rank {} has left group {:?}, after {} calls with {} bytes",
+            roster.rank,
+            roster.name.lock(),
+            routes.values().map(|route| route.calls).sum::<u64>(),
+            routes.values().map(|route| route.bytes).sum::<u64>(),
+        );
     }
 
     fn route_to(&self, rank: usize) -> PeerRoute {

@@ -30,7 +30,7 @@ use crate::base::fork::ForkGuard;
 use crate::base::settings::Engine;
 use crate::call::origin::Caller;
 use crate::call::owner::Plan;
-use crate::context::team_table::{TeamHandle, TeamTable};
+use crate::context::team_table::{Numbering, TeamHandle, TeamTable};
 use crate::context::{Context, ContextGuard};
 use crate::fault::blame;
 use crate::fault::control::{ControlMessage, Status};
@@ -71,6 +71,18 @@ impl TeamSpec {
     }
 }
 
+/// How a team relates to the other groups of a PyTorch job.
+#[derive(Clone, Debug, Default)]
+pub struct TeamOptions {
+    /// For a team that takes members from another, which each of them still holds: their global
+    /// ranks there, or `usize::MAX` for a newcomer.
+    pub former_ranks: Vec<usize>,
+    /// Whether its ranks are numbered apart from those of the process's other teams.
+    pub is_standalone: bool,
+    /// Whether the program asked for Gloo. Forming may then end in [`ErrorKind::NeedsGloo`].
+    pub replaces_gloo: bool,
+}
+
 /// This process's membership of a group. Dropping it closes it.
 ///
 /// Collectives run in the order in which they were posted, and every rank must post the same ones.
@@ -94,30 +106,29 @@ struct Core {
     state: Arc<TeamState>,
     collectives: Arc<Lane<Collectives>>,
     messages: Arc<Lane<Messages>>,
-    is_world: bool,
+    numbering: Numbering,
 }
 
 impl Team {
     /// Joins a team. It returns when every rank has called it with the same store.
     pub fn form(spec: TeamSpec, store: &dyn Store) -> Result<Self> {
-        Self::form_shrunk(spec, &[], store)
+        Self::form_with(spec, &TeamOptions::default(), store)
     }
 
-    /// The same for a team that is made of some members of another, which each of them still holds.
-    /// `former_ranks` has their global ranks there, which may not be those of `spec`.
-    pub fn form_shrunk(spec: TeamSpec, former_ranks: &[usize], store: &dyn Store) -> Result<Self> {
-        Self::form_in(ContextGuard::shared(), &spec, former_ranks, store)
+    /// The same, with options that all ranks agree on.
+    pub fn form_with(spec: TeamSpec, options: &TeamOptions, store: &dyn Store) -> Result<Self> {
+        Self::form_in(ContextGuard::shared(), &spec, options, store)
     }
 
     fn form_in(
         context: Result<Arc<ContextGuard>>,
         spec: &TeamSpec,
-        former_ranks: &[usize],
+        options: &TeamOptions,
         store: &dyn Store,
     ) -> Result<Self> {
         let forming = |error: Error| error.at(format!("forming group {:?}", spec.name));
         let (formed, mut bootstrap) =
-            Bootstrap::run(spec, former_ranks, store, context).map_err(forming)?;
+            Bootstrap::run(spec, options, store, context).map_err(forming)?;
         let Formed { registration, state, shm, dispatcher, chosen, wait_policy } = formed;
         let (state, context) = (Arc::new(state), &registration.guard.context);
         let members = state.monitor.control.members.clone();
@@ -131,8 +142,12 @@ impl Team {
             Arc::new(Lane::new(collectives, reactor.clone(), wait_policy, uses_network));
         let messages = Messages::new(state.clone(), shm);
         let messages = Arc::new(Lane::new(messages, reactor, wait_policy, uses_network));
-        let is_world = spec.global_ranks.is_empty();
-        let core = Arc::new(Core { state, collectives, messages, is_world });
+        let numbering = match (options.is_standalone, spec.global_ranks.is_empty()) {
+            (true, _) => Numbering::Standalone,
+            (false, true) => Numbering::World,
+            (false, false) => Numbering::Subgroup,
+        };
+        let core = Arc::new(Core { state, collectives, messages, numbering });
         context.teams.attach(registration.team_id, core.clone(), bootstrap.take_inbox());
         // Messages may be waiting in the inbox.
         context.reactor.wake();
@@ -327,7 +342,10 @@ impl Team {
                 self.core.monitor().fail(blame::left_early(&self.core.state.roster));
             }
             self.core.end_calls(self.core.monitor().close());
-            registration.iter().for_each(|_| self.core.monitor().linger());
+            if registration.is_some() {
+                self.core.monitor().linger();
+                self.log_traffic();
+            }
             *registration = None;
         }
     }
@@ -374,8 +392,8 @@ impl TeamHandle for Core {
         &self.state.roster
     }
 
-    fn is_world(&self) -> bool {
-        self.is_world
+    fn numbering(&self) -> Numbering {
+        self.numbering
     }
 
     fn serve(&self, inbox: Vec<Delivery>, teams: &TeamTable) {

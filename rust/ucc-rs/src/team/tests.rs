@@ -71,7 +71,7 @@ fn join(store: &MapStore, rank: usize, size: usize, timeout: Duration) -> Result
     let (name, global_ranks) = ("dp".to_owned(), Vec::new());
     let spec =
         TeamSpec { name, rank, size, global_ranks, timeout, engine: None, deterministic: None };
-    Team::form_in(ContextGuard::start(), &spec, &[], store)
+    Team::form_in(ContextGuard::start(), &spec, &TeamOptions::default(), store)
 }
 
 fn on_threads<T: Send>(size: usize, body: impl Fn(usize) -> T + Sync) -> Vec<T> {

@@ -11,9 +11,9 @@ use crate::base::error::Error;
 use crate::base::id::{ProcessId, TeamId};
 use crate::context::Context;
 use crate::context::directory::Process;
-use crate::context::team_table::TeamHandle;
+use crate::context::team_table::{Numbering, TeamHandle};
 use crate::fault::blame::{died, gone, unreachable};
-use crate::team::TeamSpec;
+use crate::team::{TeamOptions, TeamSpec};
 use crate::transport::ucx::team::{Target, UcxLink};
 
 /// The most processes that a rank connects to, just to see whether they are there.
@@ -34,17 +34,17 @@ pub(super) struct LiveTeams {
 }
 
 impl LiveTeams {
-    pub(super) fn new(context: Arc<Context>, spec: &TeamSpec, former_ranks: &[usize]) -> Self {
+    pub(super) fn new(context: Arc<Context>, spec: &TeamSpec, options: &TeamOptions) -> Self {
+        let former_ranks = &options.former_ranks[..];
         let globals = if former_ranks.is_empty() { &spec.global_ranks[..] } else { former_ranks };
-        // A team without global ranks is a world. It has numbered the processes anew, so older
-        // teams mean other processes by the same numbers.
         let mut teams = context.teams.all();
-        let world = teams.iter().rposition(|team| team.is_world());
+        teams.retain(|team| !options.is_standalone && team.numbering() != Numbering::Standalone);
+        let world = teams.iter().rposition(|team| team.numbering() == Numbering::World);
         teams.drain(..world.unwrap_or(0));
         teams.retain(|team| {
             Some(&team.roster().global(team.roster().rank)) == globals.get(spec.rank)
         });
-        let has_world = teams.first().is_some_and(|team| team.is_world());
+        let has_world = teams.first().is_some_and(|team| team.numbering() == Numbering::World);
 
         let mut processes = HashMap::new();
         for team in &teams {

@@ -3,6 +3,7 @@
 mod cores;
 pub(crate) mod engine_choice;
 pub(super) mod failure;
+mod gloo;
 mod io;
 mod live_teams;
 mod oversubscription;
@@ -46,8 +47,8 @@ use crate::fault::control::ControlMessage;
 use crate::fault::roster::{Identity, Roster};
 use crate::progress::offload::Offload;
 use crate::progress::wait_policy::WaitPolicy;
-use crate::team::TeamSpec;
 use crate::team::dispatch::Dispatcher;
+use crate::team::{TeamOptions, TeamSpec};
 use crate::transport::control::{ControlChannel, Delivery, TeamMessage};
 use crate::transport::cuda::team::CudaTeam;
 use crate::transport::monitor::Monitor;
@@ -90,10 +91,10 @@ pub(super) struct Formed {
 pub(super) struct Bootstrap<'a>(Rendezvous<'a, System<'a>>);
 
 impl<'a> Bootstrap<'a> {
-    /// Returns once every rank has shared its memory. See `Team::form_shrunk` for `former_ranks`.
+    /// Returns once every rank has shared its memory.
     pub(super) fn run(
         spec: &'a TeamSpec,
-        former_ranks: &'a [usize],
+        options: &'a TeamOptions,
         store: &'a dyn Store,
         context: Result<Arc<ContextGuard>>,
     ) -> Result<(Formed, Self)> {
@@ -114,8 +115,10 @@ impl<'a> Bootstrap<'a> {
         let own = entry.clone().and_then(|(context, id)| own(spec, &identity, &context, id));
         let is_deterministic = own.as_ref().is_ok_and(|own| own.terms.config.is_deterministic);
 
-        let system = System::new(store, spec, former_ranks, entry);
-        let mut bootstrap = Self(Rendezvous::new(system, spec, identity));
+        let system = System::new(store, spec, options, entry);
+        let replaces_gloo = options.replaces_gloo;
+        let mut bootstrap =
+            Self(Rendezvous { replaces_gloo, ..Rendezvous::new(system, spec, identity) });
         let agreed = block_on(bootstrap.0.agree(nonce, own))?;
         Ok((bootstrap.build(registration?, &agreed, is_deterministic)?, bootstrap))
     }

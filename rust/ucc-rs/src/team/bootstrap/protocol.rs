@@ -58,7 +58,7 @@ impl<I: Io> Rendezvous<'_, I> {
         let spans_hosts = members.iter().any(|member| member.has_remote_neighbour);
         let needs_ucx = spans_hosts || wants_libucc(config) && spec.size > 1;
         if needs_ucx {
-            self.open_network(&mut own, terms)?;
+            self.open_network(&mut own, terms).map_err(|error| self.or_gloo(error))?;
         }
         let processes = self.learn_processes(&own, &members, needs_ucx).await?;
 
@@ -75,7 +75,10 @@ impl<I: Io> Rendezvous<'_, I> {
             let roster = tables::roster(spec, &members, &processes);
             Decision::new(&roster, &members, &processes, config, &reports)
         };
-        let decision = self.round(report, &mut None, decide).await?;
+        let decision = self.round(report, &mut None, decide).await.map_err(|error| {
+            // Only two ranks in one process are invalid here.
+            if error.kind() == ErrorKind::Invalid { self.or_gloo(error) } else { error }
+        })?;
         self.require(decision.fits(spec.size))?;
 
         let host = decision.hosts.map.local_ranks(spec.rank).iter().filter(|&&r| r != spec.rank);
@@ -155,7 +158,7 @@ impl<I: Io> Rendezvous<'_, I> {
             if process.address.id == own.process.address.id {
                 let members = [self.identity.clone(), process.identity(self.spec.global(rank))];
                 let pair = Roster { members: members.into(), ..Roster::default() };
-                return Err(one_process(&pair, &[0, 1]));
+                return Err(self.or_gloo(one_process(&pair, &[0, 1])));
             }
             if process.domain == own.process.domain
                 && self.try_socket(rank, &process)? != Socket::Absent
@@ -168,7 +171,7 @@ impl<I: Io> Rendezvous<'_, I> {
 
         let (mut asks, mut unpublished) = (Vec::new(), None);
         if !remote.is_empty() {
-            self.open_network(own, terms)?;
+            self.open_network(own, terms).map_err(|error| self.or_gloo(error))?;
             for &(rank, member) in &remote {
                 match self.io.known(member.0).and_then(|process| process.ucx.clone()) {
                     Some(address) => self.link_over_ucx(rank, member, address)?,

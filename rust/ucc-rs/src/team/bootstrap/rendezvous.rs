@@ -34,6 +34,7 @@ pub(super) struct Rendezvous<'a, I> {
     pub(super) io: I,
     pub(super) spec: &'a TeamSpec,
     pub(super) identity: Identity,
+    pub(super) replaces_gloo: bool,
     /// The epoch that this rank has joined.
     pub(super) epoch: Option<String>,
     pub(super) stage: Stage,
@@ -64,6 +65,7 @@ impl<'a, I: Io> Rendezvous<'a, I> {
             io,
             spec,
             identity,
+            replaces_gloo: false,
             epoch,
             stage,
             stage_began,
@@ -130,6 +132,9 @@ impl<'a, I: Io> Rendezvous<'a, I> {
                 seen = Some(epoch);
                 continue;
             }
+            if reads_all && self.replaces_gloo {
+                self.require_no_gloo()?;
+            }
             if self.is_overdue() {
                 return Err(self.explain_timeout(seen.as_deref(), joined.as_ref()).await?);
             }
@@ -165,8 +170,8 @@ impl<'a, I: Io> Rendezvous<'a, I> {
             self.set(Key::Objection, &objection)?;
             Ok::<_, Error>(None)
         })?;
-        let arrivals = Key::Arrivals.under(epoch);
-        self.io.store().append(&arrivals, &encode(&rank)).map_err(store_failed)?;
+        // Some stores, such as PyTorch's EtcdStore, cannot append. A broken one fails the next call.
+        _ = self.io.store().append(&Key::Arrivals.under(epoch), &encode(&rank));
         // The tree is rank 0's, so that a rank which expects another size is still heard.
         let (parent, mut incomplete) = match preamble.size {
             size if rank < size => (tree::parent(rank, size), tree::children(rank, size)),
@@ -261,7 +266,12 @@ impl<'a, I: Io> Rendezvous<'a, I> {
         }
         let (missing, note) = match joined {
             Some(joined) => {
-                let missing = missing(&read(Key::Arrivals)?.unwrap_or_default(), self.spec.size);
+                let missing = match read(Key::Arrivals)? {
+                    Some(arrivals) => missing(&arrivals, self.spec.size),
+                    None => Vec::from_iter(
+                        (0..self.spec.size).filter(|&rank| read(Key::Card(rank)) == Ok(None)),
+                    ),
+                };
                 if missing.is_empty() {
                     return Ok(self.call_roll(joined.awaited()).await);
                 }
@@ -272,6 +282,9 @@ impl<'a, I: Io> Rendezvous<'a, I> {
         let missing = Ranks(missing.into_iter().map(|rank| self.spec.global(rank)).collect());
         let mut cure =
             "Every member must make the group, and make its groups in the same order.".to_owned();
+        if self.replaces_gloo {
+            cure += " Each must have UCC_RS_REPLACE_GLOO=1.";
+        }
         if let Some((opening, error)) = note {
             cure += &format!(" {opening} {}", decode::<Error>(&error)?);
         }

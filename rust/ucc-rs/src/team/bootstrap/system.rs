@@ -14,7 +14,7 @@ use crate::base::error::{Error, Result};
 use crate::base::id::{ProcessId, TeamId};
 use crate::context::Context;
 use crate::context::directory::{Process, UcxAddress};
-use crate::team::TeamSpec;
+use crate::team::{TeamOptions, TeamSpec};
 use crate::transport::control::{Delivery, TeamMessage};
 use crate::transport::local::connection::{Connection, Packet};
 use crate::transport::local::listener::Address;
@@ -30,8 +30,7 @@ enum Link {
 pub(super) struct System<'a> {
     store: &'a dyn Store,
     spec: &'a TeamSpec,
-    /// What the live teams call each rank, if this team is made by shrinking one of them.
-    former_ranks: &'a [usize],
+    options: &'a TeamOptions,
     started: Instant,
     /// With an error here, the rank only meets the others, to tell them.
     entry: Result<(Arc<Context>, TeamId)>,
@@ -52,13 +51,13 @@ impl<'a> System<'a> {
     pub(super) fn new(
         store: &'a dyn Store,
         spec: &'a TeamSpec,
-        former_ranks: &'a [usize],
+        options: &'a TeamOptions,
         entry: Result<(Arc<Context>, TeamId)>,
     ) -> Self {
         Self {
             store,
             spec,
-            former_ranks,
+            options,
             started: Instant::now(),
             entry,
             network: None,
@@ -81,7 +80,8 @@ impl<'a> System<'a> {
             return Ok(network.clone());
         }
         let (context, team_id) = self.entry.as_ref().map_err(Error::clone)?;
-        let shape = JobShape { rank: self.spec.rank, size: self.spec.size };
+        let (&TeamSpec { rank, size, .. }, replaces_gloo) = (self.spec, self.options.replaces_gloo);
+        let shape = JobShape { rank, size, replaces_gloo };
         Ok(self.network.insert(context.open_network(*team_id, shape)?).clone())
     }
 
@@ -224,7 +224,7 @@ impl Io for System<'_> {
 
     fn shares_a_live_team(&mut self) -> bool {
         let Ok((context, _)) = &self.entry else { return false };
-        let look_up = || LiveTeams::new(context.clone(), self.spec, self.former_ranks);
+        let look_up = || LiveTeams::new(context.clone(), self.spec, self.options);
         self.live_teams.get_or_insert_with(look_up).knows_a_member()
     }
 

@@ -9,7 +9,7 @@ use ucc_sys::Libraries;
 use ucc_sys::ucp::*;
 
 use super::locked_memory;
-use super::resources::{Hardware, Placement, Resource};
+use super::resources::{Hardware, Placement, Resource, keep_gloo_interfaces};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::settings::Settings;
 
@@ -99,7 +99,10 @@ impl UcpContext {
     pub(super) fn open(placement: Placement) -> Result<Self> {
         // Settings are fixed when a context is made, and only a context can list the transports.
         let (guessed, resources) = Self::probe(placement)?;
-        let usable = locked_memory::usable(resources.clone())?;
+        let mut usable = locked_memory::usable(resources.clone())?;
+        if placement.replaces_gloo {
+            keep_gloo_interfaces(&mut usable)?;
+        }
         let hardware = Hardware::new(&resources, &usable, placement.local);
         *CHOSEN.lock() = Some((hardware.devices.clone(), placement.job_size));
         if hardware == guessed.hardware {

@@ -45,6 +45,7 @@ use crate::progress::reactor::{Reactor, WAKE_ONLY};
 pub(crate) struct JobShape {
     pub(crate) rank: usize,
     pub(crate) size: usize,
+    pub(crate) replaces_gloo: bool,
 }
 
 /// Whether the network will end the progress thread's sleep when something happens.

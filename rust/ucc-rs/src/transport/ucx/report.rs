@@ -47,7 +47,7 @@ pub fn network_report() -> Result<NetworkReport> {
         transports: Vec::new(),
     };
     let describe = |error: Error| error.with_memory_limits().to_string();
-    match UcpContext::probe(Placement::new(JobShape { rank: 0, size: 1 })) {
+    match UcpContext::probe(Placement::new(JobShape { rank: 0, size: 1, replaces_gloo: false })) {
         Ok((_, resources)) => {
             report.ucx.error = locked_memory::usable(resources.clone()).err().map(describe);
             report.transports = resources;

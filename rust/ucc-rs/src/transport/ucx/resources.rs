@@ -7,6 +7,7 @@ use ucc_rs_topology::Launch;
 use ucc_rs_topology::process::{LocalRank, choose_network_devices, environment};
 
 use super::JobShape;
+use crate::base::error::{Error, ErrorKind, Result};
 
 /// UCX's transports that do not leave the host, by whether they carry messages or only copy.
 const SHARED_MEMORY: [&str; 3] = ["self", "sysv", "posix"];
@@ -53,6 +54,24 @@ fn network_devices(resources: &[Resource]) -> Vec<&str> {
     devices
 }
 
+/// Leaves TCP only the interfaces in `GLOO_SOCKET_IFNAME`, unless the user has named UCX's devices.
+pub(super) fn keep_gloo_interfaces(resources: &mut Vec<Resource>) -> Result<()> {
+    let names = std::env::var("GLOO_SOCKET_IFNAME").unwrap_or_default();
+    if names.is_empty() || std::env::var_os("UCX_NET_DEVICES").is_some() {
+        return Ok(());
+    }
+    let had_tcp = resources.iter().any(Resource::is_tcp);
+    resources.retain(|each| !each.is_tcp() || names.split(',').any(|name| name == each.device));
+    if had_tcp && !resources.iter().any(Resource::is_tcp) {
+        let message = format!(
+            "UCX can use no interface of GLOO_SOCKET_IFNAME={names}. `ucc-rs doctor` lists those \
+             that it can."
+        );
+        return Err(Error::new(ErrorKind::System, message));
+    }
+    Ok(())
+}
+
 /// What a host has, as far as UCX's settings depend on it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Hardware {
@@ -96,6 +115,7 @@ impl Hardware {
 pub(super) struct Placement {
     pub(super) job_size: usize,
     pub(super) local: LocalRank,
+    pub(super) replaces_gloo: bool,
 }
 
 impl Placement {
@@ -111,6 +131,7 @@ impl Placement {
         Self {
             job_size: launch.map_or(0, |launch| launch.world_size).max(shape.size),
             local: local.unwrap_or(LocalRank { rank: shape.rank, size: None }),
+            replaces_gloo: shape.replaces_gloo,
         }
     }
 

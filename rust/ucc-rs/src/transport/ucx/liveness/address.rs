@@ -43,7 +43,8 @@ impl Address {
 
 /// One address of each interface, starting with those that other hosts most likely reach.
 pub(super) fn own_ips() -> Vec<IpAddr> {
-    let named = std::env::var("UCX_NET_DEVICES").unwrap_or_default();
+    let named = std::env::var("UCX_NET_DEVICES").or_else(|_| std::env::var("GLOO_SOCKET_IFNAME"));
+    let named = named.unwrap_or_default();
     // Each thread may be in a network namespace of its own.
     let routes = std::fs::read_to_string("/proc/thread-self/net/route").unwrap_or_default();
     let mut interfaces = if_addrs::get_if_addrs().unwrap_or_default();
