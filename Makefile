@@ -53,7 +53,7 @@ TCH := --manifest-path rust/ucc-rs-tch/Cargo.toml --target-dir target/tch
 # tch names one version of PyTorch, and works with the next.
 WITH_TORCH = PATH="$(abspath $(VENV))/bin:$$PATH" LIBTORCH_USE_PYTORCH=1 LIBTORCH_BYPASS_VERSION_CHECK=1 \
 	LD_LIBRARY_PATH="$$(echo "$(abspath $(VENV))"/lib/python3.*[0-9][0-9]/site-packages/torch/lib)"
-CPP_FILES = $(shell find benchmarks cpp release rust tests -name '*.c' -o -name '*.cpp' -o -name '*.cc' -o -name '*.h' -o -name '*.hpp')
+CPP_FILES = $(shell find benchmarks cpp examples release rust tests -name '*.c' -o -name '*.cpp' -o -name '*.cc' -o -name '*.h' -o -name '*.hpp')
 # Folders are listed too: their times show that a file was removed.
 SOURCES := Cargo.toml Cargo.lock pyproject.toml \
 	$(shell find rust cpp python -name __pycache__ -prune -o -print)
@@ -110,6 +110,11 @@ test-tch: $(VENV)/.dependencies ## Build and test the collectives on tch tensors
 	$(WITH_TORCH) cargo clippy $(TCH) --all-targets -- -D warnings
 	$(WITH_TORCH) RUSTDOCFLAGS='-D warnings' cargo doc $(TCH) --no-deps
 
+test-cpp: develop ## Build the C++ example with the CMake package, and run it on two ranks
+	$(VENV)/bin/python -c 'from pathlib import Path; from ucc_rs._loader import cmake_package; \
+		cmake_package.ensure_package(Path("$(SHIM_WORKSPACE)"))'
+	$(VENV)/bin/python -m pytest tests/cpp $(ARGS)
+
 test-install: wheel ## Install the wheel, the sdist and the repository into new environments
 	$(TOOLS)/python -m pytest release $(ARGS)
 
@@ -144,7 +149,8 @@ lint: $(VENV)/.installed .venv/.lint-tools ## Check formats, types and compiler 
 	$(TOOLS)/clang-format --dry-run --Werror $(CPP_FILES)
 	$(VENV)/bin/python -c 'from pathlib import Path; from ucc_rs._loader import compiler; \
 		folder = Path("$(SHIM_WORKSPACE)"); \
-		compiler.compile_shim(folder, log=folder / "build.log", warnings_as_errors=True)'
+		[compiler.compile_shim(folder, log=folder / "build.log", warnings_as_errors=True, target=target) \
+		for target in ("_shim", "ucc_rs")]'
 
 bench: $(RIVALS) $(LIBRARIES) .venv/.plot-tools ## Race the engine against Open MPI, Intel MPI and libucc
 	cargo build --release --package race
@@ -158,9 +164,15 @@ bench-python: develop ## Time a small call beside an idle backend, and training 
 	$(VENV)/bin/python benchmarks/overhead.py $(ARGS)
 	$(VENV)/bin/python benchmarks/training.py $(ARGS)
 
+bench-import: develop ## Time what ucc_rs adds to `import torch`
+	$(VENV)/bin/python benchmarks/import_time.py $(ARGS)
+
 bench-frameworks: frameworks ## Time generation and training in real frameworks, beside Gloo
 	$(MAKE) develop VENV=$(FRAMEWORKS)
 	PYTHONPATH=tests $(FRAMEWORKS)/bin/python benchmarks/framework_steps.py $(ARGS)
+
+bench-recovery: develop ## Time the way from a kill to the next right sum
+	$(VENV)/bin/python benchmarks/recovery.py $(ARGS)
 
 bench-interference: develop ## Time small calls beside a huge one, and among 100,000 others
 	$(VENV)/bin/python benchmarks/interference.py $(ARGS)

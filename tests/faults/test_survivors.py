@@ -22,6 +22,7 @@ from harness.operations import OPERATIONS
 from harness.paths import EXAMPLES
 from harness.process import everywhere, stop
 from harness.rank import join_world, meet, open_store, reach, wait_for
+from harness.versions import HAS_RECONFIGURE
 
 
 def lose(victim, rank, group=None, named=None):
@@ -208,11 +209,12 @@ def test_torchrun_restarts_the_job_on_a_store_that_holds_the_last_attempt(tmp_pa
 
 
 @pytest.mark.slow
-def test_the_example_finishes_training_without_its_rank_0():
+def test_the_example_loses_its_rank_0_and_takes_a_new_process_in():
     output = output_of(EXAMPLES / "survive_a_failure.py", "--victim=0")
     assert re.search(r"rank 0 \(.*\) died", output)
     steps = re.findall(r"step +\d+: loss (\S+) on (\d) ranks", output)
-    assert [ranks for _, ranks in steps] == ["3", "3", "2", "2", "2"]
+    assert "".join(ranks for _, ranks in steps) == ("33233" if HAS_RECONFIGURE else "33222")
     assert float(steps[-1][0]) < float(steps[0][0])
     sums = dict(re.findall(r"worker (\d) finished .* (\S+)", output))
-    assert sorted(sums) == ["1", "2"] and sums["1"] == sums["2"]
+    assert "".join(sorted(sums)) == ("123" if HAS_RECONFIGURE else "12")
+    assert len(set(sums.values())) == 1

@@ -26,3 +26,4 @@ DEBUG_CHECKER_LACKS = {
     ]
     if not re.search(method, _DEBUG_WRAPPER)
 }
+HAS_RECONFIGURE = hasattr(dist, "_reconfigure")

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "backend/gloo_layout.h"
 #include "backend/options.h"
 #include "base/torch_versions.h"
 #include "tensors/dense_plan.h"
@@ -188,6 +189,8 @@ class Backend : public c10d::Backend {
   void record_param_comms(const Operation& operation, int64_t number, const Plan& plan,
                           bool blocking) const;
 
+  // It must stay the first member.
+  const GlooLayout gloo_layout_;
   // Kept for shrink() and reconfigure(), which form their teams through it.
   const c10::intrusive_ptr<c10d::Store> store_;
   const c10::intrusive_ptr<GroupOptions> options_;
