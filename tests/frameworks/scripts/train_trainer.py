@@ -31,7 +31,7 @@ arguments = TrainingArguments(
     disable_tqdm=True,
 )
 trainer = Trainer(model, arguments, train_dataset=dataset, callbacks=[Tick()])
-loss = trainer.train().training_loss
+trainer.train()
 evaluation = trainer.evaluate(dataset[:8])["eval_loss"]
 parameters = workload.flattened(model.parameters())
-workload.report({"parameters": parameters, "loss": loss, "evaluation": evaluation}, clock)
+workload.report({"parameters": parameters, "evaluation": evaluation}, clock)
