@@ -81,7 +81,7 @@ def _create(
     import torch.distributed as dist
 
     gloo: Any = dist.ProcessGroupGloo
-    if isinstance(timeout, gloo._Options):
+    if isinstance(timeout, gloo._Options.__base__):
         options = timeout
     if options is not None:
         timeout = options._timeout
@@ -92,7 +92,8 @@ def _create(
     def make_gloo(store: "Store", rank: int, size: int, timeout: timedelta, reason: str) -> Any:
         # Where some ranks lack the variable, rank 0 may be one of them, so all others speak.
         _log("fallback", f"{_FALLBACK} {reason}", None if _VARIABLE in reason else rank)
-        if options is None:
+        # The options of a backend of ours have no devices.
+        if not isinstance(options, gloo._Options):
             return _real_gloo(store, rank, size, timeout)
         fresh = gloo._Options()
         for name in ("_devices", "_threads", "group_name"):
@@ -101,7 +102,7 @@ def _create(
         return _real_gloo(store, rank, size, fresh)
 
     if not _can_replace(store, rank):
-        if options is not None:
+        if isinstance(options, gloo._Options):
             return _real_gloo(store, rank, size, options)
         return _real_gloo(store, rank, size, timeout, *([True] if enable_reconfigure else []))
 

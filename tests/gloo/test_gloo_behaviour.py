@@ -1,5 +1,6 @@
 """Programs that are correct on Gloo, and that the name "ucc_rs" would refuse."""
 
+import os
 import threading
 import time
 from datetime import timedelta
@@ -91,6 +92,85 @@ def test_a_repeated_output_gets_the_last_ranks_part(fresh, replaced):
 
 
 @on_both
+def test_the_input_of_an_async_reduce_scatter_may_be_reused_at_once(fresh, replaced):
+    @gloo_job(fresh, 2, replaced).run
+    def _(rank, size):
+        buffer, outputs = torch.ones(2), torch.zeros(3, 1)
+        if rank == 1:
+            wait_for("posted")
+        works = [dist.reduce_scatter_tensor(outputs[0], buffer, async_op=True)]
+        works.append(dist.reduce_scatter(outputs[1], list(buffer.fill_(2).chunk(2)), async_op=True))
+        with dist._coalescing_manager(async_ops=True) as region:
+            dist.reduce_scatter_tensor(outputs[2], buffer.fill_(3))
+        buffer.fill_(100)
+        reach("posted")
+        for work in (*works, region):
+            work.wait()
+        assert outputs.flatten().tolist() == [2, 4, 6]
+
+
+@on_both
+def test_the_future_of_all_gather_into_tensor_has_a_tensor_for_each_rank(fresh, replaced):
+    @gloo_job(fresh, 2, replaced).run
+    def _(rank, size):
+        work = dist.all_gather_into_tensor(torch.empty(4), torch.ones(2) * rank, async_op=True)
+        assert [part.tolist() for part in work.get_future().wait()] == [[0, 0], [1, 1]]
+
+
+@on_both
+def test_a_receive_from_any_rank_outlasts_one_that_exits_without_a_word(fresh, replaced):
+    def body(rank, size):
+        value = torch.tensor(rank)
+        if rank == 0:
+            assert [dist.recv(value), dist.recv(value)] == [1, 2]
+            reach("received")
+        elif rank == 1:
+            dist.send(value, 0)
+            reach("exits")
+            # As a forked child of multiprocessing does when its function returns.
+            os._exit(0)
+        else:
+            wait_for("exits")
+            time.sleep(0.5)
+            dist.send(value, 0)
+            wait_for("received")
+
+    gloo_job(fresh, 3, replaced).run(body, dying=[1])
+
+
+@pytest.mark.deadline
+@pytest.mark.parametrize(("size", "seconds"), [(2, 600), (3, 1)], ids=["last", "at_the_timeout"])
+def test_a_receive_from_any_rank_still_names_the_dead_one(fresh, size, seconds):
+    def body(rank, size):
+        meet("ready")
+        group = dist.new_group(timeout=timedelta(seconds=seconds))
+        meet("formed")
+        if rank == 1:
+            os._exit(0)
+        if rank == 0:
+            with blames(1, "died"):
+                dist.recv(torch.ones(1), group=group)
+            reach("raised")
+        wait_for("raised")
+
+    gloo_job(fresh, size).run(body, dying=[1])
+
+
+@on_both
+def test_a_dropped_backend_finishes_its_calls(fresh, replaced):
+    @gloo_job(fresh, 2, replaced).run
+    def _(rank, size):
+        store, total = dist.PrefixStore("dropped", open_store()), torch.tensor(rank + 1)
+        backend = dist.ProcessGroupGloo(store, rank, size, backend_of().options)
+        # Longer than the grace of the name "ucc_rs".
+        time.sleep(2.5 * rank)
+        work = backend.allreduce(total)
+        del backend
+        work.wait()
+        assert total == 3
+
+
+@on_both
 def test_a_rank_may_pass_several_tensors(fresh, replaced):
     @gloo_job(fresh, 2, replaced).run
     def _(rank, size):
@@ -178,6 +258,7 @@ def test_gloos_options_are_taken(fresh, replaced):
         backend = gloo(dist.PrefixStore("direct", open_store()), rank, size, options)
         assert runs_on_ucc_rs(backend) == replaced
         assert backend.options._timeout == timedelta(seconds=41)
+        assert backend.options.backend == "gloo"
         dist.barrier(group=backend)
         dist.distributed_c10d._set_pg_timeout(timedelta(seconds=42))
         assert backend_of().options._timeout == timedelta(seconds=42)

@@ -1,6 +1,7 @@
 """Where ucc_rs cannot serve a group that asked for Gloo, all of its ranks take the real one."""
 
 import re
+import resource
 
 import pytest
 import torch
@@ -51,6 +52,18 @@ def test_ucx_settings_that_it_cannot_start_with_do_not_stop_the_job(fresh):
         join_as_gloo()
         check_usable()
         assert not runs_on_ucc_rs()
+
+
+def test_a_rank_that_cannot_make_shared_memory_does_not_stop_the_job(fresh):
+    @fresh(3, join=False).run
+    def _(rank, size):
+        if rank == 2:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, 1 << 16))
+        with standard_error() as lines:
+            join_as_gloo()
+        check_usable()
+        assert not runs_on_ucc_rs()
+        assert rank != 0 or "ulimit -f" in ours(lines)[0]
 
 
 @pytest.mark.parametrize("without", [0, 3])

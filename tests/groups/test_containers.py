@@ -22,7 +22,7 @@ import ucc_rs
 from harness.calls import Case, check, check_usable
 from harness.errors import blames
 from harness.placement import ENGINES, on_hosts
-from harness.process import in_forked_child, shared_mappings, tcp_store
+from harness.process import in_forked_child, tcp_store
 from harness.rank import join_world, meet, reach, wait_for
 from ucc_rs._loader import load_shim
 
@@ -111,7 +111,7 @@ def test_ranks_in_separate_pid_namespaces_share_memory_and_notice_a_death(fresh,
             communicate()
             # libucc cannot tell apart two processes of one kernel that have the same pid.
             assert ucc_rs.describe()["engine"] == "native"
-            assert rank == 1 or any("memfd:ucc_rs" in name for name in shared_mappings())
+            assert rank != 0 or ucc_rs.describe()["peers"][-1]["route"] == "shm"
             meet("communicated")
             if rank != 2:
                 with blames(2):
@@ -125,6 +125,23 @@ def test_ranks_in_separate_pid_namespaces_share_memory_and_notice_a_death(fresh,
         in_forked_child(in_new_namespace)
 
     fresh(placement, join=False).run(body)
+
+
+def test_a_rank_in_a_container_shares_memory_with_one_on_its_host(fresh):
+    def body(rank, size):
+        def work():
+            join_world()
+            communicate()
+            assert [peer["route"] for peer in ucc_rs.describe()["peers"]] == ["shm"]
+
+        def in_new_namespace():
+            assert ctypes.CDLL(None).unshare(CLONE_NEWPID) == 0
+            in_forked_child(work)
+
+        load_shim()
+        in_forked_child(in_new_namespace if rank == 1 else work)
+
+    fresh(on_hosts(0, 0), join=False).run(body)
 
 
 @in_containers

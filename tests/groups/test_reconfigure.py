@@ -228,7 +228,7 @@ def test_an_attempt_that_fails_names_the_rank_and_leaves_the_group_as_it_was(fre
         meet("failed")
         # The two disagree about the members.
         if rank != 2:
-            with raises_naming(dist.DistBackendError, "never arrived"):
+            with raises_naming(dist.DistBackendError, "never arrived", "same handles"):
                 dist._reconfigure(3, handles_of([[0, 1], [2, 1]][rank]), timeout=SHORT)
         assert gathered(rank) == [0, 1, 2]
 

@@ -93,7 +93,7 @@ def test_options_pickle_with_every_setting():
     options = ucc_rs.Options(engine="native", deterministic=False)
     options._timeout, options.group_name = timedelta(seconds=7), "dp"
     options.global_ranks_in_group = [4, 2]
-    for protocol in range(2, pickle.HIGHEST_PROTOCOL + 1):
+    for protocol in range(pickle.HIGHEST_PROTOCOL + 1):
         copy = pickle.loads(pickle.dumps(options, protocol))
         assert (copy.engine, copy.deterministic) == ("native", False)
         assert (copy._timeout, copy.group_name) == (timedelta(seconds=7), "dp")

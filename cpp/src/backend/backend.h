@@ -153,6 +153,9 @@ class Backend : public c10d::Backend {
               c10::function_ref<std::unique_ptr<Plan>()> make_plan);
   WorkPtr run_dense(const Operation& operation, PostOptions options,
                     c10::function_ref<void(DensePlan&)> fill_plan);
+  // Waits for the pending calls, each of which ends by its own timeout. Ctrl-C throws.
+  static void drain(const bridge::Team& team);
+  TeamPtr team_if_formed() const;
   // Reduces the tensor that `make_tensor` gives, and leaves the sum in each of `results`.
   WorkPtr run_sparse(const c10d::AllreduceOptions& opts, const Tensors& results,
                      c10::function_ref<at::Tensor()> make_tensor);
@@ -176,7 +179,6 @@ class Backend : public c10d::Backend {
   std::string label() const;
   void publish_label(const bridge::Team& team);
   bool replaces_gloo() const { return options_->gloo_fallback != nullptr; }
-  TeamPtr team_if_formed() const;
   TeamPtr team();
   TeamPtr form_on_first_use();
 

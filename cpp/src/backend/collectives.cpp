@@ -127,6 +127,10 @@ WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
                                  const c10d::AllgatherOptions& opts) {
   return run_dense({"all_gather_into_tensor", OpType::_ALLGATHER_BASE}, opts, [&](DensePlan& plan) {
     plan_all_gather_into(plan, output, "output_tensor", input, "input_tensor", size_);
+    // Gloo's future has a tensor for each rank.
+    if (replaces_gloo() && output.dim() > 0) {
+      plan.chunk_value(size_);
+    }
   });
 }
 

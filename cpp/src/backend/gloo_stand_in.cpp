@@ -51,13 +51,28 @@ void copy_to_each(DensePlan& plan, const at::Tensor& from, const Backend::Tensor
   }
 }
 
+// Gloo copies the input of a reduce_scatter as it is posted, so the program may reuse it at once.
+Backend::Tensors as_posted(Backend::Tensors inputs, const c10d::ReduceScatterOptions& opts) {
+  for (at::Tensor& input : inputs) {
+    if (opts.asyncOp && input.defined() && input.layout() == at::kStrided) {
+      input = input.detach().clone(at::MemoryFormat::Contiguous);
+    }
+  }
+  return inputs;
+}
+
 }  // namespace
 
+// As on Gloo, a backend that is dropped finishes its calls. Either may need the GIL for that.
 GlooStandIn::~GlooStandIn() {
-  // Gloo waits for its threads, which may need the GIL.
-  if (gloo_) {
-    const WithoutGil released;
-    gloo_.reset();
+  try {
+    const TeamPtr team = team_if_formed();
+    if (gloo_ || (team && !team->drain(/*limit_ms=*/0, current_caller()))) {
+      const WithoutGil released;
+      gloo_ ? gloo_.reset() : drain(*team);
+    }
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "ucc_rs: waiting for a dropped group ended early: %s\n", error.what());
   }
 }
 
@@ -153,6 +168,35 @@ WorkPtr GlooStandIn::allgather(TensorLists& outputs, Tensors& inputs,
       }
     }
   });
+}
+
+WorkPtr GlooStandIn::reduce_scatter(Tensors& outputs, TensorLists& inputs,
+                                    const c10d::ReduceScatterOptions& opts) {
+  if (const auto gloo = real_gloo()) {
+    return gloo->reduce_scatter(outputs, inputs, opts);
+  }
+  TensorLists posted;
+  for (const Tensors& list : inputs) {
+    posted.push_back(as_posted(list, opts));
+  }
+  return Backend::reduce_scatter(outputs, posted, opts);
+}
+
+WorkPtr GlooStandIn::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                                          const c10d::ReduceScatterOptions& opts) {
+  if (const auto gloo = real_gloo()) {
+    return gloo->_reduce_scatter_base(output, input, opts);
+  }
+  return Backend::_reduce_scatter_base(output, as_posted({input}, opts).front(), opts);
+}
+
+WorkPtr GlooStandIn::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                                     const c10d::ReduceScatterOptions& opts) {
+  if (const auto gloo = real_gloo()) {
+    return gloo->reduce_scatter_tensor_coalesced(outputs, inputs, opts);
+  }
+  Tensors posted = as_posted(inputs, opts);
+  return Backend::reduce_scatter_tensor_coalesced(outputs, posted, opts);
 }
 
 #ifdef C10D_BACKEND_HAS_RECONFIGURE

@@ -5,7 +5,7 @@
 
 namespace ucc_rs {
 
-// It adds Gloo's calls on several tensors of one rank. And since PyTorch cannot give a group
+// It adds what Gloo's calls allow beyond ours. And since PyTorch cannot give a group
 // another backend, it passes all calls to the real Gloo while reconfigure() has left it with ranks
 // that need that.
 class GlooStandIn final : public Backend {
@@ -19,6 +19,14 @@ class GlooStandIn final : public Backend {
   WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& opts) override;
   WorkPtr allgather(TensorLists& outputs, Tensors& inputs,
                     const c10d::AllgatherOptions& opts) override;
+  WorkPtr reduce_scatter(Tensors& outputs, TensorLists& inputs,
+                         const c10d::ReduceScatterOptions& opts) override;
+  WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                               const c10d::ReduceScatterOptions& opts) override;
+  WorkPtr reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::ReduceScatterOptions& opts) override;
+  // Gloo reports no error here, whatever has happened.
+  c10d::ErrorType getError() override { return c10d::ErrorType::SUCCESS; }
 
 #ifdef C10D_BACKEND_HAS_RECONFIGURE
   std::string describe() override;
@@ -48,9 +56,6 @@ class GlooStandIn final : public Backend {
   WorkPtr UCC_RS_FORWARD(gather, (TensorLists& out, Tensors& in, const c10d::GatherOptions& opts), out, in, opts)
   WorkPtr UCC_RS_FORWARD(gather_single, (at::Tensor& out, at::Tensor& in, const c10d::GatherOptions& opts), out, in, opts)
   WorkPtr UCC_RS_FORWARD(scatter, (Tensors& out, TensorLists& in, const c10d::ScatterOptions& opts), out, in, opts)
-  WorkPtr UCC_RS_FORWARD(reduce_scatter, (Tensors& out, TensorLists& in, const c10d::ReduceScatterOptions& opts), out, in, opts)
-  WorkPtr UCC_RS_FORWARD(_reduce_scatter_base, (at::Tensor& out, at::Tensor& in, const c10d::ReduceScatterOptions& opts), out, in, opts)
-  WorkPtr UCC_RS_FORWARD(reduce_scatter_tensor_coalesced, (Tensors& out, Tensors& in, const c10d::ReduceScatterOptions& opts), out, in, opts)
   WorkPtr UCC_RS_FORWARD(alltoall_base, (at::Tensor& out, at::Tensor& in, Counts& outs, Counts& ins, const c10d::AllToAllOptions& opts), out, in, outs, ins, opts)
   WorkPtr UCC_RS_FORWARD(alltoall, (Tensors& out, Tensors& in, const c10d::AllToAllOptions& opts), out, in, opts)
   WorkPtr UCC_RS_FORWARD(send, (Tensors& tensors, int peer, int tag), tensors, peer, tag)

@@ -161,6 +161,13 @@ void Backend::replace_team(TeamPtr team, const Membership& membership) {
 }
 #endif
 
+void Backend::drain(const bridge::Team& team) {
+  // A `finally` clause that destroys the group must not wait again for what Ctrl-C gave up on.
+  while (!team.drain(kWaitSlice.count(), current_caller()) && !Call::any_interrupted()) {
+    check_signals();
+  }
+}
+
 void Backend::shutdown() {
   const TeamPtr team = team_if_formed();
   if (!team) {
@@ -168,10 +175,7 @@ void Backend::shutdown() {
   }
   const WithoutGil released;
   try {
-    // A `finally` clause that destroys the group must not wait again for what Ctrl-C gave up on.
-    while (!team->drain(kWaitSlice.count(), current_caller()) && !Call::any_interrupted()) {
-      check_signals();
-    }
+    drain(*team);
   } catch (const std::exception&) {
     team->close();
     throw;

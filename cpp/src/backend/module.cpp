@@ -50,21 +50,18 @@ GlooFallback gloo_fallback(py::object make) {
   };
 }
 
-OptionsPtr copy_options(const GroupOptions* given, Seconds timeout) {
-  auto options = given != nullptr ? given->copy() : c10::make_intrusive<GroupOptions>();
-  options->timeout = milliseconds(std::llround(timeout.count() * 1000.0));
-  // `given` may be those of another group.
-  options->gloo_fallback = nullptr;
-  options->global_ranks_in_group.clear();
-  return options;
-}
-
 c10::intrusive_ptr<c10d::Backend> create(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
                                          Seconds timeout, const GroupOptions* given,
                                          std::string name, std::vector<uint64_t> global_ranks,
                                          bool is_standalone, bool enable_reconfigure,
                                          py::object make_gloo) {
-  auto options = copy_options(given, timeout);
+  auto options = c10::make_intrusive<GroupOptions>(make_gloo.is_none() ? kBackendName : "gloo");
+  if (given != nullptr) {
+    options->engine = given->engine;
+    options->deterministic = given->deterministic;
+    options->group_desc = given->group_desc;
+  }
+  options->timeout = milliseconds(std::llround(timeout.count() * 1000.0));
   options->group_name = name.empty() ? kStandaloneName : std::move(name);
   options->global_ranks_in_group = std::move(global_ranks);
   options->is_standalone = is_standalone;
@@ -119,6 +116,12 @@ void bind(py::module_& module) {
           "engine", [](const GroupOptions& options) { return options.engine; }, &set_engine)
       .def_readwrite("deterministic", &GroupOptions::deterministic)
       .def(py::pickle(&pickle, &unpickle))
+      // With protocols 0 and 1, Python's default would abort the process inside pybind11.
+      .def("__reduce__",
+           [](const GroupOptions& options) {
+             return py::make_tuple(py::module_::import("copyreg").attr("__newobj__"),
+                                   py::make_tuple(py::type::of<GroupOptions>()), pickle(options));
+           })
       .def("__copy__", &GroupOptions::copy)
       .def("__deepcopy__",
            [](const GroupOptions& options, const py::object& /*memo*/) { return options.copy(); })

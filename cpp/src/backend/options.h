@@ -30,7 +30,7 @@ using GlooFallback = std::function<c10::intrusive_ptr<c10d::Backend>(
 
 // A setting that is left unset comes from the environment.
 struct GroupOptions final : c10d::Backend::Options {
-  GroupOptions() : c10d::Backend::Options(kBackendName) {}
+  explicit GroupOptions(const char* backend = kBackendName) : c10d::Backend::Options(backend) {}
 
   c10::intrusive_ptr<GroupOptions> copy() const { return c10::make_intrusive<GroupOptions>(*this); }
 

@@ -88,9 +88,16 @@ WorkPtr Backend::reconfigure(const c10d::ReconfigureOptions& opts) {
   // Ranks that pass different handles get different prefixes, and so cannot form a wrong group.
   const std::string prefix =
       c10::str("reconfigure/", opts.uuid, '/', c10::sha1(c10::Join(",", handles)).str());
-  regroup({c10::make_intrusive<c10d::PrefixStore>(prefix, store_), rank,
-           static_cast<int>(handles.size()), ranks_among(member_handles_, handles)},
-          timeout);
+  try {
+    regroup({c10::make_intrusive<c10d::PrefixStore>(prefix, store_), rank,
+             static_cast<int>(handles.size()), ranks_among(member_handles_, handles)},
+            timeout);
+  } catch (const c10::DistBackendError& error) {
+    C10_THROW_ERROR(DistBackendError,
+                    c10::str("reconfigure: ", error.what_without_backtrace(),
+                             " Ranks are numbered as in `handles`, where this one is ", rank,
+                             ". All must pass the same uuid, and the same handles in one order."));
+  }
   member_handles_ = std::move(handles);
   return c10::make_intrusive<RegionWork>(rank, std::vector<OurWorkPtr>());
 }

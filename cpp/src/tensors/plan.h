@@ -35,8 +35,13 @@ class Plan {
   // What the profiler shows.
   at::TensorList inputs() const { return inputs_; }
 
-  // The value of the call's future.
   at::TensorList results() const { return results_; }
+
+  // The value of the call's future: its results, or those chunks of the only one.
+  std::vector<at::Tensor> value() const {
+    return value_chunks_ == 0 ? results().vec() : results_.front().detach().chunk(value_chunks_);
+  }
+  void chunk_value(int64_t chunks) { value_chunks_ = chunks; }
 
   c10::Device device() const { return device_; }
 
@@ -69,6 +74,7 @@ class Plan {
   static constexpr int64_t kLongWork = 1 << 18;
 
   std::unique_ptr<StreamSync> stream_sync_;
+  int64_t value_chunks_ = 0;
 };
 
 }  // namespace ucc_rs

@@ -285,9 +285,9 @@ void Call::complete_future() {
   } else if (const StreamSync* sync = plan_->stream_sync()) {
     // The future records its event on the current stream, if it has a storage on that device.
     const auto guard = sync->enter_after_end();
-    future_->markCompleted(c10::IValue(plan_->results()), sync->storages());
+    future_->markCompleted(c10::IValue(plan_->value()), sync->storages());
   } else {
-    future_->markCompleted(c10::IValue(plan_->results()));
+    future_->markCompleted(c10::IValue(plan_->value()));
   }
 }
 

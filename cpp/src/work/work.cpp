@@ -37,7 +37,7 @@ std::vector<at::Tensor> Work::result() {
   if (const auto error = exception()) {
     std::rethrow_exception(error);
   }
-  return call_->plan().results().vec();
+  return call_->plan().value();
 }
 
 bool Work::wait(std::chrono::milliseconds timeout) {

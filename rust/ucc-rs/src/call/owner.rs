@@ -25,7 +25,8 @@ pub trait Owner: Send {
     }
 
     /// Whether this message, in host memory, follows Gloo's rules: a receive takes a shorter message
-    /// too, and the timeout counts from [`Request::start_timeout`].
+    /// too, one from any rank outlasts the loss of some, and the timeout counts from
+    /// [`Request::start_timeout`].
     ///
     /// [`Request::start_timeout`]: crate::engine::Request::start_timeout
     fn follows_gloo(&self) -> bool {

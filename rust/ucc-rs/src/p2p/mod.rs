@@ -120,7 +120,12 @@ impl Messages {
         }
         self.checked = (now, counts);
         self.first_deadline = self.transfers().filter_map(Transfer::deadline).min();
-        self.state.monitor.check(self.transfers().map(Transfer::wait), lost, now).map(|()| false)
+        let has_senders = lost.len() + 1 < self.state.roster.size();
+        let may_end = |transfer: &&Transfer| {
+            !(has_senders && transfer.outlasts_losses()) || transfer.wait().is_due(now)
+        };
+        let waits = self.transfers().filter(may_end).map(Transfer::wait);
+        self.state.monitor.check(waits, lost, now).map(|()| false)
     }
 }
 

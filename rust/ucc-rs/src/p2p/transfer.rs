@@ -176,6 +176,11 @@ impl Transfer {
         }
     }
 
+    /// Whether it is a receive from any rank that, as on Gloo, goes on when some of them are lost.
+    pub(super) fn outlasts_losses(&self) -> bool {
+        self.follows_gloo && matches!(self.awaited, Awaited::Peer(None))
+    }
+
     /// It does not time out before this.
     pub(super) fn deadline(&self) -> Option<Instant> {
         self.timed_since().unwrap_or_else(Instant::now).checked_add(self.timeout)

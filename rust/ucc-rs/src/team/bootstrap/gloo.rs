@@ -38,7 +38,7 @@ impl<I: Io> Rendezvous<'_, I> {
                 store.set(CULPRIT_KEY, &encode(&culprit)).map_err(store_failed)?;
                 let message = format!(
                     "rank {} replaces Gloo, but rank {culprit} does not. Give every rank ucc_rs and \
-                     UCC_RS_REPLACE_GLOO=1.",
+                     UCC_RS_REPLACE_GLOO=1, or see that rank's own warning.",
                     self.identity.global_rank
                 );
                 return Err(Error::new(ErrorKind::NeedsGloo, message));

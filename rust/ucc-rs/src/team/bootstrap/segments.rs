@@ -28,9 +28,11 @@ pub(super) fn share(
     let (control, me) = (&monitor.control, roster.rank);
     let (ranks, local_rank) = (control.hosts.local_ranks(me), control.hosts.local_rank(me));
     let mine = |error| roster.own_error(error);
-    let (own, fd) = Segment::create(layout.len()).map_err(mine)?;
+    // Until this rank has offered its segment, no other can have formed the team.
+    let unusable = |error| rendezvous.or_gloo(mine(error));
+    let (own, fd) = Segment::create(layout.len()).map_err(unusable)?;
     keep_memory_near(own.buffer(0, own.len()).as_ptr(), own.len());
-    own.populate(0, layout.fixed_bytes()).map_err(mine)?;
+    own.populate(0, layout.fixed_bytes()).map_err(unusable)?;
 
     let (mut segments, mut mapped) = (BTreeMap::from([(me, own)]), BTreeSet::from([me]));
     let mut offered = 1;

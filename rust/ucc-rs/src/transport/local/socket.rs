@@ -2,7 +2,7 @@
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use rustix::io::{Errno, Result};
 use rustix::net::{
@@ -56,8 +56,15 @@ fn open(id: ProcessId) -> Result<(PrivateFd, SocketAddrUnix)> {
     Ok((PrivateFd::new(socket), name))
 }
 
+/// rustix's `socket_peercred` cannot hold the pid 0, which a peer outside our PID namespace has.
 fn is_same_user(socket: &PrivateFd) -> bool {
-    net::sockopt::socket_peercred(socket).is_ok_and(|peer| peer.uid == rustix::process::geteuid())
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let (fd, mut len) = (socket.as_fd().as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
+    // SAFETY: the kernel writes at most `len` bytes, which is the size of `peer`.
+    let status = unsafe {
+        libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut len)
+    };
+    status == 0 && peer.uid == rustix::process::geteuid().as_raw()
 }
 
 pub(super) fn listen(id: ProcessId) -> Result<PrivateFd> {
