@@ -17,8 +17,9 @@ import torch.distributed as dist
 
 import ucc_rs  # noqa: F401 (registers the backend)
 
-# Gloo's survivors that are not next to the dead rank wait this long.
+# Those of Gloo's survivors that are not waiting for the dead rank wait this long.
 TIMEOUT = timedelta(seconds=5)
+STORE_TIMEOUT = timedelta(seconds=40)
 TARGET_MS = 1000
 
 
@@ -27,16 +28,21 @@ def work(backend: str, rank: int, size: int, port: int) -> None:
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=size, timeout=TIMEOUT, enable_reconfigure=True
     )
-    store.set(f"handle/{rank}", dist._get_reconfigure_handle())
-    handles = [store.get(f"handle/{each}").decode() for each in range(size)]
-    dist._reconfigure(1, handles).wait()
+
+    def reconfigure(uuid: int, members: list[int]) -> None:
+        # Gloo's handles change with each uuid.
+        store.set(f"handle/{uuid}/{rank}", dist._get_reconfigure_handle())
+        handles = [store.get(f"handle/{uuid}/{each}").decode() for each in members]
+        dist._reconfigure(uuid, handles, timeout=STORE_TIMEOUT).wait()
+
+    reconfigure(1, list(range(size)))
     store.set(f"running/{rank}", "")
     with suppress(RuntimeError):
         while True:
             dist.all_reduce(torch.ones(1 << 18))
 
-    del handles[int(store.get("victim"))]
-    dist._reconfigure(2, handles, timeout=10 * TIMEOUT).wait()
+    victim = int(store.get("victim"))
+    reconfigure(2, [each for each in range(size) if each != victim])
     total = torch.ones(1 << 18)
     dist.all_reduce(total)
     ended = time.monotonic()
@@ -45,7 +51,9 @@ def work(backend: str, rank: int, size: int, port: int) -> None:
 
 
 def recovery_ms(backend: str, size: int, victim: int) -> float:
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    store = dist.TCPStore(
+        "127.0.0.1", 0, is_master=True, timeout=STORE_TIMEOUT, wait_for_workers=False
+    )
     server = multiprocessing.get_context("forkserver")
     ranks = [
         server.Process(target=work, args=(backend, rank, size, store.port)) for rank in range(size)
