@@ -43,6 +43,7 @@ set(hot_sources
     src/work/pool.cpp
     src/work/work.cpp)
 set(cold_sources
+    src/backend/child_groups.cpp
     src/backend/gloo_stand_in.cpp
     src/backend/life_cycle.cpp
     src/backend/profiling.cpp

@@ -160,12 +160,14 @@ def _log(topic: str, message: str, rank: int | None) -> None:
     if topic in _logged:
         return
     _logged.add(topic)
-    if rank is not None:
-        if rank != 0:
-            return
-        # Where the world is not on Gloo, the first group of each rank may be a different one.
-        store = dist.distributed_c10d._get_default_store() if dist.is_initialized() else None
-        if store is not None and store.add(f"ucc_rs/logged/{topic}", 1) != 1:
+    if rank not in (0, None):
+        return
+    # Where the world is not on Gloo, the first group of each rank may be a different one. Only a
+    # subgroup asks the world's store, since any other group must work when that is gone.
+    group = _builtin_names.group_in_the_making()
+    if rank == 0 and group is not None and group.global_ranks:
+        store = dist.distributed_c10d._get_default_store()
+        if store.add(f"ucc_rs/logged/{topic}", 1) != 1:
             return
     _native.announce(message, is_warning=topic != "on")
 

@@ -49,6 +49,14 @@ class Backend : public c10d::Backend {
   // Closes every backend and stops the pool, before the interpreter exits.
   static void finalize();
 
+  void abort() override;
+  void shutdown() override;
+
+  // There are no abort hooks. PyTorch's would dump the Flight Recorder before each error, which
+  // takes seconds, and a launcher ends the survivors before they have named the rank at fault.
+
+  // child_groups.cpp
+
   bool supportsSplitting() const override { return true; }
   c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
                                           const std::vector<int>& ranks,
@@ -59,11 +67,6 @@ class Backend : public c10d::Backend {
   c10::intrusive_ptr<c10d::Backend> merge(const c10::intrusive_ptr<c10d::Store>& store,
                                           const c10::intrusive_ptr<Options>& opts, const int& rank,
                                           const int& size) override;
-  void abort() override;
-  void shutdown() override;
-
-  // There are no abort hooks. PyTorch's would dump the Flight Recorder before each error, which
-  // takes seconds, and a launcher ends the survivors before they have named the rank at fault.
 
 #ifdef C10D_BACKEND_HAS_RECONFIGURE
   // reconfigure.cpp
