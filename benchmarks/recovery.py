@@ -7,6 +7,7 @@ in the store. The survivors reconfigure when their call fails, and sum again.
 import argparse
 import multiprocessing
 import os
+import signal
 import statistics
 import time
 from contextlib import suppress
@@ -47,7 +48,8 @@ def work(backend: str, rank: int, size: int, port: int) -> None:
     dist.all_reduce(total)
     ended = time.monotonic()
     store.set(f"ended/{rank}", repr(ended) if (total == size - 1).all() else "a wrong sum")
-    store.wait(["measured"])
+    # The launcher ends this process. An exit could fail the sum of a slower rank.
+    signal.pause()
 
 
 def recovery_ms(backend: str, size: int, victim: int) -> float:

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import ucc_rs
 from harness import training
-from harness.calls import Case, check, check_usable
+from harness.calls import Case, check, check_usable, gathered
 from harness.commands import free_port
 from harness.errors import blames, raises_naming
 from harness.operations import OPERATIONS
@@ -31,12 +31,6 @@ def lose(victim, rank, group=None, named=None):
         os.kill(os.getpid(), signal.SIGKILL)
     with blames(victim if named is None else named, world_rank=victim):
         dist.all_reduce(torch.ones(100_000), group=group)
-
-
-def gathered(value, group=None):
-    values = torch.empty(dist.get_world_size(group), dtype=torch.int64)
-    dist.all_gather_into_tensor(values, torch.tensor([value]), group=group)
-    return values.tolist()
 
 
 @everywhere(4)

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ucc_rs
-from harness.calls import Case, check
+from harness.calls import Case, check, gathered
 from harness.errors import blames, raises_naming
 from harness.gloo import backend_of, join_as_gloo
 from harness.operations import OPERATIONS
@@ -56,12 +56,6 @@ def regroup(uuid, processes, me):
     dist.all_reduce(total)
     assert (total == sum(processes) + len(processes)).all()
     assert ucc_rs.describe()["size"] == len(processes)
-
-
-def gathered(value):
-    values = torch.empty(dist.get_world_size(), dtype=torch.int64)
-    dist.all_gather_into_tensor(values, torch.tensor([value]))
-    return values.tolist()
 
 
 @under_both_names

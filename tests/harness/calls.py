@@ -108,3 +108,9 @@ def check(case, group=None, style="blocking"):
 
 def check_usable(group=None):
     check(Case("all_reduce", seed=99), group)
+
+
+def gathered(value, group=None):
+    values = torch.empty(dist.get_world_size(group), dtype=torch.int64)
+    dist.all_gather_into_tensor(values, torch.tensor([value]), group=group)
+    return values.tolist()

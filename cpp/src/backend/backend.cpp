@@ -156,7 +156,7 @@ void Backend::setGroupUid(const std::string& uid) {
 }
 
 void Backend::setTimeout(std::chrono::milliseconds timeout) {
-  TORCH_CHECK_VALUE(timeout.count() >= 0, "`timeout` is negative. Pass a positive duration.");
+  require_valid_timeout(timeout);
   options_->timeout = timeout;
   if (const TeamPtr team = team_if_formed()) {
     team->set_timeout(timeout.count());

@@ -67,9 +67,12 @@ Backend::Tensors as_posted(Backend::Tensors inputs, const c10d::ReduceScatterOpt
 GlooStandIn::~GlooStandIn() {
   try {
     const TeamPtr team = team_if_formed();
-    if (gloo_ || (team && !team->drain(/*limit_ms=*/0, current_caller()))) {
+    if (gloo_) {
       const WithoutGil released;
-      gloo_ ? gloo_.reset() : drain(*team);
+      gloo_.reset();
+    } else if (team && !team->drain(/*limit_ms=*/0, current_caller())) {
+      const WithoutGil released;
+      drain(*team);
     }
   } catch (const std::exception& error) {
     std::fprintf(stderr, "ucc_rs: waiting for a dropped group ended early: %s\n", error.what());

@@ -69,8 +69,7 @@ c10::intrusive_ptr<c10d::Backend> make_backend(const Membership& membership,
   TORCH_CHECK_VALUE(membership.store, "The group has no store. Pass one that all ranks reach.");
   TORCH_CHECK_VALUE(membership.rank >= 0 && membership.rank < membership.size, "Rank ",
                     membership.rank, " is not in a group of ", membership.size, ".");
-  TORCH_CHECK_VALUE(options->timeout.count() >= 0,
-                    "`timeout` is negative. Pass a positive duration.");
+  require_valid_timeout(options->timeout);
 #ifndef C10D_BACKEND_HAS_RECONFIGURE
   TORCH_CHECK_VALUE(!awaits_reconfigure,
                     "This PyTorch cannot reconfigure a group. Upgrade it, or use shrink_group.");
@@ -125,8 +124,7 @@ void Backend::regroup(const Membership& membership, milliseconds timeout) {
   const auto options = options_->copy();
   options->group_name = label();
   options->timeout = timeout;
-  // A world numbers the job's processes anew. A subgroup's new ranks mean nothing outside it.
-  options->is_standalone |= !std::exchange(options->global_ranks_in_group, {}).empty();
+  options->forget_global_ranks();
   TeamPtr team = form_team(membership, *options);
   team->set_timeout(options_->timeout.count());
   replace_team(std::move(team), membership);
@@ -138,7 +136,7 @@ void Backend::replace_team(TeamPtr team, const Membership& membership) {
     team_.swap(team);
     rank_ = membership.rank;
     size_ = membership.size;
-    options_->is_standalone |= !std::exchange(options_->global_ranks_in_group, {}).empty();
+    options_->forget_global_ranks();
     collectives_ = transfers_ = 0;
   }
   if (team) {

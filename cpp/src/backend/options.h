@@ -15,6 +15,10 @@ constexpr const char* kBackendName = "ucc_rs";
 // What errors call a group that PyTorch has not named.
 constexpr const char* kStandaloneName = "standalone";
 
+inline void require_valid_timeout(std::chrono::milliseconds timeout) {
+  TORCH_CHECK_VALUE(timeout.count() >= 0, "`timeout` is negative. Pass a positive duration.");
+}
+
 // Where a rank stands in a group that is about to form.
 struct Membership {
   c10::intrusive_ptr<c10d::Store> store;
@@ -36,6 +40,13 @@ struct GroupOptions final : c10d::Backend::Options {
 
   c10::intrusive_ptr<c10d::Backend::Options> clone() const UCC_RS_OVERRIDE_IF_PRESENT {
     return copy();
+  }
+
+  // For a group that gets new members. A world numbers the job's processes anew, but a subgroup's
+  // new ranks mean nothing outside it.
+  void forget_global_ranks() {
+    is_standalone |= !global_ranks_in_group.empty();
+    global_ranks_in_group.clear();
   }
 
   std::optional<std::string> engine;

@@ -80,7 +80,7 @@ WorkPtr Backend::reconfigure(const c10d::ReconfigureOptions& opts) {
               "\". Only the ranks of the new group call reconfigure.");
   const int rank = static_cast<int>(own - handles.begin());
   const auto timeout = opts.timeout.value_or(options_->timeout);
-  TORCH_CHECK_VALUE(timeout.count() >= 0, "`timeout` is negative. Pass a positive duration.");
+  require_valid_timeout(timeout);
 
   const WithoutGil released;
   const std::lock_guard lock(reconfigure_mutex_);

@@ -5,6 +5,8 @@ Nothing is compiled if the wheel has that shim, or the cache does (UCC_RS_CACHE_
 """
 
 import argparse
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from .errors import CommandError
 
@@ -21,22 +23,26 @@ def run(arguments: argparse.Namespace) -> None:
     print(_prepare_package() if arguments.cmake else prepare_shim())
 
 
-def _prepare_package() -> str:
-    from .._loader.cmake_package import ensure_package
-    from .._loader.errors import ShimError
-
-    try:
-        return str(ensure_package())
-    except (ShimError, ValueError) as error:
-        raise CommandError(str(error)) from error
-
-
 def prepare_shim() -> str | None:
     """Build and load the shim, and return its path."""
     from .._loader import load_shim
+
+    with _as_command_error():
+        return load_shim().__file__
+
+
+def _prepare_package() -> str:
+    from .._loader.cmake_package import ensure_package
+
+    with _as_command_error():
+        return str(ensure_package())
+
+
+@contextmanager
+def _as_command_error() -> Iterator[None]:
     from .._loader.errors import ShimError
 
     try:
-        return load_shim().__file__
+        yield
     except (ShimError, ValueError) as error:
         raise CommandError(str(error)) from error

@@ -58,7 +58,7 @@ impl<I: Io> Rendezvous<'_, I> {
         let spans_hosts = members.iter().any(|member| member.has_remote_neighbour);
         let needs_ucx = spans_hosts || wants_libucc(config) && spec.size > 1;
         if needs_ucx {
-            self.open_network(&mut own, terms).map_err(|error| self.or_gloo(error))?;
+            self.open_network(&mut own, terms)?;
         }
         let processes = self.learn_processes(&own, &members, needs_ucx).await?;
 
@@ -142,10 +142,11 @@ impl<I: Io> Rendezvous<'_, I> {
             let side = |terms: &Terms| format!("{} has {}", terms.identity, terms.ucx_settings);
             let (theirs, mine) = (side(root), side(&own.terms));
             let message = format!("{theirs}, but {mine}. Set them alike on every host.");
-            return Err(Error::new(ErrorKind::Mismatch, message));
+            return Err(self.or_gloo(Error::new(ErrorKind::Mismatch, message)));
         }
         if own.process.ucx.is_none() {
-            own.process.ucx = Some(self.io.open_network().map_err(|e| self.own_error(e))?);
+            let address = self.io.open_network();
+            own.process.ucx = Some(address.map_err(|error| self.or_gloo(self.own_error(error)))?);
         }
         Ok(())
     }
@@ -171,7 +172,7 @@ impl<I: Io> Rendezvous<'_, I> {
 
         let (mut asks, mut unpublished) = (Vec::new(), None);
         if !remote.is_empty() {
-            self.open_network(own, terms).map_err(|error| self.or_gloo(error))?;
+            self.open_network(own, terms)?;
             for &(rank, member) in &remote {
                 match self.io.known(member.0).and_then(|process| process.ucx.clone()) {
                     Some(address) => self.link_over_ucx(rank, member, address)?,
