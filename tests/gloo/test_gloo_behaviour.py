@@ -262,6 +262,7 @@ def test_gloos_options_are_taken(fresh, replaced):
         dist.barrier(group=backend)
         dist.distributed_c10d._set_pg_timeout(timedelta(seconds=42))
         assert backend_of().options._timeout == timedelta(seconds=42)
+        meet("done")
 
 
 def test_groups_follow_each_other_on_a_store_with_no_prefix_and_spare_its_keys(fresh):

@@ -12,7 +12,7 @@ from harness.calls import Case, check, check_usable
 from harness.gloo import backend_of, join_as_gloo, runs_on_ucc_rs
 from harness.needs import need_no_system
 from harness.placement import on_hosts
-from harness.rank import GROUP_TIMEOUT, open_store, standard_error
+from harness.rank import GROUP_TIMEOUT, meet, open_store, standard_error
 from harness.versions import HAS_RECONFIGURE
 
 NO_UCX = {"UCC_RS_LIBRARY_PATH": None}
@@ -113,6 +113,7 @@ def test_a_merge_across_hosts_without_ucx_gives_gloo(fresh):
         total = torch.tensor([rank + 1])
         merged.allreduce(total).wait()
         assert total == 3 and runs_on_ucc_rs() and not runs_on_ucc_rs(merged)
+        meet("done")
 
 
 if HAS_RECONFIGURE:

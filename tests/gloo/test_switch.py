@@ -173,7 +173,9 @@ def test_earlier_groups_subclasses_and_the_name_ucc_rs_stay_as_they_are(fresh):
         ucc_rs.replace_gloo()
         assert not runs_on_ucc_rs() and runs_on_ucc_rs(dist.new_group())
         assert isinstance(backend_of(), dist.ProcessGroupGloo)
-        assert not runs_on_ucc_rs(Subclass(dist.PrefixStore("own", open_store()), rank, size))
+        # Dropping a real Gloo at once would fail a peer that is still connecting to it.
+        own = Subclass(dist.PrefixStore("own", open_store()), rank, size)
+        assert not runs_on_ucc_rs(own)
 
         strict = dist.new_group(backend="ucc_rs")
         assert not isinstance(backend_of(strict), dist.ProcessGroupGloo)
