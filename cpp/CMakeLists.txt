@@ -31,6 +31,7 @@ require(NATIVE_LIBRARY "${NATIVE_LIBRARY}")
 # which take about equally long. They share the hot one.
 set(hot_sources
     src/backend/backend.cpp
+    src/backend/blocking.cpp
     src/backend/collectives.cpp
     src/backend/lazy_views.cpp
     src/backend/point_to_point.cpp
@@ -39,6 +40,7 @@ set(hot_sources
     src/tensors/operand.cpp
     src/tensors/resize_guard.cpp
     src/work/call.cpp
+    src/work/finished_work.cpp
     src/work/future_callback.cpp
     src/work/pool.cpp
     src/work/work.cpp)
@@ -46,6 +48,7 @@ set(cold_sources
     src/backend/child_groups.cpp
     src/backend/gloo_stand_in.cpp
     src/backend/life_cycle.cpp
+    src/backend/openmp.cpp
     src/backend/profiling.cpp
     src/backend/reconfigure.cpp
     src/backend/sparse_all_reduce.cpp
@@ -55,7 +58,8 @@ set(cold_sources
     src/device/stream.cpp
     src/device/stream_sync.cpp
     src/tensors/shared_tensors.cpp)
-set(python_sources src/backend/module.cpp src/base/interpreter.cpp src/work/python_future.cpp)
+set(python_sources src/backend/direct_calls.cpp src/backend/module.cpp src/base/interpreter.cpp
+                   src/work/python_future.cpp)
 set(library_sources src/library/create_backend.cpp src/library/no_interpreter.cpp)
 
 # The generated file holds two units: see rust/bridge/build.rs.
@@ -79,11 +83,14 @@ foreach(target hot _shim ucc_rs)
   target_include_directories(${target} SYSTEM PRIVATE "${TORCH_INCLUDE}" "${BRIDGE_DIR}")
   target_include_directories(${target} PRIVATE include src)
   target_compile_definitions(${target} PRIVATE NDEBUG)
-  # -O1 keeps the first start short. The loops that matter are in Rust.
   target_compile_options(
-    ${target} PRIVATE -O1 -Wall -Wextra $<$<BOOL:${UCC_RS_WERROR}>:-Werror>
+    ${target} PRIVATE -Wall -Wextra $<$<BOOL:${UCC_RS_WERROR}>:-Werror>
                       $<$<CXX_COMPILER_ID:Clang>:-Wno-inconsistent-missing-override>)
 endforeach()
+# -O1 keeps the first start short. -O2 takes 0.3 µs off each call, for a few seconds more.
+target_compile_options(hot PRIVATE -O2)
+target_compile_options(_shim PRIVATE -O1)
+target_compile_options(ucc_rs PRIVATE -O1)
 set(common_libraries hot bridge bridge_runtime "${NATIVE_LIBRARY}"
                      "${TORCH_ROOT}/lib/libtorch_cpu.so" "${TORCH_ROOT}/lib/libc10.so" -pthread)
 

@@ -13,6 +13,7 @@ from ._gloo import replace_gloo
 
 __all__ = [
     "Backend",
+    "Communicator",
     "Options",
     "describe",
     "empty",
@@ -24,6 +25,7 @@ __all__ = [
 
 if _typing.TYPE_CHECKING:
     from . import ranks, topology
+    from ._communicator import Communicator
     from ._shim import Backend, Options
 else:
 
@@ -33,6 +35,10 @@ else:
             from ._loader import load_shim
 
             return getattr(load_shim(), name)
+        if name == "Communicator":
+            from ._communicator import Communicator
+
+            return Communicator
         if name in ("ranks", "topology"):
             from importlib import import_module
 

@@ -11,7 +11,7 @@ from typing import Any
 Callback = Callable[[Any], Any]
 
 
-def wrap_callbacks(call_foreign: Callable[[Callback, Any], Any]) -> None:
+def wrap_callbacks(as_foreign: Callable[[Callback], Callback]) -> None:
     from torch._C import Future
 
     def wrapped(attach: Callable[[Any, Callback], Any]) -> Callable[[Any, Callback], Any]:
@@ -19,7 +19,7 @@ def wrap_callbacks(call_foreign: Callable[[Callback, Any], Any]) -> None:
         def attach_foreign(future: Any, callback: Callback) -> Any:
             # PyTorch raises its own error for anything else.
             if callable(callback):
-                callback = functools.partial(call_foreign, callback)
+                callback = as_foreign(callback)
             return attach(future, callback)
 
         return attach_foreign

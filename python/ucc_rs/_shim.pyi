@@ -4,7 +4,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, device
 from torch._C import _distributed_c10d as _c10d
 
 class Backend(_c10d.Backend):
@@ -25,6 +25,25 @@ class Backend(_c10d.Backend):
 
 class GlooStandIn(Backend):
     """The backend of a group that asked for Gloo."""
+
+class DirectCalls:
+    """Each method does a whole blocking call, or nothing and returns False."""
+
+    def __init__(self, backend: Backend, devices: list[device]) -> None: ...
+    def all_reduce(self, tensor: object, op: object) -> bool: ...
+    def broadcast(self, tensor: object, root: int) -> bool: ...
+    def all_gather(self, output: object, input: object) -> bool: ...
+    def reduce_scatter(self, output: object, input: object, op: object) -> bool: ...
+    def all_to_all(
+        self,
+        output: object,
+        input: object,
+        output_splits: list[int] | None,
+        input_splits: list[int] | None,
+    ) -> bool: ...
+    def barrier(self) -> bool: ...
+    def send(self, tensor: object, peer: int, tag: int) -> bool: ...
+    def recv(self, tensor: object, peer: int, tag: int) -> bool: ...
 
 class Options(_c10d.Backend.Options):
     """Settings of one group, passed as `pg_options`. None leaves a setting to the environment."""
@@ -47,8 +66,8 @@ def create(
 def shared_like(like: Tensor) -> Tensor:
     """A shared tensor with the shape and dtype of `like`."""
 
-def call_foreign(callback: Callable[[Any], Any], future: Any) -> Any:
-    """Call a callback of a future that is not ours."""
+def as_foreign(callback: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """What to attach in place of `callback` to a future that is not ours."""
 
 def finalize() -> None:
     """Finish or fail the calls of every live backend, and stop the callback threads."""

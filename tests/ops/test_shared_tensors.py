@@ -268,6 +268,79 @@ def test_a_stopped_peer_that_resumes_neither_writes_nor_takes_a_wrong_sum(fresh)
     job.run(stop_after_exporting)
 
 
+def share_heaps(group=None):
+    """A peer copies a message in frames until the file of its sender's heap has reached it."""
+    dist.all_reduce(ucc_rs.empty(MIB).zero_(), group=group)
+
+
+@pytest.mark.one_host
+@pytest.mark.ranks(2, 3)
+def test_a_long_send_of_a_shared_tensor_is_copied_once(world):
+    @world.run
+    def _(rank, size):
+        share_heaps()
+        after, before = (rank + 1) % size, (rank - 1) % size
+        shared = ucc_rs.empty(MIB + 9).copy_(torch.arange(MIB + 9.0) + rank)
+        # The last is eager, and the one before is not dense.
+        parts = [
+            (slice(None), 2),
+            (slice(3, 16_388), 2),
+            (slice(0, None, 2), 0),
+            (slice(16_384), 0),
+        ]
+        for part, ends in parts:
+            expected, calls = (torch.arange(MIB + 9.0) + before)[part], unstaged_calls()
+            sent, received = dist.isend(shared[part], after), torch.zeros(len(expected))
+            assert dist.recv(received) == before
+            sent.wait()
+            assert torch.equal(received, expected)
+            assert unstaged_calls() == calls + ends
+            dist.barrier()
+
+
+def test_a_shared_message_of_another_size_is_dropped(fresh):
+    def body(rank, size):
+        share_heaps()
+        if rank == 0:
+            dist.send(ucc_rs.empty(MIB).fill_(1), 1)
+        else:
+            with raises_naming(dist.DistBackendError, "rank 0", "dropped"):
+                dist.recv(tensor := torch.zeros(MIB + 1), 0)
+            assert not tensor.any()
+        check_usable()
+
+    fresh(2).run(body)
+
+
+@pytest.mark.deadline
+def test_a_stopped_receiver_that_resumes_does_not_take_a_rewritten_message(fresh):
+    job = fresh(2)
+    pids = job.pids
+
+    def stop_after_posting(rank, size):
+        group, tensor = dist.new_group(), ucc_rs.empty(20_000).fill_(1)
+        share_heaps(group)
+        if rank == 1:
+            work = dist.irecv(tensor, 0, group)
+            reach("posted")
+            # It polls as it resumes, so it may read the offer before it hears of the failure.
+            while not work.is_completed():
+                pass
+            with pytest.raises(dist.DistBackendError):
+                work.wait()
+        else:
+            wait_for("posted")
+            stop(pids[1])
+            group.set_timeout(timedelta(seconds=0.5))
+            with blames(1, "timed out"):
+                dist.send(tensor, 1, group)
+            tensor.fill_(7)
+            os.kill(pids[1], signal.SIGCONT)
+        check_usable()
+
+    job.run(stop_after_posting)
+
+
 def test_a_peer_that_dies_is_named(fresh):
     def die_after_exporting(rank, size):
         call = Call(Case("all_reduce", (MIB,), input_layout="shared", output_layout="shared"))

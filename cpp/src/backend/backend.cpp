@@ -1,12 +1,14 @@
 // The path that every call takes, and the backend's small queries.
 #include "backend/backend.h"
 
+#include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 #include <ATen/record_function.h>
 
 #include <algorithm>
 #include <bit>
 
+#include "backend/openmp.h"
 #include "tensors/shared_tensors.h"
 
 namespace ucc_rs {
@@ -16,20 +18,33 @@ namespace {
 // succeeded, which frees their tensors.
 constexpr size_t kRegionPruneSize = 256;
 
+// One call in this many asks whether the ranks' threads crowd each other.
+constexpr uint64_t kCrowdingInterval = 8;
+
 }  // namespace
 
 WorkPtr Backend::run(const Operation& operation, PostOptions options,
                      c10::function_ref<std::unique_ptr<Plan>()> make_plan) {
-  const TeamPtr team = this->team();
+  TeamPtr team = this->team();
   publish_label(*team);
-  const uint64_t number = ++collectives_;
-  OurWorkPtr work;
-  try {
-    work = make_work(team, operation, number, make_plan(), options.blocking);
-  } catch (const std::exception& error) {
-    team->refuse(operation.name, current_caller());
-    rethrow(operation, error);
+  const uint64_t number = count_call(collectives_);
+  const auto or_refuse = [&](const auto& make) {
+    try {
+      return make();
+    } catch (const std::exception& error) {
+      team->refuse(operation.name, current_caller());
+      rethrow(operation, error);
+    }
+  };
+  std::unique_ptr<Plan> plan = or_refuse(make_plan);
+  if (const auto step = options.blocking ? plan->direct_step() : std::nullopt) {
+    if (auto ending = try_step(team, operation.name, *step, options.timeout)) {
+      return c10::make_intrusive<FinishedWork>(operation.name, rank_, operation.type, number,
+                                               plan->value(), std::move(*ending));
+    }
   }
+  const OurWorkPtr work = or_refuse(
+      [&] { return make_work(team, operation, number, std::move(plan), options.blocking); });
   const bool waits = options.blocking && !region_open_.load(std::memory_order_relaxed);
   if (!waits) {
     work->call()->forbid_resizing();
@@ -51,6 +66,18 @@ WorkPtr Backend::run(const Operation& operation, PostOptions options,
     join_region(work);
   }
   return work;
+}
+
+uint64_t Backend::count_call(std::atomic<uint64_t>& calls) {
+  const uint64_t number = ++calls;
+  if (number % kCrowdingInterval == 0) {
+    const size_t threads = at::get_num_threads();
+    const TeamPtr team = threads > 1 ? team_if_formed() : nullptr;
+    if (const size_t cpus = team ? team->crowded_cpus(threads) : 0) {
+      stop_openmp_spinning(threads, cpus);
+    }
+  }
+  return number;
 }
 
 WorkPtr Backend::run_dense(const Operation& operation, PostOptions options,

@@ -11,6 +11,7 @@
 #include "backend/options.h"
 #include "base/torch_versions.h"
 #include "tensors/dense_plan.h"
+#include "work/finished_work.h"
 #include "work/work.h"
 
 namespace ucc_rs {
@@ -21,6 +22,37 @@ using c10d::OpType;
 struct Operation {
   const char* name;
   OpType type;
+};
+
+// A collective of one input and one output, which may not need a plan.
+struct PlainCall {
+  using Op = c10d::ReduceOp::RedOpType;
+
+  static PlainCall all_reduce(const at::Tensor& tensor, Op op) {
+    return {{"all_reduce", OpType::ALLREDUCE}, bridge::Kind::AllReduce, tensor, tensor, op};
+  }
+  static PlainCall broadcast(const at::Tensor& tensor, int64_t root) {
+    constexpr Operation operation{"broadcast", OpType::BROADCAST};
+    return {operation, bridge::Kind::Broadcast, tensor, tensor, Op::SUM, root};
+  }
+  static PlainCall all_gather(const at::Tensor& output, const at::Tensor& input) {
+    constexpr Operation operation{"all_gather_into_tensor", OpType::_ALLGATHER_BASE};
+    return {operation, bridge::Kind::AllGather, input, output};
+  }
+  static PlainCall reduce_scatter(const at::Tensor& output, const at::Tensor& input, Op op) {
+    constexpr Operation operation{"reduce_scatter_tensor", OpType::_REDUCE_SCATTER_BASE};
+    return {operation, bridge::Kind::ReduceScatter, input, output, op};
+  }
+  static PlainCall all_to_all(const at::Tensor& output, const at::Tensor& input) {
+    return {{"all_to_all_single", OpType::ALLTOALL_BASE}, bridge::Kind::AllToAll, input, output};
+  }
+
+  Operation operation;
+  bridge::Kind kind;
+  const at::Tensor& input;
+  const at::Tensor& output;
+  Op op = Op::SUM;
+  int64_t root = 0;
 };
 
 // Forming has failed on every rank in a way that the real Gloo may not.
@@ -132,6 +164,11 @@ class Backend : public c10d::Backend {
                         const c10d::AllToAllOptions& opts) override;
   WorkPtr alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& opts) override;
 
+  // blocking.cpp
+
+  // Runs a blocking call with no Work. It does nothing, and gives nothing, if that needs a plan.
+  std::optional<Ending> try_plain(const PlainCall& call, std::chrono::milliseconds timeout);
+
   // sparse_all_reduce.cpp
   WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& opts) override;
 
@@ -140,6 +177,8 @@ class Backend : public c10d::Backend {
   WorkPtr send(Tensors& tensors, int destination, int tag) override;
   WorkPtr recv(Tensors& tensors, int source, int tag) override;
   WorkPtr recvAnysource(Tensors& tensors, int tag) override;
+  // As recv(), for a caller that waits at once. It may spin for the message.
+  virtual WorkPtr recv_blocking(Tensors& tensors, int source, int tag);
 
  protected:
   // What all of c10d's options for collectives have in common.
@@ -171,8 +210,19 @@ class Backend : public c10d::Backend {
 #endif
 
  private:
-  WorkPtr transfer(const Operation& operation, Tensors& tensors, std::optional<int> peer, int tag);
+  WorkPtr transfer(const Operation& operation, Tensors& tensors, std::optional<int> peer, int tag,
+                   bool waits = false);
 
+  // blocking.cpp
+  // False while the profiler or a coalescing region must see each call's Work from its start.
+  bool may_skip_queue() const;
+  // These do nothing, and give nothing, if the call has to be planned or queued.
+  std::optional<Ending> try_step(TeamPtr team, const char* name, const bridge::Step& step,
+                                 std::chrono::milliseconds timeout);
+  WorkPtr run_plain(const PlainCall& call, PostOptions options);
+
+  // Returns the call's number.
+  uint64_t count_call(std::atomic<uint64_t>& calls);
   OurWorkPtr make_work(const TeamPtr& team, const Operation& operation, uint64_t number,
                        std::unique_ptr<Plan> plan, bool blocking);
   // Adds the work to the coalescing region, if one is open.

@@ -72,7 +72,12 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions& opts, bool /*wait_all
 }
 
 WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) {
-  return run_dense({"broadcast", OpType::BROADCAST}, opts, [&](DensePlan& plan) {
+  const at::Tensor none;
+  const auto call = PlainCall::broadcast(tensors.size() == 1 ? tensors[0] : none, opts.rootRank);
+  if (WorkPtr work = run_plain(call, opts)) {
+    return work;
+  }
+  return run_dense(call.operation, opts, [&](DensePlan& plan) {
     const bool is_root = opts.rootRank == rank_;
     plan.begin(Kind::Broadcast, checked_rank(opts.rootRank, size_, "src"));
     plan.update(only(tensors, "tensor"), "tensor", /*reads=*/is_root, /*writes=*/!is_root);
@@ -83,7 +88,13 @@ WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts)
   if (tensors.size() == 1 && tensors.front().is_sparse()) {
     return allreduce_sparse(tensors, opts);
   }
-  return run_dense({"all_reduce", OpType::ALLREDUCE}, opts, [&](DensePlan& plan) {
+  const at::Tensor none;
+  const auto call =
+      PlainCall::all_reduce(tensors.size() == 1 ? tensors[0] : none, opts.reduceOp.op_);
+  if (WorkPtr work = run_plain(call, opts)) {
+    return work;
+  }
+  return run_dense(call.operation, opts, [&](DensePlan& plan) {
     plan.reduce_with(opts.reduceOp);
     plan.begin(Kind::AllReduce);
     plan.update(only(tensors, "tensor"), "tensor");
@@ -125,7 +136,11 @@ WorkPtr Backend::allgather(TensorLists& outputs, Tensors& inputs,
 
 WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
                                  const c10d::AllgatherOptions& opts) {
-  return run_dense({"all_gather_into_tensor", OpType::_ALLGATHER_BASE}, opts, [&](DensePlan& plan) {
+  const auto call = PlainCall::all_gather(output, input);
+  if (WorkPtr work = replaces_gloo() ? WorkPtr() : run_plain(call, opts)) {
+    return work;
+  }
+  return run_dense(call.operation, opts, [&](DensePlan& plan) {
     plan_all_gather_into(plan, output, "output_tensor", input, "input_tensor", size_);
     // Gloo's future has a tensor for each rank.
     if (replaces_gloo() && output.dim() > 0) {
@@ -214,8 +229,11 @@ WorkPtr Backend::reduce_scatter(Tensors& outputs, TensorLists& inputs,
 
 WorkPtr Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
                                       const c10d::ReduceScatterOptions& opts) {
-  constexpr Operation operation{"reduce_scatter_tensor", OpType::_REDUCE_SCATTER_BASE};
-  return run_dense(operation, opts, [&](DensePlan& plan) {
+  const auto call = PlainCall::reduce_scatter(output, input, opts.reduceOp.op_);
+  if (WorkPtr work = run_plain(call, opts)) {
+    return work;
+  }
+  return run_dense(call.operation, opts, [&](DensePlan& plan) {
     plan.reduce_with(opts.reduceOp);
     plan_reduce_scatter_from(plan, output, "output", input, "input", size_);
   });
@@ -238,7 +256,12 @@ WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
                                std::vector<int64_t>& output_splits,
                                std::vector<int64_t>& input_splits,
                                const c10d::AllToAllOptions& opts) {
-  return run_dense({"all_to_all_single", OpType::ALLTOALL_BASE}, opts, [&](DensePlan& plan) {
+  const auto call = PlainCall::all_to_all(output, input);
+  const bool is_even = output_splits.empty() && input_splits.empty();
+  if (WorkPtr work = is_even ? run_plain(call, opts) : WorkPtr()) {
+    return work;
+  }
+  return run_dense(call.operation, opts, [&](DensePlan& plan) {
     plan.begin(Kind::AllToAll);
     Side& from = plan.read(input, "input");
     Side& to = plan.write(output, "output");

@@ -62,6 +62,9 @@ class GlooStandIn final : public Backend {
   WorkPtr UCC_RS_FORWARD(recv, (Tensors& tensors, int peer, int tag), tensors, peer, tag)
   WorkPtr UCC_RS_FORWARD(recvAnysource, (Tensors& tensors, int tag), tensors, tag)
 #undef UCC_RS_FORWARD
+  WorkPtr recv_blocking(Tensors& tensors, int peer, int tag) override {
+    return real_gloo() ? recv(tensors, peer, tag) : Backend::recv_blocking(tensors, peer, tag);
+  }
 
  protected:
   void regroup(const Membership& membership, std::chrono::milliseconds timeout) override;

@@ -2,6 +2,7 @@
 #include <pybind11/chrono.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "backend/direct_calls.h"
 #include "backend/gloo_stand_in.h"
 #include "backend/lazy_views.h"
 #include "tensors/shared_tensors.h"
@@ -144,6 +145,7 @@ void bind(py::module_& module) {
       .def("perform_nocolor_split", [](const Backend& /*self*/, const py::object& /*device*/) {});
 
   py::class_<GlooStandIn, Backend, c10::intrusive_ptr<GlooStandIn>>(module, "GlooStandIn");
+  bind_direct_calls(module);
   // Pickles name a class by its module, and this one is found only through the package.
   for (const char* name : {"Backend", "Options"}) {
     module.attr(name).attr("__module__") = "ucc_rs";

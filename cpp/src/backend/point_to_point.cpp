@@ -53,7 +53,7 @@ class MessagePlan final : public Plan {
 }  // namespace
 
 WorkPtr Backend::transfer(const Operation& operation, Tensors& tensors, std::optional<int> peer,
-                          int tag) {
+                          int tag, bool waits) {
   const TeamPtr team = this->team();
   publish_label(*team);
   const bool sends = operation.type == OpType::SEND;
@@ -69,9 +69,14 @@ WorkPtr Backend::transfer(const Operation& operation, Tensors& tensors, std::opt
     rethrow(operation, refusal);
   }
   const bridge::Message message{plan->span(), sends, peer.value_or(-1), static_cast<uint32_t>(tag)};
+  const uint64_t number = count_call(transfers_);
+  if (peer && plan->is_dense_on_cpu() && may_skip_queue() && team->try_message(message, waits)) {
+    return c10::make_intrusive<FinishedWork>(operation.name, rank_, operation.type, number, tensors,
+                                             Ending{.sender = sends ? -1 : *peer});
+  }
   // Gloo takes no other message, and a staged receive would copy all of its buffer back.
   const bool follows_gloo = replaces_gloo() && plan->is_dense_on_cpu();
-  auto work = make_work(team, operation, ++transfers_, std::move(plan), /*blocking=*/false);
+  auto work = make_work(team, operation, number, std::move(plan), /*blocking=*/false);
   if (follows_gloo) {
     work->call()->follow_gloo();
   }
@@ -87,6 +92,10 @@ WorkPtr Backend::send(Tensors& tensors, int destination, int tag) {
 
 WorkPtr Backend::recv(Tensors& tensors, int source, int tag) {
   return transfer({"recv", OpType::RECV}, tensors, source, tag);
+}
+
+WorkPtr Backend::recv_blocking(Tensors& tensors, int source, int tag) {
+  return transfer({"recv", OpType::RECV}, tensors, source, tag, /*waits=*/true);
 }
 
 WorkPtr Backend::recvAnysource(Tensors& tensors, int tag) {

@@ -1,10 +1,12 @@
-// PyTorch's dtypes as the engine knows them.
+// PyTorch's dtypes and reductions as the engine knows them.
 #pragma once
 
 #include <bridge.h>
 #include <c10/core/ScalarType.h>
 
+#include <optional>
 #include <string>
+#include <torch/csrc/distributed/c10d/Types.hpp>
 
 namespace ucc_rs {
 
@@ -39,6 +41,21 @@ inline bridge::DType engine_dtype(at::ScalarType type) {
     case 2: return DType::Bits16;
     case 4: return DType::Bits32;
     default: return DType::Bits64;
+  }
+}
+
+// Empty for PREMUL_SUM, which also has a factor, and for what is no reduction.
+inline std::optional<bridge::ReduceOp> plain_op(c10d::ReduceOp::RedOpType op) {
+  switch (op) {
+    case c10d::ReduceOp::SUM: return bridge::ReduceOp::Sum;
+    case c10d::ReduceOp::PRODUCT: return bridge::ReduceOp::Product;
+    case c10d::ReduceOp::MIN: return bridge::ReduceOp::Min;
+    case c10d::ReduceOp::MAX: return bridge::ReduceOp::Max;
+    case c10d::ReduceOp::AVG: return bridge::ReduceOp::Avg;
+    case c10d::ReduceOp::BAND: return bridge::ReduceOp::BitAnd;
+    case c10d::ReduceOp::BOR: return bridge::ReduceOp::BitOr;
+    case c10d::ReduceOp::BXOR: return bridge::ReduceOp::BitXor;
+    default: return std::nullopt;
   }
 }
 

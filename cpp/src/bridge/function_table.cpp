@@ -2,6 +2,7 @@
 // first, so it cannot link to them.
 #include "base/exceptions.h"
 #include "base/interpreter.h"
+#include "bridge/blocking_caller.h"
 #include "bridge/store.h"
 #include "work/call.h"
 

@@ -9,21 +9,6 @@
 namespace ucc_rs {
 namespace {
 
-bridge::ReduceOp engine_op(const c10d::ReduceOp& op) {
-  switch (op.op_) {
-    case c10d::ReduceOp::SUM: return bridge::ReduceOp::Sum;
-    case c10d::ReduceOp::PRODUCT: return bridge::ReduceOp::Product;
-    case c10d::ReduceOp::MIN: return bridge::ReduceOp::Min;
-    case c10d::ReduceOp::MAX: return bridge::ReduceOp::Max;
-    case c10d::ReduceOp::AVG: return bridge::ReduceOp::Avg;
-    case c10d::ReduceOp::BAND: return bridge::ReduceOp::BitAnd;
-    case c10d::ReduceOp::BOR: return bridge::ReduceOp::BitOr;
-    case c10d::ReduceOp::BXOR: return bridge::ReduceOp::BitXor;
-    case c10d::ReduceOp::PREMUL_SUM: return bridge::ReduceOp::PremulSum;
-    default: throw Refusal("`op` is not a reduction. Pass one such as ReduceOp.SUM.");
-  }
-}
-
 at::Scalar premul_factor(const c10d::ReduceOp& op) {
   const auto* factor = dynamic_cast<const PremulFactor*>(op.supplement_.get());
   UCC_RS_REQUIRE(factor != nullptr,
@@ -46,7 +31,8 @@ int64_t staging_cost(const Side& side) {
 }  // namespace
 
 void DensePlan::reduce_with(const c10d::ReduceOp& op) {
-  op_ = engine_op(op);
+  op_ = op.op_ == c10d::ReduceOp::PREMUL_SUM ? bridge::ReduceOp::PremulSum : plain_op(op.op_);
+  UCC_RS_REQUIRE(op_, "`op` is not a reduction. Pass one such as ReduceOp.SUM.");
   if (op_ == bridge::ReduceOp::PremulSum) {
     factor_ = premul_factor(op);
   }
@@ -252,7 +238,18 @@ bridge::Step DensePlan::next_step() {
   if (next_ == 0) {
     make_copies();
   }
-  const PlannedStep& step = steps_[next_++];
+  return to_bridge(next_++);
+}
+
+std::optional<bridge::Step> DensePlan::direct_step() {
+  const bool is_direct =
+      device_.is_cpu() && steps_.size() == 1 && final_copies_.empty() &&
+      staging_cost(first_step().inputs) + staging_cost(first_step().outputs) == 0;
+  return is_direct ? std::optional(to_bridge(0)) : std::nullopt;
+}
+
+bridge::Step DensePlan::to_bridge(size_t index) {
+  const PlannedStep& step = steps_[index];
   spans_.clear();
   const bridge::Side inputs = append_spans(step.inputs);
   const bridge::Side outputs = append_spans(step.outputs);
@@ -260,7 +257,7 @@ bridge::Step DensePlan::next_step() {
           .dtype = engine_dtype(step.type),
           .declared = engine_dtype(step.declared),
           .op = op_.value_or(bridge::ReduceOp::Sum),
-          .remaining = static_cast<uint32_t>(steps_.size() - next_),
+          .remaining = static_cast<uint32_t>(steps_.size() - index - 1),
           .root = step.root,
           .spans = spans_.data(),
           .inputs = inputs,

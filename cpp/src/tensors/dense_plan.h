@@ -75,6 +75,7 @@ class DensePlan final : public Plan {
   void prepare_device(bool may_reduce_there);
 
   bridge::Step next_step() override;
+  std::optional<bridge::Step> direct_step() override;
   void finish() override;
 
   const PlannedStep& first_step() const { return steps_.front(); }
@@ -86,6 +87,7 @@ class DensePlan final : public Plan {
   void choose_type(PlannedStep& step) const;
   void resolve_overlaps();
   bridge::Side append_spans(const Side& side);
+  bridge::Step to_bridge(size_t index);
   void make_copies();
 
   const int rank_;

@@ -6,6 +6,7 @@
 #include <c10/util/SmallVector.h>
 
 #include <memory>
+#include <optional>
 
 #include "device/stream_sync.h"
 
@@ -21,6 +22,10 @@ class Plan {
 
   // The arrays that the step points to stay valid until this is called again.
   virtual bridge::Step next_step() = 0;
+
+  // The call's only step, if that works on the user's memory on the CPU and leaves nothing to
+  // finish. Asking does not count as next_step().
+  virtual std::optional<bridge::Step> direct_step() { return std::nullopt; }
 
   // Stages a message on an accelerator, or a long strided send.
   virtual void start() {}

@@ -14,13 +14,29 @@ namespace {
 
 std::atomic<int> interrupted_calls = 0;
 
-FuturePtr completed_result_future(int64_t result) {
-  auto result_future = c10::make_intrusive<c10::ivalue::Future>(c10::AnyEnumType::get());
-  result_future->markCompleted(result);
-  return result_future;
+int64_t work_result(bridge::Failure failure) {
+  using c10d::WorkResult;
+  const WorkResult result = failure == bridge::Failure::None      ? WorkResult::SUCCESS
+                            : failure == bridge::Failure::Timeout ? WorkResult::TIMEOUT
+                                                                  : WorkResult::COMM_ERROR;
+  return static_cast<int64_t>(result);
 }
 
 }  // namespace
+
+FuturePtr completed_result_future(bridge::Failure failure) {
+  const auto make = [&] {
+    auto result_future = c10::make_intrusive<c10::ivalue::Future>(c10::AnyEnumType::get());
+    result_future->markCompleted(work_result(failure));
+    return result_future;
+  };
+  if (failure != bridge::Failure::None) {
+    return make();
+  }
+  // The Flight Recorder asks after every call, so all that succeeded share one future.
+  static const FuturePtr* const success = new FuturePtr(make());
+  return *success;
+}
 
 void RetainedPlan::release_plan() noexcept {
   pool::release(std::move(slot_));
@@ -65,8 +81,8 @@ void Call::end(bridge::Failure failure, const rust::String& message, int sender)
 
   // A thread in wait() calls notify() itself, which saves waking another.
   const bool needs_thread = must_notify_ && waiters_ == 0;
-  if (!needs_thread && !detached_) {
-    // Not the last reference: the Work cannot give up its own without the mutex.
+  if (!needs_thread && (!detached_ || waiters_ > 0)) {
+    // Not the last reference: neither the Work nor a waiter gives up its own without the mutex.
     engine_reference_.reset();
     return;
   }
@@ -93,8 +109,8 @@ void Call::record_end() {
   }
 }
 
-// Completes the profiler's event and the futures.
-void Call::notify() {
+// Completes the profiler's event and the futures. A thread that `may_block` waits for them anyway.
+void Call::notify(bool may_block) {
   std::unique_lock lock(mutex_);
   if (!std::exchange(must_notify_, false)) {
     return;
@@ -102,16 +118,17 @@ void Call::notify() {
   const FuturePtr result_future = result_future_;
   const bool future_is_pending = future_is_pending_;
   const auto completion = std::move(completion_);
+  const bool prefers_here = may_block && future_asker_ == std::this_thread::get_id();
   lock.unlock();
 
   record_end();
   // This thread may be waiting inside a callback. The callbacks that it runs here are not that one.
   const CallerScope scope(bridge::Caller{});
   if (result_future) {
-    result_future->markCompleted(work_result());
+    result_future->markCompleted(work_result(failure_));
   }
   if (completion) {
-    completion->run_in_turn();
+    completion->run_in_turn(prefers_here);
   } else if (future_is_pending) {
     complete_future();
   }
@@ -152,7 +169,7 @@ bool Call::wait(std::optional<std::chrono::milliseconds> limit) {
   const FuturePtr future = future_;
   lock.unlock();
   if (must_notify) {
-    notify();
+    notify(/*may_block=*/!limit && is_program(current_caller()));
   }
   // Users read the future's value straight after wait().
   if (future && !future->completed()) {
@@ -228,14 +245,6 @@ std::exception_ptr Call::error() const {
   return failed() ? std::make_exception_ptr(C10_BUILD_ERROR(DistBackendError, message_)) : nullptr;
 }
 
-int64_t Call::work_result() const {
-  using c10d::WorkResult;
-  const WorkResult result = failure_ == bridge::Failure::None      ? WorkResult::SUCCESS
-                            : failure_ == bridge::Failure::Timeout ? WorkResult::TIMEOUT
-                                                                   : WorkResult::COMM_ERROR;
-  return static_cast<int64_t>(result);
-}
-
 RootPtr Call::future_root() const {
   return team_ ? std::make_shared<FutureRoot>(team_->future_root(**request_), poster_) : nullptr;
 }
@@ -270,6 +279,7 @@ FuturePtr Call::future() {
   } else {
     future_is_pending_ = true;
     completion_ = std::move(completion);
+    future_asker_ = std::this_thread::get_id();
   }
   return future_;
 }
@@ -301,12 +311,7 @@ FuturePtr Call::result_future() {
       return result_future_;
     }
   }
-  if (failed()) {
-    return completed_result_future(work_result());
-  }
-  // The Flight Recorder asks after every call, so all that succeeded share one future.
-  static const FuturePtr* const success = new FuturePtr(completed_result_future(work_result()));
-  return *success;
+  return completed_result_future(failure_);
 }
 
 }  // namespace ucc_rs

@@ -11,6 +11,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <thread>
 
 #include "tensors/plan.h"
 #include "tensors/resize_guard.h"
@@ -20,6 +21,9 @@ namespace ucc_rs {
 
 using TeamPtr = std::shared_ptr<const bridge::Team>;
 using FuturePtr = c10::intrusive_ptr<c10::ivalue::Future>;
+
+// A finished future of the c10d::WorkResult that stands for `failure`.
+FuturePtr completed_result_future(bridge::Failure failure);
 
 // Keeps a plan's memory beyond its call, while the network may still read it.
 class RetainedPlan {
@@ -114,8 +118,7 @@ class Call : public std::enable_shared_from_this<Call> {
   void await_future(c10::ivalue::Future& future);
   void require_ended() const;
   void record_end();
-  void notify();
-  int64_t work_result() const;
+  void notify(bool may_block = false);
 
   const char* const name_;
   std::unique_ptr<Plan> plan_;
@@ -150,6 +153,7 @@ class Call : public std::enable_shared_from_this<Call> {
   // with the group's callbacks.
   bool future_is_pending_ = false;
   std::shared_ptr<FutureCallback> completion_;
+  std::thread::id future_asker_;
   // The call has ended, and its profiler event or its futures have yet to be completed.
   bool must_notify_ = false;
   bool detached_ = false;

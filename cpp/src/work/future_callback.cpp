@@ -1,5 +1,6 @@
 #include "work/future_callback.h"
 
+#include <atomic>
 #include <utility>
 
 #include "base/interpreter.h"
@@ -11,8 +12,15 @@ namespace {
 thread_local bridge::Caller running_caller{};
 // Null unless `running_caller` is a callback with a reservation.
 thread_local const bridge::Reservation* running_reservation = nullptr;
+// The callback that this thread is making ready and would run itself, until its turn has come.
+thread_local const FutureCallback* wanted_here = nullptr;
+std::atomic<bool> has_foreign_callbacks = false;
 
 }  // namespace
+
+void note_foreign_callback() {
+  has_foreign_callbacks = true;
+}
 
 bridge::Caller current_caller() {
   return running_caller;
@@ -26,12 +34,21 @@ void FutureCallback::run() {
   run_body();
 }
 
-void FutureCallback::run_in_turn() {
+void FutureCallback::run_in_turn(bool prefers_here) {
   engine_reference_ = shared_from_this();
+  prefers_here &= !has_foreign_callbacks;
+  wanted_here = prefers_here ? this : nullptr;
   (*reservation_)->ready(*this);
+  if (std::exchange(wanted_here, nullptr) == nullptr && prefers_here) {
+    std::exchange(engine_reference_, nullptr)->run_body();
+  }
 }
 
 void FutureCallback::submit() noexcept {
+  if (wanted_here == this) {
+    wanted_here = nullptr;
+    return;
+  }
   pool::submit([self = std::move(engine_reference_)] { self->run_body(); });
 }
 

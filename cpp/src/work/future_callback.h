@@ -23,6 +23,14 @@ using RootPtr = std::shared_ptr<const FutureRoot>;
 // The code that this thread is running.
 bridge::Caller current_caller();
 
+// Whether that is outside any callback.
+inline bool is_program(bridge::Caller caller) {
+  return caller.callback == 0 && !caller.follows_message && !caller.is_foreign;
+}
+
+// Says that Python has attached a callback to a future that is not ours.
+void note_foreign_callback();
+
 // A callback that holds a reservation, from now until its body has returned. The
 // last reference is never dropped under a lock.
 class FutureCallback : public std::enable_shared_from_this<FutureCallback> {
@@ -31,8 +39,10 @@ class FutureCallback : public std::enable_shared_from_this<FutureCallback> {
   FutureCallback(const FutureRoot& root, bool is_seen, std::function<void()> body);
 
   // Call exactly one of these: to run the body on this thread, or on the pool when its turn comes.
+  // If its turn comes at once, one that `prefers_here` spares the switch of threads, unless a
+  // foreign callback could then run here and wait for this very thread.
   void run();
-  void run_in_turn();
+  void run_in_turn(bool prefers_here = false);
 
   // The engine calls this, under its locks, when that turn has come.
   void submit() noexcept;

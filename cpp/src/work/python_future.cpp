@@ -5,6 +5,7 @@
 #include <torch/csrc/jit/python/pybind_utils.h>
 
 #include "base/interpreter.h"
+#include "work/finished_work.h"
 #include "work/future_callback.h"
 #include "work/work.h"
 
@@ -18,9 +19,9 @@ using TorchFuture = torch::jit::PythonFutureWrapper;
 // allow. The second base makes that ambiguous, so pybind11 takes the holder that it is given.
 class Future final : public TorchFuture, public std::enable_shared_from_this<Future> {
  public:
-  // `root` is null if the future follows a send or a receive.
-  static std::shared_ptr<Future> make(FuturePtr future, RootPtr root) {
-    TorchFuture* base = new Future(std::move(future), std::move(root));
+  // `root` is null if the future follows a send or a receive. Waiting drives `call`, if any.
+  static std::shared_ptr<Future> make(FuturePtr future, RootPtr root, std::weak_ptr<Call> call) {
+    TorchFuture* base = new Future(std::move(future), std::move(root), std::move(call));
     const auto destroy = [](TorchFuture* self) { delete static_cast<Future*>(self); };
     return std::static_pointer_cast<Future>(std::shared_ptr<TorchFuture>(base, destroy));
   }
@@ -40,7 +41,7 @@ class Future final : public TorchFuture, public std::enable_shared_from_this<Fut
         }
       });
     });
-    return Future::make(std::move(child), root_);
+    return Future::make(std::move(child), root_, call_);
   }
 
   void add_done_callback(py::function callback) {
@@ -49,6 +50,9 @@ class Future final : public TorchFuture, public std::enable_shared_from_this<Fut
   }
 
   py::object wait() {
+    if (const auto call = call_.lock(); call && !fut->completed() && is_program(current_caller())) {
+      call->wait(std::nullopt);
+    }
     if (!fut->completed()) {
       const WithoutGil released;
       const WaitScope scope(root_.get());
@@ -58,7 +62,8 @@ class Future final : public TorchFuture, public std::enable_shared_from_this<Fut
   }
 
  private:
-  Future(FuturePtr future, RootPtr root) : TorchFuture(std::move(future)), root_(std::move(root)) {}
+  Future(FuturePtr future, RootPtr root, std::weak_ptr<Call> call)
+      : TorchFuture(std::move(future)), root_(std::move(root)), call_(std::move(call)) {}
 
   // When the callback's turn has come, `delegate` gives it to PyTorch's own method on the finished
   // future. That runs it inline, with PyTorch's usual handling of streams and errors.
@@ -90,14 +95,24 @@ class Future final : public TorchFuture, public std::enable_shared_from_this<Fut
   }
 
   const RootPtr root_;
+  const std::weak_ptr<Call> call_;
 };
+
+// On a device, a wait also orders a stream, which the future does in its own way.
+std::weak_ptr<Call> call_to_drive(const Work& work) {
+  return work.call()->plan().stream_sync() == nullptr ? work.call() : nullptr;
+}
+
+std::weak_ptr<Call> call_to_drive(const c10d::Work& /*work*/) {
+  return {};
+}
 
 template <typename OurWork>
 void bind_work(py::module_& module, const char* name) {
   py::class_<OurWork, c10d::Work, c10::intrusive_ptr<OurWork>>(module, name)
       .def("get_future", [](OurWork& work) {
         FuturePtr future = work.getFuture();
-        return Future::make(std::move(future), work.future_root());
+        return Future::make(std::move(future), work.future_root(), call_to_drive(work));
       });
 }
 
@@ -109,11 +124,15 @@ void bind_futures(py::module_& module) {
       .def("add_done_callback", &Future::add_done_callback)
       .def("wait", &Future::wait);
   bind_work<Work>(module, "Work");
+  bind_work<FinishedWork>(module, "FinishedWork");
   bind_work<RegionWork>(module, "RegionWork");
-  module.def("call_foreign", [](const py::function& callback, py::handle future) {
-    const UnseenScope seen(/*runs_unseen=*/false);
-    const auto scope = CallerScope::foreign();
-    return callback(future);
+  module.def("as_foreign", [](const py::function& callback) {
+    note_foreign_callback();
+    return py::cpp_function([callback](py::handle future) {
+      const UnseenScope seen(/*runs_unseen=*/false);
+      const auto scope = CallerScope::foreign();
+      return callback(future);
+    });
   });
 }
 

@@ -4,6 +4,12 @@
 
 namespace ucc_rs {
 
+int require_sender(const char* name, int sender) {
+  TORCH_CHECK(sender >= 0, "This ", name,
+              " has no source rank. Only a receive has one, after it has been waited for.");
+  return sender;
+}
+
 Work::Work(std::shared_ptr<Call> call, int rank, c10d::OpType type, uint64_t number,
            const char* title, TeamPtr device_team)
     : c10d::Work(rank, type, title,
@@ -26,9 +32,7 @@ std::exception_ptr Work::exception() const {
 }
 
 int Work::sourceRank() const {
-  TORCH_CHECK(call_->sender() >= 0, "This ", call_->name(),
-              " has no source rank. Only a receive has one, after it has been waited for.");
-  return call_->sender();
+  return require_sender(call_->name(), call_->sender());
 }
 
 std::vector<at::Tensor> Work::result() {

@@ -11,6 +11,9 @@ namespace ucc_rs {
 
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 
+// Returns `sender`, which is negative unless the call `name` is a receive that has succeeded.
+int require_sender(const char* name, int sender);
+
 // The handle of one call. Dropping it does not cancel the call.
 class Work final : public c10d::Work {
  public:

@@ -59,7 +59,7 @@ def is_built() -> bool:
 def _load() -> ModuleType:
     shim = _open_shipped_or_cached()
     atexit.register(_AfterExitHandlers(shim.finalize).arm)
-    wrap_callbacks(shim.call_foreign)
+    wrap_callbacks(shim.as_foreign)
     return shim
 
 

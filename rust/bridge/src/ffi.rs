@@ -1,8 +1,9 @@
 //! What C++ sees. `build.rs` generates `bridge.h` from this file.
 
 pub use bridge::{
-    Call, CallHandle, Caller, DeviceStream, Failure, FutureCallback, InterruptibleStore, Kind,
-    Message, Operand, Plan, RetainedPlan, Side, Span, Spec, Splits, Step, StreamMemory,
+    BlockingCaller, Call, CallHandle, Caller, DeviceStream, Failure, Finished, FutureCallback,
+    InterruptibleStore, Kind, Message, Operand, Plan, RetainedPlan, Side, Span, Spec, Splits, Step,
+    StreamMemory,
 };
 use ucc_rs::engine::{
     create_stream, is_capturing, is_cuda_memory, relax_capture_mode, restore_capture_mode,
@@ -117,6 +118,12 @@ mod bridge {
         follows_gloo: bool,
     }
 
+    /// A collective that has skipped the queue, unless `sequence` is zero.
+    struct Finished {
+        sequence: u64,
+        failure: Failure,
+    }
+
     struct Message {
         data: Span,
         is_send: bool,
@@ -129,10 +136,11 @@ mod bridge {
         rank: usize,
         size: usize,
         global_ranks: &'a [usize],
-        /// This and the next two are the engine's `TeamOptions`.
+        /// This and the next three are the engine's `TeamOptions`.
         former_ranks: &'a [usize],
         is_standalone: bool,
         replaces_gloo: bool,
+        threads: usize,
         timeout_ms: i64,
         /// Empty to take it from the environment.
         engine: String,
@@ -148,6 +156,7 @@ mod bridge {
     // `shim_methods.rs` has their methods.
     #[namespace = "ucc_rs"]
     extern "C++" {
+        type BlockingCaller;
         type Call;
         type DeviceStream;
         type FutureCallback;
@@ -192,10 +201,21 @@ mod bridge {
             timeout_ms: i64,
             blocking: bool,
         ) -> Box<Request>;
+        unsafe fn try_run(
+            &self,
+            step: &Step,
+            name: &'static str,
+            timeout_ms: i64,
+            caller: &BlockingCaller,
+            finished: &mut Finished,
+        ) -> Result<()>;
+        unsafe fn try_message(&self, message: Message, waits: bool) -> Result<bool>;
         unsafe fn prepare_device(&self, stream: *const DeviceStream) -> Result<bool>;
         unsafe fn post_message(&self, call: CallHandle, message: Message) -> Box<Request>;
         fn refuse(&self, name: &'static str, caller: Caller);
         fn future_root(&self, request: &Request) -> Result<Box<FutureRoot>>;
+        fn finished_root(&self, sequence: u64) -> Box<FutureRoot>;
+        fn crowded_cpus(&self, threads: usize) -> usize;
         fn set_timeout(&self, timeout_ms: i64) -> Result<()>;
         fn set_name(&self, name: &str) -> Result<()>;
         fn describe(&self) -> Result<String>;

@@ -10,8 +10,8 @@ use std::sync::OnceLock;
 
 use crate::enums::{DType, ReduceOp};
 use crate::ffi::{
-    Call, DeviceStream, Failure, FutureCallback, InterruptibleStore, Plan, RetainedPlan, Span,
-    Step, StreamMemory,
+    BlockingCaller, Call, DeviceStream, Failure, FutureCallback, InterruptibleStore, Plan,
+    RetainedPlan, Span, Step, StreamMemory,
 };
 
 /// The tables of Python's shim and of the library for C++ programs, which a process may both have.

@@ -1,6 +1,7 @@
 //! The one shared library of ucc_rs: the Python module `ucc_rs._native`, and the functions that
 //! the C++ shim calls. Types cross here; nothing is decided here.
 
+mod blocking_caller;
 mod convert;
 mod enums;
 mod ffi;

@@ -12,6 +12,11 @@ shim_methods! {
         fn get(&self, key: &String, value: &mut Vec<u8>) -> bool;
         fn is_interrupted(&self) -> bool;
     }
+    impl BlockingCaller {
+        fn has_stopped_waiting(&self) -> bool;
+        fn intra_op_threads(&self) -> usize;
+        unsafe fn parallel_for(&self, parts: usize, work: usize, context: usize);
+    }
     impl Plan {
         fn next_step(&self) -> Step;
         fn start(&self);

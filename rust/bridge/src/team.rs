@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ucc_rs::Error;
-use ucc_rs::engine::{self, Engine, Mode, Settings, Stream, TeamOptions, TeamSpec, open_teams};
+use ucc_rs::engine::{
+    self, Engine, MemoryKind, Mode, Settings, Stream, TeamOptions, TeamSpec, open_teams,
+};
 
 use crate::ffi::{self, CallHandle, DeviceStream, Failure, InterruptibleStore, Message, Spec};
 use crate::order::FutureRoot;
@@ -39,6 +41,7 @@ pub fn form_team(
             former_ranks: spec.former_ranks.to_vec(),
             is_standalone: spec.is_standalone,
             replaces_gloo: spec.replaces_gloo,
+            threads: spec.threads,
         };
         let spec = TeamSpec {
             name: spec.name.clone(),
@@ -82,6 +85,47 @@ impl Team {
         Request::of(|| self.0.post(name, plan, timeout, mode))
     }
 
+    /// See [`engine::Team::try_run`]. The error is the call's.
+    ///
+    /// # Safety
+    ///
+    /// `step` must be fit for [`convert::step`], and in host memory.
+    pub unsafe fn try_run(
+        &self,
+        step: &ffi::Step,
+        name: &'static str,
+        timeout_ms: i64,
+        caller: &ffi::BlockingCaller,
+        finished: &mut ffi::Finished,
+    ) -> Result<(), String> {
+        let timeout = (timeout_ms >= 0).then(|| millis(timeout_ms));
+        finished.failure = Failure::Other;
+        let ran = catch_panic(|| {
+            // SAFETY: the caller vouches for the step.
+            let step = unsafe { convert::step(step, MemoryKind::Host) }?;
+            Ok::<_, String>(self.0.try_run(name, &step, timeout, Some(caller)))
+        })??;
+        let Some(engine::Finished { sequence, result }) = ran else { return Ok(()) };
+        let failure = result.as_ref().err().map_or(Failure::None, convert::failure);
+        *finished = ffi::Finished { sequence, failure };
+        result.map_err(|error| error.to_string())
+    }
+
+    /// See [`engine::Team::try_send`] and [`engine::Team::try_recv`].
+    ///
+    /// # Safety
+    ///
+    /// The message's data must be live, and in host memory.
+    pub unsafe fn try_message(&self, message: Message, waits: bool) -> Result<bool, String> {
+        let Message { data, is_send, peer, tag } = message;
+        // SAFETY: the caller vouches for the data.
+        let (data, peer) = (unsafe { convert::buffer(&data, MemoryKind::Host) }, peer as usize);
+        catch_panic(|| match is_send {
+            true => self.0.try_send(data, peer, tag),
+            false => self.0.try_recv(data, peer, tag, waits),
+        })
+    }
+
     /// # Safety
     ///
     /// `stream` must be live.
@@ -117,6 +161,15 @@ impl Team {
 
     pub fn future_root(&self, request: &Request) -> Result<Box<FutureRoot>, String> {
         Ok(Box::new(FutureRoot(self.0.future_root(request.0.as_ref()?))))
+    }
+
+    pub fn finished_root(&self, sequence: u64) -> Box<FutureRoot> {
+        Box::new(FutureRoot(self.0.finished_root(sequence)))
+    }
+
+    /// Zero for `None`.
+    pub fn crowded_cpus(&self, threads: usize) -> usize {
+        self.0.crowded_cpus(threads).unwrap_or(0)
     }
 
     pub fn set_timeout(&self, timeout_ms: i64) -> Result<(), String> {

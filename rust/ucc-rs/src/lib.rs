@@ -60,12 +60,14 @@ pub mod engine {
     pub use crate::call::splits::{count_splits, split_buffer};
     pub use crate::call::{Collective, Step};
     pub use crate::memory::buffer::{Buffer, Buffers, MemoryKind, Scratch};
+    pub use crate::memory::intra_op::ThreadPool;
     pub use crate::memory::shared_heap::SharedMemory;
     pub use crate::memory::stream::{Allocation, Stream};
     pub use crate::progress::lane::Mode;
     pub use crate::progress::request::Request;
     pub use crate::reduce::op::ReduceOp;
     pub use crate::reduce::vector_instructions;
+    pub use crate::team::blocking::{BlockingCaller, Finished};
     pub use crate::team::describe::Description;
     pub use crate::team::open_teams::{close_after_grace, open_teams};
     pub use crate::team::reservation::{FutureRoot, Reservation};

@@ -70,16 +70,25 @@ impl<'a> Step<'a> {
         unsafe { std::mem::transmute(self) }
     }
 
-    /// Checks all that one rank can check alone. The algorithms rely on it.
     pub(crate) fn check(&self, rank: usize, size: usize) -> Result<(), String> {
-        let Lowered { kind, root, op, dtype, inputs, outputs, .. } = self.lower(rank, size);
+        self.lower(rank, size).check()
+    }
+}
+
+impl Lowered<'_> {
+    /// Checks all that one rank can check alone. The algorithms rely on it.
+    #[inline]
+    pub(crate) fn check(&self) -> Result<(), String> {
+        let Self { kind, rank, size, root, op, dtype, inputs, outputs, .. } = *self;
         if let Some(root) = root.filter(|&root| root >= size) {
             return Err(format!("the root is {root}, but the ranks are 0 to {}.", size - 1));
         }
         if let Some(op) = op.filter(|op| !op.supports(dtype)) {
             return Err(format!("{op} is not defined on {dtype}."));
         }
-        if let Some(odd) = inputs.iter().chain(outputs).find(|b| b.len() % dtype.size() != 0) {
+        // Every size is a power of two, and a division would take long.
+        let is_odd = |buffer: &&Buffer| buffer.len() & (dtype.size() - 1) != 0;
+        if let Some(odd) = inputs.iter().find(is_odd).or_else(|| outputs.iter().find(is_odd)) {
             return Err(format!("{} bytes are not a whole number of {dtype} elements.", odd.len()));
         }
         if root.is_some_and(|root| root != rank) {

@@ -63,7 +63,7 @@ impl Signature {
         };
         let (flags, count) = match shape.is_uneven {
             true => (UNEVEN, (0..step.size).fold(0, add_peer)),
-            false => (0, (shape.longest / step.dtype.size()) as u64),
+            false => (0, (shape.longest >> step.dtype.size().ilog2()) as u64),
         };
         Self {
             kind: step.kind as u8,

@@ -8,7 +8,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::call::lower::{Kind, Lowered};
 use crate::call::signature::Signature;
-use crate::transport::shm::rounds::Rounds;
+use crate::transport::shm::rounds::{Round, Rounds};
 
 /// The signatures that were compared, by rank. Some of them differ.
 pub(crate) type Mismatch = Vec<(usize, Signature)>;
@@ -56,15 +56,20 @@ impl Summary {
     }
 
     /// The summary of all `size` ranks, given that of each.
-    #[inline]
+    #[inline(always)]
     pub(super) fn merge(size: usize, of: impl Fn(usize) -> Self) -> Result<Self, Mismatch> {
         let mut all = of(0);
         for next in (1..size).map(&of) {
             if !all.absorb(next) {
-                return Err((0..size).map(|rank| (rank, of(rank).signature)).collect());
+                return Err(Self::signatures(size, &of));
             }
         }
         Ok(all)
+    }
+
+    #[cold]
+    fn signatures(size: usize, of: impl Fn(usize) -> Self) -> Mismatch {
+        (0..size).map(|rank| (rank, of(rank).signature)).collect()
     }
 
     /// Adds the summary of other ranks, if their signature matches, and says whether it does.
@@ -95,6 +100,12 @@ impl Summary {
 /// If the round carries signatures, this is the agreement.
 pub(super) async fn collect(rounds: &mut impl Rounds) -> RoundResult<bool> {
     let round = rounds.wait().await;
+    judge(rounds, round)
+}
+
+/// The same for a round that every rank has published.
+#[inline(always)]
+pub(super) fn judge(rounds: &impl Rounds, round: Round) -> RoundResult<bool> {
     if !round.has_signatures {
         return Continue(round.has_more);
     }
@@ -114,7 +125,7 @@ mod tests {
     use super::*;
     use crate::testing::{Case, host_views, run_shuffled};
     use crate::transport::shm::slots::Slots;
-    use crate::transport::shm::team::Layout;
+    use crate::transport::shm::team::{HostConfig, Layout};
 
     /// What a rank publishes in the first round of an all-to-all.
     #[derive(Clone, Copy, Debug, PartialEq)]
@@ -128,7 +139,8 @@ mod tests {
     }
 
     fn verdicts(firsts: [First; 3]) -> Vec<Verdict> {
-        let ranks = host_views(Layout::new(3, false), 3).into_iter().zip(firsts);
+        let ranks =
+            host_views(Layout::new(3, HostConfig::for_tests(false)), 3).into_iter().zip(firsts);
         let ranks = ranks.map(|(shm, first)| {
             let case = Case {
                 operation: if first == First::OtherCall { "gather" } else { "all_to_all" },

@@ -7,8 +7,8 @@ use super::agree::{Summary, Verdict, collect};
 use super::hier::Cluster;
 use super::intranode;
 use super::intranode::all_gather::all_gather;
-use super::intranode::zero_copy;
 use super::intranode::zero_copy::export::Export;
+use super::intranode::{head_start, zero_copy};
 use super::libucc::OutOfBand;
 use super::libucc::adapter::Libucc;
 use super::select::{Cpu, Intranode, Selection, select};
@@ -19,6 +19,7 @@ use crate::call::signature::{CallId, Signature};
 use crate::fault::blame;
 use crate::fault::roster::Roster;
 use crate::memory::buffer::Scratch;
+use crate::transport::shm::rounds::Rounds;
 use crate::transport::shm::slots::Slots;
 use crate::transport::ucx::team::UcxTeam;
 
@@ -28,6 +29,34 @@ pub(crate) struct CpuCollectives {
     /// `None` if the team uses shared memory alone.
     pub(crate) cluster: Option<Box<Cluster<Arc<UcxTeam>>>>,
     pub(crate) libucc: Option<Box<Libucc>>,
+}
+
+impl CpuCollectives {
+    /// Publishes the first round of a checked step on one host, if that may be its only one. Gives
+    /// the algorithm for [`Self::finish_at_once`].
+    #[inline(always)]
+    pub(crate) fn head_start(&mut self, step: &Lowered<'_>, id: CallId) -> Option<Intranode> {
+        let Cpu::OneHost { algorithm, export_from } =
+            select(step.shape(), self.slots.host(), None).cpu
+        else {
+            return None;
+        };
+        self.slots.set_signature(Signature::of(step, id));
+        let is_published = Export::of(step, export_from).is_none()
+            && head_start::publish(&mut self.slots, algorithm, step);
+        is_published.then_some(algorithm)
+    }
+
+    /// Whether that step has ended within `spins`. If not, it is still to be run.
+    #[inline(always)]
+    pub(crate) fn finish_at_once(
+        &mut self,
+        algorithm: Intranode,
+        step: &Lowered<'_>,
+        spins: u32,
+    ) -> bool {
+        head_start::finish(&mut self.slots, algorithm, step, spins)
+    }
 }
 
 /// A team's collectives on host memory, during one call.
@@ -42,18 +71,17 @@ impl CpuCall<'_> {
     #[inline(always)]
     pub(super) fn select(&self, step: &Lowered) -> Selection {
         let cluster = self.team.cluster.as_ref().map(|cluster| &cluster.config);
-        select(step.shape(), self.team.slots.is_oversubscribed(), cluster)
+        select(step.shape(), self.team.slots.host(), cluster)
     }
 
     /// Runs a checked step, unless the verdict is `Device`: then it is still to be run.
-    // One host's usual case stays in here, as each nested future costs an 8-byte call about 5%.
     pub(crate) async fn run(&mut self, step: &Lowered<'_>) -> Result<Verdict> {
         let own = |error| self.roster.own_error(error);
         let verdict = match self.select(step).cpu {
             Cpu::OneHost { algorithm, export_from } => {
                 let slots = &mut self.team.slots;
                 slots.set_signature(Signature::of(step, self.id));
-                let mut export = Export::of(step, export_from);
+                let mut export = Export::of(step, export_from).filter(|_| !slots.has_head_start());
                 let agreed = match &mut export {
                     None => intranode::run(slots, algorithm, step).await,
                     Some(export) => {

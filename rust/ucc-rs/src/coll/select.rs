@@ -18,6 +18,7 @@ use crate::base::host_map::HostMap;
 use crate::call::lower::{Kind, Shape};
 use crate::memory::shared_heap;
 use crate::reduce::op::ReduceOp;
+use crate::transport::shm::team::HostConfig;
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -50,7 +51,7 @@ pub(super) enum Cpu {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Intranode {
+pub(crate) enum Intranode {
     Barrier,
     Broadcast { chunk_bytes: usize },
     OneShot,
@@ -126,13 +127,9 @@ pub(super) fn staging_slot_bytes(size: usize) -> usize {
 /// Picks the algorithms for a step. `cluster` is `None` if the team uses shared memory alone.
 // Inlined, so that a caller computes only the route that it asks about.
 #[inline(always)]
-pub(super) fn select(
-    shape: Shape,
-    is_oversubscribed: bool,
-    cluster: Option<&ClusterConfig>,
-) -> Selection {
+pub(super) fn select(shape: Shape, host: HostConfig, cluster: Option<&ClusterConfig>) -> Selection {
     let Shape { kind, size, op, dtype, parts, longest, is_uneven, .. } = shape;
-    let chunk_bytes = staging_slot_bytes(size) / parts / LINE * LINE;
+    let chunk_bytes = staging_slot_bytes(size) / parts.max(1) / LINE * LINE;
     // The ranks of a host read each other's parts by their own counts, so uneven ones must have
     // matched first. And all ranks must know before a long step whether it will be staged in chunks.
     let agrees_first = is_uneven || longest > chunk_bytes;
@@ -146,25 +143,23 @@ pub(super) fn select(
         _ if size == 1 => usize::MAX,
         Kind::Reduce => usize::MAX,
         // Zero-copy takes a second round, which on oversubscribed cores costs as much as a long copy.
-        _ if is_oversubscribed => 64 * KIB,
+        _ if host.is_oversubscribed => 64 * KIB,
         _ => shared_heap::SMALLEST,
     };
     let cpu = match cluster {
-        None => Cpu::OneHost { algorithm: intranode(shape, is_oversubscribed), export_from },
+        None => Cpu::OneHost { algorithm: intranode(shape, host), export_from },
         Some(cluster) => hier(shape, cluster, agrees_first),
     };
     Selection { cpu, device }
 }
 
-#[inline]
-pub(super) fn intranode(
-    Shape { kind, size, longest, .. }: Shape,
-    is_oversubscribed: bool,
-) -> Intranode {
+#[inline(always)]
+pub(super) fn intranode(Shape { kind, size, longest, .. }: Shape, host: HostConfig) -> Intranode {
+    let is_oversubscribed = host.is_oversubscribed;
     // Two-shot costs one round more, and saves each rank `size - 2` reads of the buffer. Two ranks
     // save only half of the arithmetic. The limits here are where `make bench` breaks even.
     let is_two_shot = match size {
-        ..=2 => size == 2 && longest >= 256 * KIB,
+        ..=2 => size == 2 && longest >= host.level2 / 16,
         _ => {
             longest.saturating_mul(size - 2) >= if is_oversubscribed { 128 * KIB } else { 8 * KIB }
         }
@@ -173,7 +168,7 @@ pub(super) fn intranode(
         Kind::Refusal | Kind::Barrier => Intranode::Barrier,
         // In several chunks, writing overlaps reading, unless the ranks take turns on the cores.
         Kind::Broadcast => Intranode::Broadcast {
-            chunk_bytes: longest.div_ceil(if is_oversubscribed { 1 } else { 4 }).max(16 * KIB),
+            chunk_bytes: longest.div_ceil(if is_oversubscribed { 1 } else { 4 }).max(host.chunk()),
         },
         // With one peer there is no work to share, and the root need not publish its input.
         Kind::Reduce if size <= 2 => Intranode::ReduceScatter,

@@ -68,6 +68,8 @@ pub(crate) struct Detector {
     acknowledged: BTreeSet<usize>,
     /// The last collective that this rank completed, and so that every member has entered.
     pub(crate) last_completed: Option<CallName>,
+    /// The collective that is to become `last_completed`.
+    pub(crate) last_started: Option<CallName>,
     /// When and how this rank left.
     departure: Option<(Instant, Departure)>,
     pub(super) query: Option<Query>,

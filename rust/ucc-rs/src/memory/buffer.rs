@@ -8,12 +8,13 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::{copy, loan};
+use super::{copy, intra_op, loan};
+use crate::base::caches;
 use crate::reduce::Kernel;
 
-/// Copies into a buffer of this size or more go past the cache. They would be faster for smaller
-/// ones too, but whoever uses the result next would then have to fetch it from memory.
-const HUGE: usize = 4 << 20;
+/// Results go past the cache if their buffer is this many times the size of L2. That would be
+/// faster for smaller ones too, but whoever uses them next would have to fetch them from memory.
+const HUGE: usize = 4;
 
 /// A shorter copy does not earn back the fence that ends a streaming one.
 const SHORTEST_STREAM: usize = 4096;
@@ -53,6 +54,8 @@ pub struct Buffer<'a> {
     kind: MemoryKind,
     /// Whether this is part of a buffer that is too large to stay in cache.
     is_huge: bool,
+    /// Whether other cores use the memory too, which changes what a copy costs.
+    is_shared: bool,
     /// Whether the memory can outlive a failed call, as [`loan`] describes.
     is_retained: bool,
     owner: PhantomData<&'a ()>,
@@ -70,6 +73,7 @@ impl<'a> Buffer<'a> {
         len: 0,
         kind: MemoryKind::Host,
         is_huge: false,
+        is_shared: false,
         is_retained: false,
         owner: PhantomData,
     };
@@ -81,12 +85,20 @@ impl<'a> Buffer<'a> {
     /// For all of `'a` the memory must be of this kind, readable from any thread, and writable too
     /// if it is an output. Nothing else may write to it. Pinned and device memory must also outlast
     /// the work that is queued on it during `'a`.
+    #[inline]
     pub unsafe fn new(kind: MemoryKind, start: *mut u8, len: usize) -> Self {
         if len == 0 {
             Self::EMPTY
         } else {
-            Self { start, len, kind, is_huge: len >= HUGE, ..Self::EMPTY }
+            let is_huge = len >= HUGE * caches::SMALLEST_LEVEL2 && len >= HUGE * caches::level2();
+            Self { start, len, kind, is_huge, ..Self::EMPTY }
         }
+    }
+
+    /// As [`Buffer::new`], for host memory that other cores use too.
+    #[inline]
+    pub(super) unsafe fn shared(start: *mut u8, len: usize) -> Self {
+        Self { start, len, is_shared: true, ..Self::EMPTY }
     }
 
     /// The same buffer, which the network may read where it lies.
@@ -108,8 +120,8 @@ impl<'a> Buffer<'a> {
     ///
     /// The result must be used only while its memory lives.
     pub(crate) unsafe fn detach<'b>(self) -> Buffer<'b> {
-        let Self { start, len, kind, is_huge, is_retained, .. } = self;
-        Buffer { start, len, kind, is_huge, is_retained, owner: PhantomData }
+        let Self { start, len, kind, is_huge, is_shared, is_retained, .. } = self;
+        Buffer { start, len, kind, is_huge, is_shared, is_retained, owner: PhantomData }
     }
 
     /// The size in bytes.
@@ -149,12 +161,15 @@ impl<'a> Buffer<'a> {
         Self { is_huge: true, ..self }
     }
 
-    /// Starts to fetch the first cache line for writing, away from whoever read it last.
+    /// Starts to fetch the cache lines for writing, away from whoever read them last.
+    #[inline]
     pub(crate) fn expect_write(self) {
-        // SAFETY: a prefetch neither faults nor changes memory.
         #[cfg(target_arch = "x86_64")]
-        unsafe {
-            std::arch::asm!("prefetchw [{}]", in(reg) self.start, options(nostack, preserves_flags));
+        for line in (0..self.len).step_by(64).map(|at| self.start.wrapping_add(at)) {
+            // SAFETY: a prefetch neither faults nor changes memory.
+            unsafe {
+                std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags));
+            }
         }
     }
 
@@ -188,17 +203,29 @@ impl<'a> Buffer<'a> {
     /// Fills this buffer from the start of `source`.
     #[inline]
     pub(crate) fn copy_from(self, source: Buffer<'_>) {
-        let (source, target) = (source.accessible(self.len), self.accessible(self.len));
-        let distance = target.addr().abs_diff(source.addr());
+        let (from, to) = (source.accessible(self.len), self.accessible(self.len));
+        let distance = to.addr().abs_diff(from.addr());
         if self.len >= copy::SHORTEST && distance >= self.len {
-            let is_streamed = self.is_huge && self.len >= SHORTEST_STREAM;
-            let copy = if is_streamed { copy::streaming } else { copy::cached };
-            // SAFETY: both hold `len` accessible bytes, and lie apart.
-            unsafe { copy(source, target, self.len) }
+            self.copy_long(source);
         } else if distance != 0 && self.len != 0 {
             // SAFETY: both hold `len` accessible bytes.
-            unsafe { ptr::copy(source, target, self.len) }
+            unsafe { ptr::copy(from, to, self.len) }
         }
+    }
+
+    /// The two must be accessible, and lie apart.
+    fn copy_long(self, source: Buffer<'_>) {
+        intra_op::in_parts(self.len, |at, len| {
+            let (from, to) = (source.part(at, len).start, self.part(at, len).start);
+            // SAFETY: both hold `len` accessible bytes, and lie apart.
+            unsafe {
+                match len {
+                    ..copy::SHORTEST => ptr::copy_nonoverlapping(from, to, len),
+                    SHORTEST_STREAM.. if self.is_huge => copy::streaming(from, to, len),
+                    _ => copy::cached(from, to, len, [source.is_shared, self.is_shared]),
+                }
+            }
+        });
     }
 
     /// Fills the start of this buffer with the bytes of `value`.
@@ -229,6 +256,30 @@ impl<'a> Buffer<'a> {
         copy: Option<Buffer<'_>>,
         inputs: impl Iterator<Item = Buffer<'b>>,
     ) {
+        if self.len >= SHORTEST_STREAM {
+            return self.reduce_long(kernel, copy, &Buffers::from_iter(inputs));
+        }
+        self.reduce_here(kernel, copy, inputs, false);
+    }
+
+    fn reduce_long(self, kernel: Kernel, copy: Option<Buffer<'_>>, inputs: &[Buffer<'_>]) {
+        // A line that has just been read is in the cache already.
+        let is_streamed = self.is_huge && inputs.iter().all(|input| input.start != self.start);
+        intra_op::in_parts(self.len, |at, len| {
+            let inputs = inputs.iter().map(|input| input.part(at, len));
+            let copy = copy.map(|copy| copy.part(at, len));
+            self.part(at, len).reduce_here(kernel, copy, inputs, is_streamed);
+        });
+    }
+
+    #[inline]
+    fn reduce_here<'b>(
+        self,
+        kernel: Kernel,
+        copy: Option<Buffer<'_>>,
+        inputs: impl Iterator<Item = Buffer<'b>>,
+        is_streamed: bool,
+    ) {
         if self.is_empty() {
             return;
         }
@@ -236,6 +287,7 @@ impl<'a> Buffer<'a> {
         inputs.for_each(|input| starts.push(input.accessible(self.len)));
         assert!(!starts.is_empty() && self.len.is_multiple_of(kernel.element_size()));
         let copy = copy.map(|copy| copy.accessible(self.len));
+        let kernel = if is_streamed { kernel.streaming() } else { kernel };
         // SAFETY: every pointer has `len` accessible bytes, which is a whole number of elements.
         unsafe { kernel.run(self.accessible(self.len), copy, &starts, self.len) }
     }

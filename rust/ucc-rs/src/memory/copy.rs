@@ -1,25 +1,52 @@
 //! Long copies, where the C library's are not the fastest.
 //!
-//! Both copy `len` bytes as `ptr::copy_nonoverlapping` does, and under its conditions.
+//! All copy `len` bytes as `ptr::copy_nonoverlapping` does, and under its conditions.
+
+use std::cell::RefCell;
+use std::time::Instant;
+
+use crate::base::tuner::{TunersBySize, Tuning};
 
 /// A shorter copy is left to the C library, which has its own vector code for those.
 pub(crate) const SHORTEST: usize = 2048;
 
-pub(crate) fn is_amd() -> bool {
-    // No other maker's processors have SSE4a.
-    #[cfg(target_arch = "x86_64")]
-    return is_x86_feature_detected!("sse4a");
-    #[cfg(not(target_arch = "x86_64"))]
-    false
+/// A shorter copy is over too soon to be timed.
+pub(crate) const SHORTEST_TIMED: usize = 16 << 10;
+
+const TUNING: Tuning = Tuning { margin: 1.05, time_every: 4 };
+
+thread_local! {
+    /// By whether the source and the target are shared with other cores.
+    static TUNERS: RefCell<[TunersBySize<SHORTEST_TIMED>; 4]> =
+        const { RefCell::new([TunersBySize::NEW; 4]) };
 }
 
 /// A copy of at least [`SHORTEST`] bytes, whose target stays in the cache.
 ///
-/// The C library uses `rep movsb`. On AMD's Zen 3 that halves the speed of a broadcast, whenever
-/// the target lies just above the source within a page, as PyTorch's tensors do.
-pub(crate) unsafe fn cached(source: *const u8, target: *mut u8, len: usize) {
+/// The C library uses `rep movsb`. On Intel's Ice Lake that beats a vector loop by a fifth. On
+/// AMD's Zen 3 it halves the speed of a broadcast, whenever the target lies just above the source
+/// within a page, as PyTorch's tensors do. So both are timed, apart for each way of sharing.
+pub(crate) unsafe fn cached(source: *const u8, target: *mut u8, len: usize, is_shared: [bool; 2]) {
+    if len < SHORTEST_TIMED {
+        // SAFETY: the caller's promise.
+        return unsafe { vector_loop(source, target, len) };
+    }
+    TUNERS.with_borrow_mut(|tuners| {
+        let tuner = tuners[2 * usize::from(is_shared[0]) + usize::from(is_shared[1])].of(len);
+        let choice = tuner.choose(TUNING);
+        let start = choice.is_timed.then(Instant::now);
+        let copy = if choice.is_alternative { vector_loop } else { std::ptr::copy_nonoverlapping };
+        // SAFETY: the caller's promise.
+        unsafe { copy(source, target, len) };
+        if let Some(start) = start {
+            tuner.note(choice, start.elapsed(), len);
+        }
+    });
+}
+
+unsafe fn vector_loop(source: *const u8, target: *mut u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
-    if is_amd() && is_x86_feature_detected!("avx2") {
+    if is_x86_feature_detected!("avx2") {
         // SAFETY: the caller's promise, and the CPU has AVX2.
         return unsafe { x86::avx2_cached(source, target, len) };
     }
@@ -130,11 +157,7 @@ mod tests {
         };
         let long = [0, 1, 63, 64, 127, 128, 500].map(|more| super::SHORTEST + more);
         check(super::streaming, &[0, 1, 63, 64, 65, 500]);
-        check(super::cached, &long);
-        #[cfg(target_arch = "x86_64")]
-        if is_x86_feature_detected!("avx2") {
-            check(super::x86::avx2_cached, &long);
-        }
+        check(super::vector_loop, &long);
     }
 
     #[cfg(target_arch = "x86_64")]

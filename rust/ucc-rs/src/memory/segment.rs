@@ -7,7 +7,7 @@ use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-use super::buffer::{Buffer, MemoryKind};
+use super::buffer::Buffer;
 use crate::base::error::{Error, Result};
 use crate::base::fork::ForkGuard;
 
@@ -73,7 +73,7 @@ impl Segment {
     /// Some of the bytes.
     pub(crate) fn buffer(&self, offset: usize, len: usize) -> Buffer<'_> {
         // SAFETY: the range is mapped, and flags give it one writer at a time.
-        unsafe { Buffer::new(MemoryKind::Host, self.at(offset, len), len) }
+        unsafe { Buffer::shared(self.at(offset, len), len) }
     }
 
     /// The address of an aligned word.

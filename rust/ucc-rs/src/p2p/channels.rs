@@ -6,18 +6,21 @@ use super::frame::Frame;
 use crate::base::error::Result;
 use crate::base::host_map::HostMap;
 use crate::memory::buffer::Buffer;
-use crate::transport::shm::ring_buffer::RingBuffers;
+use crate::transport::LaneKind;
+use crate::transport::shm::ring_buffer::{self, Next, RingBuffers};
 use crate::transport::shm::team::ShmTeam;
 use crate::transport::ucx::frames::Frames;
 use crate::transport::ucx::team::UcxTeam;
 
 /// A large message travels in fragments, so that both ranks copy at the same time. A fragment on
-/// the network is larger, since each costs system calls.
-const LOCAL_FRAGMENT: usize = 64 << 10;
+/// the network is larger than one on this host, since each costs system calls.
 const REMOTE_FRAGMENT: usize = 128 << 10;
 
 /// One poll stops reading a channel after this many bytes, and counts a frame as at least 1 KiB.
 const READ_BUDGET: usize = 64 << 10;
+
+/// The same for a ring, whose bytes cost less.
+const RING_BUDGET: usize = 256 << 10;
 
 /// Counts the frames written to a peer. Those in a ring are delivered at once, and all have 0.
 pub(super) type FrameNumber = u64;
@@ -46,17 +49,23 @@ impl Channels {
     }
 
     pub(super) fn fragment(&self, peer: usize) -> usize {
-        if self.local_rank(peer).is_some() { LOCAL_FRAGMENT } else { REMOTE_FRAGMENT }
+        let local = (self.rings.shm().layout.host.chunk() / 2).min(ring_buffer::LONGEST);
+        if self.local_rank(peer).is_some() { local } else { REMOTE_FRAGMENT }
     }
 
     pub(super) fn set_doorbell(&mut self, wanted: bool) {
-        self.rings.set_doorbell(wanted);
+        self.rings.shm().set_doorbell(LaneKind::Messages, wanted);
         self.remote.iter_mut().for_each(|remote| remote.doorbell.set(wanted));
     }
 
     /// Wakes a rank of this host whether or not it has asked for that.
     pub(super) fn notify(&self, peer: usize) {
         self.local_rank(peer).inspect(|&local| self.rings.notify(local));
+    }
+
+    /// Whether what this rank has just read of `peer`'s shared tensors may have changed meanwhile.
+    pub(super) fn is_export_revoked(&self, peer: usize) -> bool {
+        self.local_rank(peer).is_some_and(|local| self.rings.shm().is_export_revoked(local))
     }
 
     pub(super) fn drive_network(&self) {
@@ -69,9 +78,10 @@ impl Channels {
         peer: usize,
         frame: Frame,
         payload: Buffer<'_>,
+        next: Next,
     ) -> Result<Option<FrameNumber>> {
         Ok(match self.local_rank(peer) {
-            Some(local) => self.rings.write(local, frame.to_bytes(), payload)?.then_some(0),
+            Some(local) => self.rings.write(local, frame.to_bytes(), payload, next)?.then_some(0),
             None => self.remote.as_mut().and_then(|ucx| ucx.write(peer, frame.to_bytes(), payload)),
         })
     }
@@ -96,7 +106,7 @@ impl Channels {
         };
         for (local, &peer) in self.hosts.local_ranks(self.rank).iter().enumerate() {
             let mut spent = 0;
-            while spent < READ_BUDGET
+            while spent < RING_BUDGET
                 && let Some(bytes) =
                     self.rings.read(local, |header, payload| take(peer, header, payload))
             {

@@ -2,7 +2,6 @@
 //!
 //! Each function either does the whole call, or nothing and leaves it to the general path.
 
-use std::hint::spin_loop;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Messages;
@@ -11,9 +10,12 @@ use super::pair::EAGER_LIMIT;
 use crate::fault::roster::CallName;
 use crate::memory::buffer::Buffer;
 use crate::progress::lane::Driver;
+use crate::transport::LaneKind;
+use crate::transport::shm::ring_buffer::Next;
 
 impl Messages {
     /// The peer's local rank, if a call for `data` may bypass the queues.
+    #[inline(always)]
     fn shortcut(&self, data: Buffer<'_>, peer: usize) -> Option<usize> {
         let is_plain = data.len() <= EAGER_LIMIT && peer < self.state.roster.size();
         let channels = self.channels.as_ref().filter(|_| is_plain)?;
@@ -24,7 +26,7 @@ impl Messages {
         self.posted += 1;
         self.last_call = Some(call(self.posted));
         self.state.stats.was_last_call_a_message.store(true, Relaxed);
-        self.state.stats.shm.count(data.len());
+        self.state.stats.shm_messages.count_alone(data.len());
     }
 
     pub(crate) fn send_at_once(&mut self, data: Buffer<'_>, peer: usize, tag: u32) -> bool {
@@ -33,7 +35,8 @@ impl Messages {
         };
         let pair = self.matching.pair(peer);
         let is_sent = pair.has_credit_for(data.len())
-            && channels.rings.write(local, Frame::Eager { tag }.to_bytes(), data) == Ok(true);
+            && channels.rings.write(local, Frame::Eager { tag }.to_bytes(), data, Next::Unknown)
+                == Ok(true);
         if is_sent {
             pair.spend_credit(data.len());
             self.record(|sequence| CallName::Send { sequence, peer, tag }, data);
@@ -41,13 +44,13 @@ impl Messages {
         is_sent
     }
 
-    /// Looks at most `spins` times for the message to be the next frame from `peer`.
+    /// Takes the message if it is the next frame from `peer`, and comes within `looks` at its flag.
     pub(crate) fn receive_at_once(
         &mut self,
         data: Buffer<'_>,
         peer: usize,
         tag: u32,
-        spins: u32,
+        looks: u32,
     ) -> bool {
         let local = self.shortcut(data, peer).filter(|_| !self.matching.has_arrivals());
         let (Some(local), Some(channels)) = (local, &mut self.channels) else { return false };
@@ -55,20 +58,16 @@ impl Messages {
         let take = |header, payload: Buffer| {
             (header == wanted && payload.len() == data.len()).then(|| data.copy_from(payload))
         };
-        for _ in 1..spins {
-            if channels.rings.has_frame(local) {
-                break;
-            }
-            spin_loop();
-        }
-        if channels.rings.read_if(local, take).is_none() {
+        let pair = self.matching.pair(peer);
+        let looks = if channels.rings.shm().is_cpu_shared(LaneKind::Messages) { 0 } else { looks };
+        if channels.rings.read_if(local, looks, take).is_none() {
             return false;
         }
-        let pair = self.matching.pair(peer);
         pair.return_credit(data.len());
         // Only credit is due. With no room for it, the next call or the progress thread sends it.
         if let Some(&reply) = pair.replies.front()
-            && channels.rings.write(local, reply.to_bytes(), Buffer::EMPTY) == Ok(true)
+            && channels.rings.write(local, reply.to_bytes(), Buffer::EMPTY, Next::Unknown)
+                == Ok(true)
         {
             pair.replies.pop_front();
         }

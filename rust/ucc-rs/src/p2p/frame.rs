@@ -11,9 +11,13 @@ pub(super) enum Frame {
     Eager { tag: u32 },
     /// A message of `len` bytes waits at the sender.
     Offer { tag: u32, id: u64, len: u64 },
-    /// The same, from a device. It always goes in chunks.
+    /// The same, from a shared tensor on this host. The payload says where it lies.
+    SharedOffer { tag: u32, id: u64, len: u64 },
+    /// A receive has copied that message, which its sender may now change.
+    Copied { id: u64 },
+    /// An offer from a device. It always goes in chunks.
     DeviceOffer { tag: u32, id: u64, len: u64 },
-    /// The same, from host memory to another host. Its data takes no frames.
+    /// An offer from host memory to another host. Its data takes no frames.
     BulkOffer { tag: u32, id: u64, len: u64, has_head: bool },
     /// A receive has matched the offer, and one end is on a device: the data goes in chunks.
     Claim { id: u64, is_on_home: bool },
@@ -50,6 +54,7 @@ struct Header {
 }
 
 impl Frame {
+    #[inline]
     pub(super) fn to_bytes(self) -> FrameHeader {
         let (kind, tag, id, len) = match self {
             Self::Eager { tag } => (1, tag, 0, 0),
@@ -68,6 +73,8 @@ impl Frame {
             Self::Chunk { id } => (15, 0, id, 0),
             Self::Taken { id, number } => (16, number, id, 0),
             Self::Verdict { id } => (17, 0, id, 0),
+            Self::SharedOffer { tag, id, len } => (18, tag, id, len),
+            Self::Copied { id } => (19, 0, id, 0),
             Self::BulkOffer { tag, id, len, has_head } => (11 + u32::from(has_head), tag, id, len),
         };
         transmute!(Header { kind, tag, id, len })
@@ -94,6 +101,8 @@ impl Frame {
             15 => Self::Chunk { id },
             16 => Self::Taken { id, number: tag },
             17 => Self::Verdict { id },
+            18 => Self::SharedOffer { tag, id, len },
+            19 => Self::Copied { id },
             _ => return None,
         })
     }

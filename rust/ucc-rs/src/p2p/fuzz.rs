@@ -20,7 +20,7 @@ const MESSAGE: usize = 8;
 fn frames_write_only_into_posted_receives() {
     run(|rng| {
         let (state, mut matching) = (Arc::new(unconnected_team()), Matching::default());
-        let (memory, payload) = (Scratch::zeroed(3 * MESSAGE), Scratch::new(vec![1; 2 * MESSAGE]));
+        let (memory, payload) = (Scratch::zeroed(3 * MESSAGE), Scratch::new(vec![1; 3 * MESSAGE]));
         let transfer = |call| {
             let data = memory.buffer().part(MESSAGE, MESSAGE);
             // SAFETY: nothing polls the transfers once `memory` is dropped.
@@ -41,6 +41,8 @@ fn frames_write_only_into_posted_receives() {
             let frames = [
                 Frame::Eager { tag },
                 Frame::Offer { tag, id, len: MESSAGE as u64 },
+                Frame::SharedOffer { tag, id, len: MESSAGE as u64 },
+                Frame::Copied { id },
                 Frame::Accept { id },
                 Frame::Discard { id },
                 Frame::Decline { id },
@@ -62,7 +64,7 @@ fn frames_write_only_into_posted_receives() {
             ];
             let header = rng.choice(frames).unwrap().to_bytes();
             let frame = Frame::from_bytes(damage_array(rng, header));
-            let payload = payload.buffer().part(0, rng.usize(..=4) * MESSAGE / 2);
+            let payload = payload.buffer().part(0, rng.usize(..=6) * MESSAGE / 2);
             all_made_sense &=
                 frame.and_then(|f| matching.handle(PEER, f, payload, &state)).is_some();
         }

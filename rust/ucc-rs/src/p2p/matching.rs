@@ -9,9 +9,11 @@ use super::frame::Frame;
 use super::pair::Pair;
 use super::transfer::Transfer;
 use super::unmatched::{Arrivals, Receives};
+use super::zero_copy::Source;
 use crate::base::error::{Error, ErrorKind};
 use crate::fault::verdict::Awaited;
 use crate::memory::buffer::{Buffer, Scratch};
+use crate::memory::shared_heap::Descriptor;
 use crate::transport::team::TeamState;
 
 enum Content<B> {
@@ -20,11 +22,15 @@ enum Content<B> {
 }
 
 /// How the sender of an offer would move its data.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 enum Route {
     Frames,
+    /// Or in frames, if the receiver prefers.
+    Shared(Descriptor),
     Chunks,
-    Bulk { has_head: bool },
+    Bulk {
+        has_head: bool,
+    },
 }
 
 impl<B> Content<B> {
@@ -74,6 +80,7 @@ impl Matching {
         match frame {
             Frame::Eager { tag } => self.arrive(sender, tag, Content::Whole(payload), state),
             Frame::Offer { tag, id, len }
+            | Frame::SharedOffer { tag, id, len }
             | Frame::DeviceOffer { tag, id, len }
             | Frame::BulkOffer { tag, id, len, .. } => {
                 let route = match frame {
@@ -84,6 +91,8 @@ impl Matching {
                     Frame::BulkOffer { has_head, .. } => {
                         state.monitor.control.ucx_to(sender).map(|_| Route::Bulk { has_head })?
                     }
+                    Frame::SharedOffer { .. } => (payload.len() == size_of::<Descriptor>())
+                        .then(|| Route::Shared(payload.read()))?,
                     _ => Route::Frames,
                 };
                 self.arrive(sender, tag, Content::Offered { id, len: len as usize, route }, state);
@@ -91,6 +100,12 @@ impl Matching {
             Frame::Accept { id } => {
                 pair.offered.get(&id).filter(|send| send.device.is_none())?;
                 pair.outgoing.extend(pair.offered.remove(&id));
+            }
+            Frame::Copied { id } => {
+                pair.offered.get(&id).filter(|send| send.is_exported)?;
+                let send = pair.offered.remove(&id)?;
+                state.stats.zero_copy.count(send.data.buffer().len());
+                send.succeed(state, None);
             }
             Frame::Claim { id, is_on_home } => {
                 let mut send = pair.offered.remove(&id)?;
@@ -182,8 +197,13 @@ impl Matching {
             }
             Content::Offered { id, route, .. } if len == wanted => {
                 receive.awaited = Awaited::Peer(Some(sender));
-                if route == Route::Chunks || receive.device.is_some() {
+                if matches!(route, Route::Chunks) || receive.device.is_some() {
                     return pair.device.claim(id, receive);
+                }
+                if let Route::Shared(descriptor) = route
+                    && let Some(source) = Source::map(id, descriptor, sender, state)
+                {
+                    return pair.copying.push_back((source, receive));
                 }
                 pair.replies.push_back(Frame::Accept { id });
                 return pair.incoming.push_back(receive);

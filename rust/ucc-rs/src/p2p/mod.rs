@@ -15,6 +15,7 @@ mod matching;
 mod pair;
 pub(crate) mod transfer;
 mod unmatched;
+mod zero_copy;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -30,6 +31,8 @@ use crate::base::error::{Error, ErrorKind, Result};
 use crate::fault::roster::CallName;
 use crate::fault::timing::CHECK_INTERVAL;
 use crate::progress::lane::{Driver, PendingCall, Progress, poll};
+use crate::progress::sleep_word::SleepWord;
+use crate::transport::LaneKind;
 use crate::transport::shm::team::ShmTeam;
 use crate::transport::team::TeamState;
 
@@ -86,7 +89,7 @@ impl Messages {
             let ucx = peer.and_then(|peer| control.ucx_to(peer).inspect(|ucx| ucx.watch(peer)));
             let is_local = peer.map_or(control.hosts.count() == 1, |_| ucx.is_none());
             if is_local && transfer.device.is_none() {
-                self.state.stats.shm.count(transfer.data.buffer().len());
+                self.state.stats.shm_messages.count_alone(transfer.data.buffer().len());
             }
         }
         transfer.start_staging(&self.state);
@@ -104,6 +107,10 @@ impl Messages {
 
     pub(crate) fn shared_bytes(&self) -> usize {
         self.channels.as_ref().map_or(0, |channels| channels.rings.allocated())
+    }
+
+    fn shm(&self) -> Option<&ShmTeam> {
+        self.channels.as_ref().map(|channels| channels.rings.shm())
     }
 
     fn transfers(&self) -> impl Iterator<Item = &Transfer> + Clone {
@@ -169,6 +176,7 @@ impl Driver for Messages {
             } else {
                 advanced |= pair.write(peer, channels, state)?;
             }
+            advanced |= pair.advance_copy(peer, channels, state)?;
             advanced |= pair.advance_bulk(peer, state);
             pair.fail_declined(peer, state)?;
             advanced |= pair.end_delivered(channels.delivered(peer), state);
@@ -200,8 +208,19 @@ impl Driver for Messages {
         self.channels.iter_mut().for_each(|channels| channels.set_doorbell(wanted));
     }
 
+    fn sleep_word(&self) -> Option<SleepWord> {
+        self.shm().map(|shm| shm.sleep_word(LaneKind::Messages))
+    }
+
+    fn is_cpu_shared(&self) -> bool {
+        self.shm().is_some_and(|shm| shm.is_cpu_shared(LaneKind::Messages))
+    }
+
     fn fail(&mut self, cause: Error) {
         let cause = self.state.monitor.fail(cause);
+        if self.transfers().any(|transfer| transfer.is_exported) {
+            self.shm().inspect(|shm| shm.revoke_export());
+        }
         (self.channels, self.devices) = (None, None);
         let matched = std::mem::take(&mut self.matching).into_transfers();
         self.fresh.drain(..).chain(matched).for_each(|t| t.fail(&self.state, cause));

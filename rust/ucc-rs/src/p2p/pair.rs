@@ -4,19 +4,23 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Instant;
 
+use zerocopy::IntoBytes;
+
 use super::channels::{Channels, FrameNumber};
 use super::device::DeviceTransfer;
 use super::device::pair::DevicePair;
 use super::frame::Frame;
 use super::transfer::Transfer;
+use super::zero_copy::{self, Source};
 use crate::base::error::Result;
 use crate::fault::verdict::Awaited;
-use crate::memory::buffer::Buffer;
+use crate::memory::buffer::{Buffer, Scratch};
+use crate::transport::shm::ring_buffer::{self, Next};
 use crate::transport::team::TeamState;
 use crate::transport::ucx::transfer::receiver::Receiver;
 
 /// The largest message that is sent before its receive is posted.
-pub(super) const EAGER_LIMIT: usize = 64 << 10;
+pub(super) const EAGER_LIMIT: usize = ring_buffer::LONGEST;
 
 /// How many bytes of eager messages may wait for their receives, per peer.
 const CREDIT: usize = 256 << 10;
@@ -43,6 +47,8 @@ pub(super) struct Pair {
     declined: VecDeque<Transfer>,
     /// Receives that have accepted a message, in the order in which their data comes.
     pub(super) incoming: VecDeque<Transfer>,
+    /// Receives that copy their message out of the sender's shared tensor.
+    pub(super) copying: VecDeque<(Source, Transfer)>,
     /// The matched messages of which an end is on a device.
     pub(super) device: DevicePair,
     /// The heads of messages that no receive wanted. No call waits for them.
@@ -61,6 +67,7 @@ impl Pair {
         sends
             .chain(written)
             .chain(&self.incoming)
+            .chain(self.copying.iter().map(|(_, receive)| receive))
             .chain(&self.declined)
             .chain(self.device.transfers())
     }
@@ -73,6 +80,7 @@ impl Pair {
             .chain(written)
             .chain(self.declined)
             .chain(self.incoming)
+            .chain(self.copying.into_iter().map(|(_, receive)| receive))
             .chain(self.device.into_transfers())
     }
 
@@ -82,6 +90,7 @@ impl Pair {
         !(queues.iter().all(|queue| queue.is_empty())
             && self.offered.is_empty()
             && self.written.is_empty()
+            && self.copying.is_empty()
             && self.device.is_idle())
     }
 
@@ -134,8 +143,11 @@ impl Pair {
     ) -> Result<bool> {
         let remote = state.monitor.control.ucx_to(peer);
         let (fragment, mut wrote, mut is_out_of_credit) = (channels.fragment(peer), false, false);
+        let message = self.outgoing.front().map_or(0, |send| send.data.buffer().len());
         let mut write = |frame: Frame, payload: Buffer| {
-            let number = channels.write(peer, frame, payload);
+            let next =
+                if frame == Frame::Data { Next::Fragments { message } } else { Next::Unknown };
+            let number = channels.write(peer, frame, payload, next);
             wrote |= matches!(number, Ok(Some(_)));
             number.map_err(|error| state.roster.own_error(error))
         };
@@ -158,18 +170,26 @@ impl Pair {
                     && self.device.transfers().all(|t| t.bulk.is_none())
                     && ucx.is_tcp(peer)
             });
-            let number = match is_eager {
-                true => write(Frame::Eager { tag }, send.data.buffer())?,
-                false if bulk.is_some() => {
+            let exported = (len > EAGER_LIMIT && remote.is_none() && send.device.is_none())
+                .then(|| zero_copy::export(send.data.buffer(), peer, state))
+                .flatten();
+            let number = match (is_eager, exported) {
+                (true, _) => write(Frame::Eager { tag }, send.data.buffer())?,
+                (_, Some(descriptor)) => {
+                    let payload = Scratch::new(descriptor.as_bytes().to_vec());
+                    write(Frame::SharedOffer { tag, id, len: len as u64 }, payload.buffer())?
+                }
+                _ if bulk.is_some() => {
                     write(Frame::BulkOffer { tag, id, len: len as u64, has_head }, Buffer::EMPTY)?
                 }
-                false if send.device.is_some() => {
+                _ if send.device.is_some() => {
                     write(Frame::DeviceOffer { tag, id, len: len as u64 }, Buffer::EMPTY)?
                 }
-                false => write(Frame::Offer { tag, id, len: len as u64 }, Buffer::EMPTY)?,
+                _ => write(Frame::Offer { tag, id, len: len as u64 }, Buffer::EMPTY)?,
             };
             let Some(number) = number else { break };
             let mut send = self.unannounced.pop_front().expect("it was just written");
+            send.is_exported = exported.is_some();
             bulk.into_iter().for_each(|ucx| send.start_bulk(ucx, peer, has_head));
             if is_eager {
                 self.spend_credit(len);
@@ -200,6 +220,33 @@ impl Pair {
             channels.notify(peer);
         }
         Ok(wrote)
+    }
+
+    /// Copies one chunk out of the peer's shared tensor, and ends the receive if that was all and
+    /// the peer has been told. True if it got anywhere.
+    pub(super) fn advance_copy(
+        &mut self,
+        peer: usize,
+        channels: &mut Channels,
+        state: &Arc<TeamState>,
+    ) -> Result<bool> {
+        let Some((source, receive)) = self.copying.front_mut() else { return Ok(false) };
+        let copied = source.copy_chunk(receive.data.buffer(), receive.moved);
+        if copied > 0 && !receive.advance(copied) {
+            return Ok(true);
+        }
+        // If the sender's call has failed, what was read may be anything. That failure reaches this
+        // rank and ends the call.
+        let is_told = !channels.is_export_revoked(peer) && {
+            let reply =
+                channels.write(peer, Frame::Copied { id: source.id }, Buffer::EMPTY, Next::Unknown);
+            reply.map_err(|error| state.roster.own_error(error))?.is_some()
+        };
+        for (_, receive) in self.copying.drain(..usize::from(is_told)) {
+            state.stats.zero_copy.count(receive.data.buffer().len());
+            receive.succeed(state, Some(peer));
+        }
+        Ok(copied > 0 || is_told)
     }
 
     /// Advances the messages that bypass the frames, and ends those that are done. True if any moved.

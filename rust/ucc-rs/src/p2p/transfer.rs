@@ -67,6 +67,8 @@ pub(crate) struct Transfer {
     completion: Arc<Completion>,
     /// Whether the caller's call has ended, and the data waits in the pool.
     is_pooled: bool,
+    /// Whether the receiver may read the data where it lies.
+    pub(super) is_exported: bool,
     /// Set if the memory at either end is on a device.
     pub(crate) device: Option<Box<DeviceTransfer>>,
 }
@@ -99,6 +101,7 @@ impl Transfer {
             staging,
             completion,
             is_pooled: false,
+            is_exported: false,
             device,
         }
     }

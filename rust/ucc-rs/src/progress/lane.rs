@@ -2,7 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Weak;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::offload::CallerScope;
 use super::reactor::{DelayedWake, Reactor};
+use super::sleep_word::SleepWord;
 use super::wait_policy::WaitPolicy;
 use crate::base::error::{Error, Result, panic_error};
 use crate::base::fork::ForkGuard;
@@ -17,6 +18,12 @@ use crate::base::fork::ForkGuard;
 /// If more than this lies between two polls of a blocked lane, another thread has had the core.
 /// That time has cost nothing, so it does not count towards going to sleep.
 const LONGEST_POLL: Duration = Duration::from_micros(20);
+
+/// If this much lies between them, that thread has kept the core until the kernel took it away.
+const TIME_SLICE: Duration = Duration::from_millis(1);
+
+/// Any thread is preempted now and then. This many times are taken for a pattern.
+const OFTEN: usize = 4;
 
 /// Who drives a call that has just been posted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,6 +77,12 @@ pub(crate) trait Driver: Send {
     /// Asks the peers to wake the progress thread when they write, or stops asking.
     fn set_doorbell(&mut self, wanted: bool);
 
+    /// Where a peer on this host wakes a waiting thread. `None` once the team has failed.
+    fn sleep_word(&self) -> Option<SleepWord>;
+
+    /// Whether a peer last ran on this thread's CPU. Spinning would then keep it from answering.
+    fn is_cpu_shared(&self) -> bool;
+
     /// Fails the team and every pending call.
     fn fail(&mut self, cause: Error);
 
@@ -83,6 +96,10 @@ pub(crate) struct Lane<D: ?Sized = dyn Driver> {
     pub(super) fork_guard: ForkGuard,
     /// The threads in [`Lane::wait`]. The last to leave hands the lane to the progress thread.
     waiters: AtomicUsize,
+    /// How often a waiter has lost a [`TIME_SLICE`].
+    preemptions: AtomicUsize,
+    /// Held by the thread that sleeps on the lane's [`SleepWord`].
+    pub(super) sleeper: Mutex<()>,
     /// `None` for a lane that never uses the network. See [`Lane::leave`].
     delayed_wake: Option<Mutex<Option<DelayedWake>>>,
     driver: Mutex<D>,
@@ -97,13 +114,28 @@ impl<D: Driver> Lane<D> {
     ) -> Self {
         let (fork_guard, waiters) = (ForkGuard::current(), AtomicUsize::new(0));
         let delayed_wake = uses_network.then(Mutex::default);
-        Self { reactor, wait_policy, fork_guard, waiters, delayed_wake, driver: Mutex::new(driver) }
+        let (preemptions, sleeper, driver) =
+            (AtomicUsize::new(0), Mutex::new(()), Mutex::new(driver));
+        Self {
+            reactor,
+            wait_policy,
+            fork_guard,
+            waiters,
+            preemptions,
+            sleeper,
+            delayed_wake,
+            driver,
+        }
     }
 }
 
 impl<D: Driver + ?Sized> Lane<D> {
     pub(crate) fn lock(&self) -> MutexGuard<'_, D> {
         self.driver.lock()
+    }
+
+    pub(crate) fn is_often_preempted(&self) -> bool {
+        self.preemptions.load(Relaxed) >= OFTEN
     }
 
     /// Adds a call to the driver, and starts it.
@@ -118,11 +150,17 @@ impl<D: Driver + ?Sized> Lane<D> {
         added
     }
 
-    /// Drives the lane until `is_done`, or until it is time to sleep or to give up.
-    pub(super) fn wait(&self, is_done: impl Fn() -> bool, deadline: Option<Instant>) {
+    /// Drives the lane until `is_done`, or until it is time to sleep or to give up. A thread that
+    /// `has_slept` spins again only if the lane advances.
+    pub(super) fn wait(
+        &self,
+        is_done: impl Fn() -> bool,
+        deadline: Option<Instant>,
+        has_slept: bool,
+    ) {
         loop {
             let scope = CallerScope::enter();
-            self.drive(|| is_done() || scope.has_jobs(), &is_done, deadline);
+            self.drive(|| is_done() || scope.has_jobs(), &is_done, deadline, has_slept);
             // A job may block, so it runs only now that the progress thread has the lane.
             let has_jobs = scope.has_jobs();
             drop(scope);
@@ -137,14 +175,18 @@ impl<D: Driver + ?Sized> Lane<D> {
         must_stop: impl Fn() -> bool,
         is_done: impl Fn() -> bool,
         deadline: Option<Instant>,
+        mut has_slept: bool,
     ) {
         self.waiters.fetch_add(1, SeqCst);
         self.replace_delayed_wake(None);
         let (mut blocked, mut last_poll) = (Duration::ZERO, None);
+        let mut is_cpu_shared = false;
         while !must_stop() {
             let progress = self.driver.try_lock().map(|mut driver| {
                 driver.set_doorbell(false);
-                poll(&mut *driver)
+                let progress = poll(&mut *driver);
+                is_cpu_shared = progress == Progress::Blocked && driver.is_cpu_shared();
+                progress
             });
             if must_stop() {
                 break;
@@ -154,12 +196,17 @@ impl<D: Driver + ?Sized> Lane<D> {
                 break;
             }
             if progress == Some(Progress::Advanced) {
-                (blocked, last_poll) = (Duration::ZERO, None);
+                (blocked, last_poll, has_slept) = (Duration::ZERO, None, false);
                 continue;
             }
+            let policy =
+                if is_cpu_shared { self.wait_policy.on_shared_cpu() } else { self.wait_policy };
             blocked += (now - last_poll.replace(now).unwrap_or(now)).min(LONGEST_POLL);
-            if !self.wait_policy.idle(blocked) {
+            if has_slept || !policy.idle(blocked) {
                 break;
+            }
+            if policy.yields(blocked) && now.elapsed() >= TIME_SLICE {
+                self.preemptions.fetch_add(1, Relaxed);
             }
         }
         if self.waiters.fetch_sub(1, SeqCst) == 1 {

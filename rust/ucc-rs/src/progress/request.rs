@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 
 use super::lane::Lane;
+use super::sleep_word::SleepWord;
 use crate::base::error::{Error, ErrorKind};
 use crate::call::owner::{Outcome, Owner};
 
@@ -17,7 +18,8 @@ pub(crate) struct Completion {
     is_awaited: AtomicBool,
     timeout_began: OnceLock<Instant>,
     outcome: OnceLock<Outcome>,
-    sleepers: Mutex<()>,
+    /// Where a waiter sleeps, unless it sleeps on `ended`.
+    sleepers: Mutex<Option<SleepWord>>,
     ended: Condvar,
 }
 
@@ -25,8 +27,12 @@ impl Completion {
     pub(crate) fn end(&self, owner: Box<dyn Owner>, outcome: Outcome) {
         owner.end(&outcome);
         self.outcome.get_or_init(|| outcome);
-        // A waiter that saw no outcome holds this lock until it sleeps.
-        drop(self.sleepers.lock());
+        // A waiter on `ended` that saw no outcome holds this lock until it sleeps.
+        let sleepers = self.sleepers.lock();
+        if let Some(word) = &*sleepers {
+            word.wake();
+        }
+        drop(sleepers);
         self.ended.notify_all();
     }
 
@@ -54,6 +60,12 @@ impl Completion {
 
     pub(crate) fn has_ended(&self) -> bool {
         self.outcome.get().is_some()
+    }
+
+    /// If this is false, [`Self::end`] will see all that this thread has written before.
+    fn has_ended_for_sure(&self) -> bool {
+        let _ordered = self.sleepers.lock();
+        self.has_ended()
     }
 }
 
@@ -99,16 +111,31 @@ impl Request {
         }
         completion.is_awaited.store(true, Relaxed);
         let deadline = Instant::now().checked_add(limit);
-        if !self.is_slow.load(Relaxed) {
-            self.lane.wait(|| completion.has_ended(), deadline);
-        }
-        if !completion.has_ended() {
+        loop {
+            self.lane.wait(|| completion.has_ended(), deadline, self.is_slow.load(Relaxed));
+            if completion.has_ended() {
+                return true;
+            }
             let left = deadline.map_or(Duration::MAX, |deadline| deadline - Instant::now());
-            let is_pending = |_: &mut ()| !completion.has_ended();
-            completion.ended.wait_while_for(&mut completion.sleepers.lock(), is_pending, left);
+            if left.is_zero() {
+                return false;
+            }
             self.is_slow.store(true, Relaxed);
+            self.sleep(left);
         }
-        completion.has_ended()
+    }
+
+    /// Until the call has ended, or a peer has written to its lane.
+    fn sleep(&self, limit: Duration) {
+        let (completion, only_sleeper) = (&*self.completion, self.lane.sleeper.try_lock());
+        if let Some(word) = only_sleeper.as_ref().and_then(|_| self.lane.lock().sleep_word()) {
+            *completion.sleepers.lock() = Some(word.clone());
+            word.sleep(|| completion.has_ended_for_sure(), limit);
+            *completion.sleepers.lock() = None;
+        } else {
+            let is_pending = |_: &mut _| !completion.has_ended();
+            completion.ended.wait_while_for(&mut completion.sleepers.lock(), is_pending, limit);
+        }
     }
 }
 

@@ -11,20 +11,32 @@ pub(crate) struct WaitPolicy {
 }
 
 impl WaitPolicy {
-    /// For ranks with a core each. Sleeping and waking costs about 50 µs, which is little beside
-    /// a wait of a millisecond.
+    /// For ranks with a core each. In a virtual machine, a core that has slept takes about 200 µs to
+    /// wake and to refill its caches, which is little beside a wait of this length.
     pub(crate) const SPIN: Self =
-        Self { spin_until: Duration::from_micros(20), yield_until: Duration::from_millis(1) };
+        Self { spin_until: Duration::from_micros(20), yield_until: Duration::from_millis(4) };
 
     /// For ranks that outnumber their cores: the rank that is waited for may need this very core.
-    pub(crate) const YIELD: Self = Self { spin_until: Duration::ZERO, ..Self::SPIN };
+    pub(crate) const YIELD: Self =
+        Self { spin_until: Duration::ZERO, yield_until: Duration::from_millis(1) };
 
     /// For ranks that outnumber a CPU quota, where even a yielding loop spends the others' time.
     pub(crate) const SLEEP: Self = Self { spin_until: Duration::ZERO, yield_until: Duration::ZERO };
 
-    /// How often a blocking call polls its peers' flags, about 30 ns each, before it reads a clock.
-    pub(crate) fn spins(self) -> u32 {
-        if self.spin_until.is_zero() { 1 } else { 512 }
+    /// How often a blocking call looks at a peer's flag, for under a nanosecond each time, before
+    /// it does anything else.
+    pub(crate) fn looks(self) -> u32 {
+        if self.spin_until.is_zero() { 0 } else { 1 << 15 }
+    }
+
+    /// How often it then polls its task, for about 100 ns each, before it joins the queue.
+    pub(crate) fn polls(self) -> u32 {
+        if self.spin_until.is_zero() { 1 } else { 128 }
+    }
+
+    /// For a rank that has a core on paper, but finds a peer on it.
+    pub(crate) fn on_shared_cpu(self) -> Self {
+        if self == Self::SPIN { Self::YIELD } else { self }
     }
 
     /// The progress thread competes with the computation that it is meant to overlap.
@@ -32,9 +44,13 @@ impl WaitPolicy {
         Self { yield_until: self.spin_until * 2, spin_until: self.spin_until * 2 }
     }
 
+    pub(crate) fn yields(self, blocked: Duration) -> bool {
+        blocked >= self.spin_until
+    }
+
     /// Spins or yields once. False if a thread that has been `blocked` so long should sleep instead.
     pub(crate) fn idle(self, blocked: Duration) -> bool {
-        if blocked < self.spin_until {
+        if !self.yields(blocked) {
             std::hint::spin_loop();
         } else if blocked < self.yield_until {
             std::thread::yield_now();

@@ -25,6 +25,8 @@ pub(super) struct Job<'a> {
     pub copy: Option<*mut u8>,
     pub inputs: &'a [*const u8],
     pub divisor: NonZeroUsize,
+    /// Whether to write `out` past the cache. It is then aligned to [`BULK_STEP`].
+    pub is_streamed: bool,
 }
 
 /// [`bulk`] and [`tail`], compiled for one rule and instruction set.
@@ -51,6 +53,9 @@ pub(super) unsafe fn bulk<R: Rule, V: Vector>(job: &Job, mut at: usize, end: usi
         while end - at >= CHAINS * width {
             block::<R, V, CHAINS>(job, at, width);
             at += CHAINS * width;
+        }
+        if job.is_streamed {
+            V::end_streaming();
         }
         while at < end {
             block::<R, V, 1>(job, at, width);
@@ -99,8 +104,14 @@ unsafe fn block<R: Rule, V: Vector, const N: usize>(job: &Job, at: usize, width:
             *result = R::finish(*partial, job.divisor);
         }
         // Stores to one buffer stay together, as the CPU commits two a cycle only within one line.
-        for (i, result) in results.iter().enumerate() {
-            store(job.out.add(at + i * width), *result, width);
+        if N > 1 && job.is_streamed {
+            for (i, result) in results.iter().enumerate() {
+                result.stream(job.out.add(at + i * width).cast());
+            }
+        } else {
+            for (i, result) in results.iter().enumerate() {
+                store(job.out.add(at + i * width), *result, width);
+            }
         }
         if let Some(copy) = job.copy {
             for (i, result) in results.iter().enumerate() {

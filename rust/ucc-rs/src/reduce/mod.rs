@@ -38,6 +38,7 @@ pub(crate) struct Kernel {
     loops: Loops,
     divisor: NonZeroUsize,
     element_size: usize,
+    is_streaming: bool,
 }
 
 impl Kernel {
@@ -75,7 +76,12 @@ impl Kernel {
             D::F64 | D::Complex128 => floats::loops::<f64>(isa, op),
             _ => None,
         }?;
-        Some(Self { loops, divisor, element_size: dtype.size() })
+        Some(Self { loops, divisor, element_size: dtype.size(), is_streaming: false })
+    }
+
+    /// The same, but writing `out` past the cache, where the CPU and its alignment allow that.
+    pub(crate) fn streaming(self) -> Self {
+        Self { is_streaming: true, ..self }
     }
 
     /// The size of one element in bytes.
@@ -100,7 +106,8 @@ impl Kernel {
         bytes: usize,
     ) {
         debug_assert!(!inputs.is_empty() && bytes.is_multiple_of(self.element_size));
-        let job = Job { out, copy, inputs, divisor: self.divisor };
+        let is_streamed = self.is_streaming && out.addr().is_multiple_of(BULK_STEP);
+        let job = Job { out, copy, inputs, divisor: self.divisor, is_streamed };
         let split = bytes - bytes % BULK_STEP;
         let _mode = float_mode::Ieee::enter();
         // SAFETY: the caller vouches for the buffers, and an `Isa` exists only for instructions

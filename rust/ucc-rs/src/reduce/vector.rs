@@ -33,6 +33,21 @@ pub(super) unsafe trait Vector: Copy {
     /// operation to the next and then often fails to put the vector together again.
     fn opaque(self) -> Self;
 
+    /// Stores past the cache, if the CPU can be told to. [`Vector::end_streaming`] must follow.
+    ///
+    /// # Safety
+    ///
+    /// `to` is aligned and writable.
+    #[inline(always)]
+    unsafe fn stream(self, to: *mut Self) {
+        // SAFETY: the caller's promise.
+        unsafe { to.write(self) }
+    }
+
+    /// Orders streamed stores before all that follow.
+    #[inline(always)]
+    fn end_streaming() {}
+
     /// Converts float16 lanes to float32, in any order that [`Vector::narrow_f16`] undoes.
     fn widen_f16(self) -> [Self; 2];
 

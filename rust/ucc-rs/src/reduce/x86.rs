@@ -62,6 +62,22 @@ macro_rules! opaque {
     };
 }
 
+macro_rules! streaming {
+    ($store:ident) => {
+        #[inline(always)]
+        unsafe fn stream(self, to: *mut Self) {
+            // SAFETY: the caller's promise, and a vector exists only on a CPU that can store it.
+            unsafe { $store(to, self) }
+        }
+
+        #[inline(always)]
+        fn end_streaming() {
+            // SAFETY: every x86-64 CPU has SSE.
+            unsafe { _mm_sfence() }
+        }
+    };
+}
+
 // SAFETY: 16 plain bytes, created only by `tail`.
 unsafe impl Vector for __m128i {
     opaque!(__m128i, xmm_reg, "avx");
@@ -92,6 +108,7 @@ unsafe impl Vector for __m128i {
 // SAFETY: 32 plain bytes, created only by `bulk_avx2`.
 unsafe impl Vector for __m256i {
     opaque!(__m256i, ymm_reg, "avx");
+    streaming!(_mm256_stream_si256);
 
     #[inline(always)]
     fn widen_f16(self) -> [Self; 2] {
@@ -119,6 +136,7 @@ unsafe impl Vector for __m256i {
 // SAFETY: 64 plain bytes, created only by `bulk_avx512`.
 unsafe impl Vector for __m512i {
     opaque!(__m512i, zmm_reg, "avx512f");
+    streaming!(_mm512_stream_si512);
 
     #[inline(always)]
     fn widen_f16(self) -> [Self; 2] {

@@ -9,6 +9,7 @@ use super::dispatch::{Dispatcher, Ended};
 use super::queue::{CallQueue, call_of};
 use crate::base::dtype::DType;
 use crate::base::error::{Error, ErrorKind, Result};
+use crate::call::lower::Lowered;
 use crate::call::origin::Origin;
 use crate::call::owner::{NoOwner, Plan};
 use crate::call::signature::CallId;
@@ -20,6 +21,7 @@ use crate::memory::stream::Stream;
 use crate::order::Posted;
 use crate::progress::lane::{Driver, PendingCall, Progress};
 use crate::progress::request::Completion;
+use crate::progress::sleep_word::SleepWord;
 use crate::progress::task::{Poller, Task};
 use crate::transport::LaneKind;
 use crate::transport::shm::team::ShmTeam;
@@ -52,7 +54,7 @@ pub(super) struct Collectives {
     /// Goes with `shm`.
     pub(super) devices: Option<Arc<DeviceResources>>,
     doorbell: Option<NetworkDoorbell>,
-    dispatcher: Option<Dispatcher>,
+    dispatcher: Option<Box<Dispatcher>>,
     running: Option<Running>,
     /// An error of libucc, which stands only if no member turns out to be lost.
     deferred_error: Option<(Instant, Error)>,
@@ -68,7 +70,7 @@ impl Collectives {
         state: Arc<TeamState>,
         queue: CallQueue,
         shm: Arc<ShmTeam>,
-        dispatcher: Dispatcher,
+        dispatcher: Box<Dispatcher>,
     ) -> Self {
         Self {
             doorbell: state.monitor.control.ucx.as_deref().map(NetworkDoorbell::new),
@@ -85,32 +87,36 @@ impl Collectives {
         }
     }
 
-    /// Gives the dispatcher and a sequence number, if a valid step can start at once on one host.
-    /// Before it unlocks the lane, the caller calls [`Self::end_skipped`] or [`Self::adopt`].
-    pub(super) fn skip_queue(
-        &mut self,
-        name: &'static str,
-        step: &Step<'_>,
-    ) -> Option<(Dispatcher, CallId)> {
-        let roster = &self.state.roster;
+    /// Gives the dispatcher and the next number, if a valid step can start at once on one host.
+    /// Before it unlocks the lane, the caller calls [`Self::count_skipped`], and then
+    /// [`Self::end_skipped`] or [`Self::adopt`].
+    #[inline(always)]
+    pub(super) fn skip_queue(&mut self, step: &Lowered<'_>) -> Option<(Box<Dispatcher>, CallId)> {
         let is_plain = self.queue.can_be_skipped()
             && self.state.monitor.is_healthy()
             && step.remaining == 0
-            && step.check(roster.rank, roster.size()).is_ok();
+            && step.check().is_ok();
         let dispatcher =
-            self.dispatcher.take_if(|dispatcher| is_plain && dispatcher.one_host().is_some())?;
-        self.state.stats.shm.count(step.lower(roster.rank, roster.size()).bytes());
-        Some((dispatcher, CallId { sequence: self.queue.number(name), origin: Origin::Program }))
+            self.dispatcher.take_if(|dispatcher| is_plain && dispatcher.is_on_one_host())?;
+        Some((dispatcher, CallId { sequence: self.queue.numbered() + 1, origin: Origin::Program }))
     }
 
-    /// The call that skipped the queue has succeeded.
-    pub(super) fn end_skipped(&mut self, name: &'static str, dispatcher: Dispatcher) {
+    /// The accounts of the call that skips the queue. They can wait until its data is on the way.
+    #[inline]
+    pub(super) fn count_skipped(&mut self, name: &'static str, bytes: usize) {
+        let sequence = self.queue.number(name);
+        self.state.stats.shm_collectives.count_alone(bytes);
+        self.state.monitor.record_started(CallName::Collective { name, sequence });
+    }
+
+    /// That call has succeeded.
+    #[inline]
+    pub(super) fn end_skipped(&mut self, dispatcher: Box<Dispatcher>) {
         self.dispatcher = Some(dispatcher);
-        let sequence = self.queue.numbered();
-        self.state.monitor.record_completed(CallName::Collective { name, sequence });
+        self.state.monitor.record_completed(self.queue.numbered());
     }
 
-    /// Takes over the call that skipped the queue.
+    /// Takes over that call.
     pub(super) fn adopt(&mut self, call: Posted, task: Task<Ended>) {
         self.queue.push_numbered(call);
         self.running =
@@ -175,7 +181,10 @@ impl Collectives {
             step = None;
         }
         if let (Some(step), None, true, 1..) = (&step, &stream, self.uses_shm, call.sequence) {
-            self.state.stats.shm.count(step.lower(roster.rank, roster.size()).bytes());
+            self.state
+                .stats
+                .shm_collectives
+                .count_alone(step.lower(roster.rank, roster.size()).bytes());
         }
         let is_last = step.as_ref().is_none_or(|step| step.remaining == 0);
         let (dispatcher, state) = (self.dispatcher.take()?, self.state.clone());
@@ -187,7 +196,11 @@ impl Collectives {
                     dispatcher.run_on_device(&state, devices, &stream, &step, call).await
                 })
             }
-            None => Box::pin(async move { dispatcher.run(&state, step.as_ref(), call).await }),
+            None => Box::pin(async move {
+                let (rank, size) = (state.roster.rank, state.roster.size());
+                let lowered = step.as_ref().map(|step| step.lower(rank, size));
+                dispatcher.run(&state, &lowered.unwrap_or(Lowered::refusal(rank, size)), call).await
+            }),
         };
         Some(Running { task, is_last, has_started: false, blocked_since: None })
     }
@@ -195,7 +208,8 @@ impl Collectives {
     /// Ends the first call, all of whose steps have succeeded.
     fn complete(&mut self) {
         let Some(head) = self.queue.calls.front_mut() else { return };
-        self.state.monitor.record_completed(call_of(head));
+        self.state.monitor.record_started(call_of(head));
+        self.state.monitor.record_completed(head.completion.sequence());
         let long = head.plan.take_if(|plan| plan.has_long_work());
         if let Some(plan) = long {
             let call = Posted::new(head.name, Some(plan), head.timeout, &head.completion);
@@ -276,6 +290,14 @@ impl Driver for Collectives {
     fn set_doorbell(&mut self, wanted: bool) {
         self.shm.iter().for_each(|shm| shm.set_doorbell(LaneKind::Collectives, wanted));
         self.doorbell.iter_mut().for_each(|doorbell| doorbell.set(wanted));
+    }
+
+    fn sleep_word(&self) -> Option<SleepWord> {
+        self.shm.as_ref().map(|shm| shm.sleep_word(LaneKind::Collectives))
+    }
+
+    fn is_cpu_shared(&self) -> bool {
+        self.shm.as_ref().is_some_and(|shm| shm.is_cpu_shared(LaneKind::Collectives))
     }
 
     fn fail(&mut self, cause: Error) {

@@ -24,6 +24,8 @@ pub struct Description {
     routes: BTreeMap<&'static str, Traffic>,
     /// The part of the route `shm` that needed no staging copy.
     shared_tensors: Traffic,
+    /// The part that was spread over intra-op threads.
+    intra_op_threads: Traffic,
     shared_memory: SharedBytes,
     /// `None` until this rank has passed a tensor on a device.
     devices: Option<DeviceReport>,
@@ -67,6 +69,7 @@ impl Team {
             peers: peers.map(|rank| self.route_to(rank)).collect(),
             routes: self.routes(),
             shared_tensors: state.stats.zero_copy.read(),
+            intra_op_threads: self.spreading.spread.read(),
             shared_memory: SharedBytes::default(),
             devices: None,
             pending: Vec::new(),
@@ -87,7 +90,8 @@ impl Team {
     fn routes(&self) -> BTreeMap<&'static str, Traffic> {
         let (state, chosen) = (&self.core.state, &self.chosen);
         let uses_libucc = chosen.reason_for_native.is_none();
-        let mut routes = BTreeMap::from([("shm", state.stats.shm.read())]);
+        let shm = state.stats.shm_collectives.read() + state.stats.shm_messages.read();
+        let mut routes = BTreeMap::from([("shm", shm)]);
         routes.extend(state.monitor.control.ucx.as_ref().map(|ucx| ("ucx", ucx.traffic.read())));
         routes.extend(uses_libucc.then(|| ("ucc", chosen.libucc_traffic.read())));
         routes

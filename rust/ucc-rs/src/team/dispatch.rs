@@ -1,4 +1,4 @@
-//! Lowers one step of a collective, and hands it to the CPU's collectives or to the device's.
+//! Hands one step of a collective to the CPU's collectives or to the device's.
 
 use std::sync::Arc;
 
@@ -12,27 +12,27 @@ use crate::coll::device::resources::DeviceResources;
 use crate::coll::device::{self, DeviceCollectives};
 use crate::coll::hier::Cluster;
 use crate::memory::stream::Stream;
-use crate::transport::shm::slots::Slots;
 use crate::transport::team::TeamState;
 
 /// All that a team's collectives keep between steps. A running step owns it.
 pub(super) struct Dispatcher {
-    cpu: CpuCollectives,
+    pub(super) cpu: CpuCollectives,
     /// Made by the first step on a device.
     device: Option<Box<DeviceCollectives>>,
 }
 
 /// What a step gives: the dispatcher back, and how the step went.
-pub(super) type Ended = (Dispatcher, Result<()>);
+pub(super) type Ended = (Box<Dispatcher>, Result<()>);
 
 impl Dispatcher {
-    pub(super) fn new(cpu: CpuCollectives) -> Self {
-        Self { cpu, device: None }
+    /// Boxed, since every step moves it twice.
+    pub(super) fn new(cpu: CpuCollectives) -> Box<Self> {
+        Box::new(Self { cpu, device: None })
     }
 
-    /// The team's slots, if it uses shared memory alone.
-    pub(super) fn one_host(&mut self) -> Option<&mut Slots> {
-        self.cpu.cluster.is_none().then_some(&mut self.cpu.slots)
+    /// Whether the team uses shared memory alone.
+    pub(super) fn is_on_one_host(&self) -> bool {
+        self.cpu.cluster.is_none()
     }
 
     /// Whether this rank's collectives go through shared memory at all.
@@ -41,19 +41,16 @@ impl Dispatcher {
         self.cpu.cluster.as_deref().is_none_or(has_local_peers)
     }
 
-    /// Runs a checked step on host memory. With none, tells the peers that this rank rejected its
-    /// arguments.
+    /// Runs a checked step on host memory.
     pub(super) async fn run(
-        mut self,
+        mut self: Box<Self>,
         state: &TeamState,
-        step: Option<&Step<'_>>,
+        step: &Lowered<'_>,
         id: CallId,
     ) -> Ended {
-        let (rank, size) = (state.roster.rank, state.roster.size());
-        let step = step.map_or(Lowered::refusal(rank, size), |step| step.lower(rank, size));
         let mut cpu = cpu_call(&mut self.cpu, state, id);
-        let result = match cpu.run(&step).await {
-            Ok(Verdict::Device) => Box::pin(device::run_on_cpu(&mut cpu, &step)).await,
+        let result = match cpu.run(step).await {
+            Ok(Verdict::Device) => Box::pin(device::run_on_cpu(&mut cpu, step)).await,
             verdict => verdict.map(drop),
         };
         (self, result)
@@ -61,7 +58,7 @@ impl Dispatcher {
 
     /// Runs a checked step whose buffers are on the device of `stream`.
     pub(super) async fn run_on_device(
-        mut self,
+        mut self: Box<Self>,
         state: &TeamState,
         resources: Arc<DeviceResources>,
         stream: &Arc<dyn Stream>,

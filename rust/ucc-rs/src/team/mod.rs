@@ -1,6 +1,6 @@
 //! A group of processes that communicate.
 
-mod blocking;
+pub(crate) mod blocking;
 pub(crate) mod bootstrap;
 mod collectives;
 pub(crate) mod describe;
@@ -20,6 +20,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use self::bootstrap::cores::Cores;
 use self::bootstrap::failure::NETWORK_HINT;
 use self::bootstrap::store::Store;
 use self::bootstrap::{Bootstrap, EngineChoice, Formed, Registration};
@@ -36,6 +37,7 @@ use crate::fault::blame;
 use crate::fault::control::{ControlMessage, Status};
 use crate::fault::detector::FaultEvent;
 use crate::fault::roster::Roster;
+use crate::memory::intra_op;
 use crate::memory::stream::Stream;
 use crate::order::membership::Membership;
 use crate::order::{Order, Posted, STALL_TIME};
@@ -81,6 +83,8 @@ pub struct TeamOptions {
     pub is_standalone: bool,
     /// Whether the program asked for Gloo. Forming may then end in [`ErrorKind::NeedsGloo`].
     pub replaces_gloo: bool,
+    /// How many threads this rank means to lend to its blocking calls. Chunks are sized for them.
+    pub threads: usize,
 }
 
 /// This process's membership of a group. Dropping it closes it.
@@ -98,6 +102,9 @@ pub struct Team {
     membership: Arc<Membership>,
     drain_began: OnceLock<Instant>,
     is_draining: AtomicBool,
+    /// How many cores this rank has to itself.
+    cores: usize,
+    spreading: intra_op::Tuners,
     fork_guard: ForkGuard,
 }
 
@@ -129,7 +136,7 @@ impl Team {
         let forming = |error: Error| error.at(format!("forming group {:?}", spec.name));
         let (formed, mut bootstrap) =
             Bootstrap::run(spec, options, store, context).map_err(forming)?;
-        let Formed { registration, state, shm, dispatcher, chosen, wait_policy } = formed;
+        let Formed { registration, state, shm, dispatcher, chosen, wait_policy, cores } = formed;
         let (state, context) = (Arc::new(state), &registration.guard.context);
         let members = state.monitor.control.members.clone();
         let (order, membership) = (context.order.clone(), Membership::new(spec.rank, members));
@@ -161,6 +168,8 @@ impl Team {
             membership,
             drain_began: OnceLock::new(),
             is_draining: AtomicBool::new(false),
+            cores,
+            spreading: intra_op::Tuners::default(),
             fork_guard: ForkGuard::current(),
         };
         team.try_network(&mut bootstrap).map_err(forming)?;
@@ -245,6 +254,11 @@ impl Team {
 
     /// Whether a new call may go to its lane at all.
     #[inline]
+    fn is_open(&self) -> bool {
+        self.fork_guard.is_current() && !self.is_draining.load(Relaxed)
+    }
+
+    /// The same, with the reason why not.
     fn admit(&self, name: &str) -> Result<()> {
         if !self.fork_guard.is_current() {
             Err(in_forked_child().at(name))
@@ -260,6 +274,13 @@ impl Team {
     pub fn set_timeout(&self, timeout: Duration) {
         *self.timeout.lock() = timeout;
         *self.core.state.cuda.timeout.lock() = timeout;
+    }
+
+    /// How many CPUs this rank may run on, if it has fewer to itself than its `threads`, and the
+    /// threads that wait for its calls keep losing whole time slices.
+    pub fn crowded_cpus(&self, threads: usize) -> Option<usize> {
+        let is_preempted = || self.core.lanes().iter().any(|lane| lane.is_often_preempted());
+        (threads > self.cores && is_preempted()).then(|| Cores::mine(threads).affinity.len())
     }
 
     /// Changes what errors call the team.

@@ -10,12 +10,13 @@ use super::Team;
 use crate::base::fork::ForkGuard;
 use crate::base::id::TeamId;
 use crate::call::origin::{CallbackId, Caller};
+use crate::call::owner::NoOwner;
 use crate::context::Context;
 use crate::order::Order;
 use crate::order::callbacks::CallbackWait;
 use crate::order::membership::CallRef;
 use crate::progress::lane::Mode;
-use crate::progress::request::Request;
+use crate::progress::request::{Completion, Request};
 
 /// A collective that has a future. It keeps neither its tensors nor its team alive.
 #[derive(Clone)]
@@ -36,8 +37,20 @@ pub struct Reservation {
 impl Team {
     /// `request` must be a collective of this team.
     pub fn future_root(&self, request: &Request) -> FutureRoot {
-        let (group, completion) = (self.membership.clone(), request.completion.clone());
-        let (call, context) = (CallRef { group, completion }, self.context.clone());
+        self.root_of(request.completion.clone())
+    }
+
+    /// The same for the collective that [`Team::try_run`] has run as number `sequence`.
+    pub fn finished_root(&self, sequence: u64) -> FutureRoot {
+        let completion = Arc::<Completion>::default();
+        completion.set_sequence(sequence);
+        completion.end(Box::new(NoOwner(None)), Ok(None));
+        self.root_of(completion)
+    }
+
+    fn root_of(&self, completion: Arc<Completion>) -> FutureRoot {
+        let call = CallRef { group: self.membership.clone(), completion };
+        let context = self.context.clone();
         FutureRoot { call, order: self.order.clone(), context, fork_guard: self.fork_guard }
     }
 }

@@ -1,6 +1,6 @@
 //! Connects a team's failure detector to its control channel and the clock, and keeps its failure.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
@@ -24,6 +24,8 @@ pub(crate) struct Monitor {
     changed: Condvar,
     /// Set once any member may be lost, so that a healthy team reads one word and takes no lock.
     has_suspects: AtomicBool,
+    /// One more than the number of the last collective that has succeeded.
+    completed: AtomicU64,
     failure: OnceLock<Error>,
     on_failure: FailureHook,
 }
@@ -31,13 +33,24 @@ pub(crate) struct Monitor {
 impl Monitor {
     pub(crate) fn new(roster: Arc<Roster>, control: ControlChannel, hook: FailureHook) -> Self {
         let detector = Detector::new(roster.clone(), control.hosts.clone(), control.ucx.is_some());
-        let (detector, (changed, has_suspects, failure)) = (detector.into(), Default::default());
-        Self { control, roster, detector, changed, has_suspects, failure, on_failure: hook }
+        let (detector, (changed, has_suspects, completed, failure)) =
+            (detector.into(), Default::default());
+        Self {
+            control,
+            roster,
+            detector,
+            changed,
+            has_suspects,
+            completed,
+            failure,
+            on_failure: hook,
+        }
     }
 
     /// Lets the detector act at the present time, and sends its messages.
     pub(crate) fn with<T>(&self, action: impl FnOnce(&mut Detector, Instant) -> T) -> T {
         let (mut detector, now) = (self.detector.lock(), Instant::now());
+        self.update_completed(&mut detector);
         for rank in self.control.ucx.iter().flat_map(|ucx| ucx.take_new_connections()) {
             detector.handle(FaultEvent::Connected(rank), now);
         }
@@ -134,8 +147,22 @@ impl Monitor {
         }
     }
 
-    pub(crate) fn record_completed(&self, collective: CallName) {
-        self.detector.lock().last_completed = Some(collective);
+    /// Names the collective that [`Self::record_completed`] will be called for next.
+    pub(crate) fn record_started(&self, collective: CallName) {
+        let mut detector = self.detector.lock();
+        self.update_completed(&mut detector);
+        detector.last_started = Some(collective);
+    }
+
+    /// It takes no lock, as it adds to the time of every short call.
+    pub(crate) fn record_completed(&self, sequence: u64) {
+        self.completed.store(sequence + 1, Ordering::Relaxed);
+    }
+
+    fn update_completed(&self, detector: &mut Detector) {
+        let completed = self.completed.load(Ordering::Relaxed);
+        let last = detector.last_started.filter(|call| call.sequence() + 1 == completed);
+        detector.last_completed = last.or(detector.last_completed);
     }
 
     /// Why the team cannot go on, if it cannot.
@@ -162,6 +189,7 @@ impl Monitor {
     /// See [`Detector::time_to_linger`].
     pub(crate) fn linger(&self) {
         let mut detector = self.detector.lock();
+        self.update_completed(&mut detector);
         while let Some(limit) = detector.time_to_linger(Instant::now()) {
             self.changed.wait_for(&mut detector, limit);
         }

@@ -21,8 +21,10 @@ pub(crate) struct TeamState {
 
 #[derive(Default)]
 pub(crate) struct Stats {
-    pub(crate) shm: TrafficCounter,
-    /// The collectives that ran on shared tensors, with no staging copy.
+    /// What each lane has sent through shared memory.
+    pub(crate) shm_collectives: TrafficCounter,
+    pub(crate) shm_messages: TrafficCounter,
+    /// The calls that ran on shared tensors, with no staging copy.
     pub(crate) zero_copy: TrafficCounter,
     /// Which lane has the latest call, for the answer to a status query.
     pub(crate) was_last_call_a_message: AtomicBool,

@@ -88,7 +88,7 @@ impl Schedule for LeaderBased<'_> {
                     (Kind::Reduce, slots.size(), Some(LEADER), [input, packed]);
                 let step = Lowered { kind, rank, size, root, ..step.on_host(self.hosts) }
                     .with(&sides[..1], &sides[1..]);
-                let algorithm = select::intranode(step.shape(), slots.is_oversubscribed());
+                let algorithm = select::intranode(step.shape(), slots.host());
                 intranode::run(slots, algorithm, &step).await
             }
         }

@@ -18,6 +18,9 @@ pub(super) async fn run(rounds: &mut impl Rounds, step: &Lowered<'_>) -> RoundRe
     let len = part_capacity(rounds, size).min(even_share);
     let chunks = input.len().div_ceil(len * size);
     let start = move |chunk: usize, owner: usize| (chunk * size + owner) * len;
+    // In place, a result's lines were read a round before, and are still in the cache.
+    let is_in_place = step.output().as_ptr() == input.as_ptr();
+    let output = if is_in_place { step.output().through_cache() } else { step.output() };
 
     for chunk in 0..=chunks {
         let slot = rounds.send_slot(len * size);
@@ -32,7 +35,7 @@ pub(super) async fn run(rounds: &mut impl Rounds, step: &Lowered<'_>) -> RoundRe
             let mine = input.window(start(chunk, rank), len);
             let theirs = |peer| rounds.peer_slot(peer).part(rank * len, len);
             let terms = (0..size).map(|peer| if peer == rank { mine } else { theirs(peer) });
-            let result = step.output().window(start(chunk, rank), len);
+            let result = output.window(start(chunk, rank), len);
             let result = Some(result).filter(|result| !result.is_empty());
             let sum = rounds.send_slot(len * size).part(rank * len, mine.len());
             sum.reduce(kernel, result, terms);
@@ -40,7 +43,7 @@ pub(super) async fn run(rounds: &mut impl Rounds, step: &Lowered<'_>) -> RoundRe
         if let Some(previous) = chunk.checked_sub(1) {
             for peer in peers(rank, size) {
                 let sum = rounds.peer_slot(peer).part(peer * len, len);
-                step.output().window(start(previous, peer), len).copy_from(sum);
+                output.window(start(previous, peer), len).copy_from(sum);
             }
         }
     }

@@ -13,17 +13,44 @@ pub(super) async fn run(
     step: &Lowered<'_>,
     chunk_bytes: usize,
 ) -> RoundResult {
-    let (data, len) = (step.data(), chunk_bytes.min(rounds.capacity()));
-    let sender = step.root.filter(|&root| root != step.rank);
-    for offset in (0..data.len().max(1)).step_by(len) {
-        if sender.is_none() {
-            rounds.fill_one_way(data.window(offset, len));
+    for offset in (0..).step_by(chunk_bytes.min(rounds.capacity())) {
+        if !rounds.has_head_start() {
+            publish(rounds, step, chunk_bytes, offset);
         }
-        rounds.publish(false);
-        collect(rounds).await?;
-        if let Some(root) = sender {
-            data.window(offset, len).copy_from(rounds.peer_slot(root));
+        let has_more = collect(rounds).await?;
+        read(rounds, step, chunk_bytes, offset);
+        if !has_more {
+            break;
         }
     }
     Continue(())
+}
+
+#[inline(always)]
+pub(super) fn publish(
+    rounds: &mut impl Rounds,
+    step: &Lowered<'_>,
+    chunk_bytes: usize,
+    offset: usize,
+) {
+    let (data, len) = (step.input(), chunk_bytes.min(rounds.capacity()));
+    if !data.is_empty() {
+        rounds.fill_one_way(data.window(offset, len));
+    }
+    rounds.publish(data.len() > offset + len);
+}
+
+#[inline(always)]
+pub(super) fn read(
+    rounds: &mut impl Rounds,
+    step: &Lowered<'_>,
+    chunk_bytes: usize,
+    offset: usize,
+) {
+    let (data, len) = (step.data(), chunk_bytes.min(rounds.capacity()));
+    match step.root.filter(|&root| root != step.rank) {
+        Some(root) => data.window(offset, len).copy_from(rounds.peer_slot(root)),
+        // While the peers read a short broadcast, the root has time to prepare for the next.
+        None => rounds.expect_one_way(if data.len() <= len { data.len() } else { 0 }),
+    }
 }

@@ -8,6 +8,7 @@ mod all_reduce_one_shot;
 mod all_reduce_two_shot;
 pub(super) mod all_to_all;
 mod broadcast;
+pub(super) mod head_start;
 #[cfg(all(test, not(loom)))]
 mod tests;
 pub(super) mod zero_copy;
@@ -42,16 +43,18 @@ pub(super) async fn run(
 
 /// One round, with whatever the caller has put in its send slot.
 pub(super) async fn barrier(rounds: &mut impl Rounds) -> RoundResult {
-    rounds.publish(false);
+    if !rounds.has_head_start() {
+        rounds.publish(false);
+    }
     collect(rounds).await.map_continue(drop)
 }
 
 /// The bytes that each of `parts` parts may take of a slot.
 fn part_capacity(rounds: &impl Rounds, parts: usize) -> usize {
-    rounds.capacity() / parts.max(1) / LINE * LINE
+    (if parts > 1 { rounds.capacity() / parts } else { rounds.capacity() }) / LINE * LINE
 }
 
 /// The other ranks, starting with the next, so that they do not all turn to the same peer at once.
 pub(super) fn peers(rank: usize, size: usize) -> impl DoubleEndedIterator<Item = usize> {
-    (rank + 1..size).chain(0..rank)
+    (rank + 1..rank + size).map(move |peer| if peer < size { peer } else { peer - size })
 }

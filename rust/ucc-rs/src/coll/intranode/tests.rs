@@ -10,12 +10,12 @@ use crate::coll::agree::Verdict;
 use crate::coll::select;
 use crate::testing::{Case, host_views, run_shuffled, seeded};
 use crate::transport::shm::slots::Slots;
-use crate::transport::shm::team::Layout;
+use crate::transport::shm::team::{HostConfig, Layout};
 
 /// Runs `programs[rank]` on each rank, and checks each result that a rank accepts.
 fn simulate(programs: &[Vec<Case>], lines: usize, seed: u64) -> Vec<ControlFlow<Verdict>> {
     let size = programs.len();
-    let layout = Layout::new(size, false).with_capacity(64 * size * lines);
+    let layout = Layout::new(size, HostConfig::for_tests(false)).with_capacity(64 * size * lines);
     let ranks = host_views(layout, size).into_iter().zip(programs).map(|(shm, program)| {
         Box::pin(async move {
             let (rank, mut slots) = (shm.rank, Slots::new(shm));
@@ -24,7 +24,12 @@ fn simulate(programs: &[Vec<Case>], lines: usize, seed: u64) -> Vec<ControlFlow<
                 posed.step().check(rank, size).unwrap();
                 slots.set_signature(posed.signature(sequence as u64));
                 let step = posed.lowered();
-                run(&mut slots, select::intranode(step.shape(), false), &step).await?;
+                run(
+                    &mut slots,
+                    select::intranode(step.shape(), HostConfig::for_tests(false)),
+                    &step,
+                )
+                .await?;
                 case.verify(rank, &posed);
             }
             Continue(())

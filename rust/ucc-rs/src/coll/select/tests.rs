@@ -4,6 +4,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::testing::{Case, seeded};
+use crate::transport::shm::team::HostConfig;
 
 /// A float32 step whose parts all have `bytes` bytes. A reduction is a sum.
 fn shape(kind: Kind, size: usize, bytes: usize) -> Shape {
@@ -21,7 +22,7 @@ fn cluster(labels: &[usize]) -> ClusterConfig {
 }
 
 fn on_cluster(shape: Shape, config: &ClusterConfig) -> (Hier, bool) {
-    match select(shape, false, Some(config)).cpu {
+    match select(shape, HostConfig::for_tests(false), Some(config)).cpu {
         Cpu::Cluster { algorithm, uses_libucc } => (algorithm, uses_libucc),
         other => panic!("{other:?}"),
     }
@@ -35,8 +36,8 @@ fn on_one_host() {
         (Kind::Refusal, 4, 0, false, Barrier, 4 * KIB),
         (Kind::Barrier, 4, 0, false, Barrier, 4 * KIB),
         (Kind::AllReduce, 1, 16 * MIB, false, OneShot, NEVER),
-        (Kind::AllReduce, 2, 256 * KIB - 4, false, OneShot, 4 * KIB),
-        (Kind::AllReduce, 2, 256 * KIB, false, TwoShot, 4 * KIB),
+        (Kind::AllReduce, 2, 64 * KIB - 4, false, OneShot, 4 * KIB),
+        (Kind::AllReduce, 2, 64 * KIB, false, TwoShot, 4 * KIB),
         (Kind::AllReduce, 4, 4 * KIB - 4, false, OneShot, 4 * KIB),
         (Kind::AllReduce, 4, 4 * KIB, false, TwoShot, 4 * KIB),
         (Kind::AllReduce, 4, 64 * KIB - 4, true, OneShot, 64 * KIB),
@@ -44,7 +45,7 @@ fn on_one_host() {
         (Kind::Reduce, 2, 16 * MIB, false, ReduceScatter, NEVER),
         (Kind::Reduce, 3, 8 * KIB - 4, false, OneShot, NEVER),
         (Kind::Reduce, 3, 8 * KIB, false, TwoShot, NEVER),
-        (Kind::Broadcast, 4, 8, false, Broadcast { chunk_bytes: 16 * KIB }, 4 * KIB),
+        (Kind::Broadcast, 4, 8, false, Broadcast { chunk_bytes: 64 * KIB }, 4 * KIB),
         (Kind::Broadcast, 4, MIB, false, Broadcast { chunk_bytes: 256 * KIB }, 4 * KIB),
         (Kind::Broadcast, 4, MIB, true, Broadcast { chunk_bytes: MIB }, 64 * KIB),
         (Kind::AllGather, 4, MIB, false, AllGather, 4 * KIB),
@@ -53,7 +54,8 @@ fn on_one_host() {
         (Kind::Scatter, 4, MIB, false, AllToAll, 4 * KIB),
         (Kind::AllToAll, 4, 0, false, AllToAll, 4 * KIB),
     ] {
-        let selected = select(shape(kind, size, bytes), is_oversubscribed, None).cpu;
+        let selected =
+            select(shape(kind, size, bytes), HostConfig::for_tests(is_oversubscribed), None).cpu;
         assert_eq!(selected, Cpu::OneHost { algorithm, export_from }, "{kind:?} {size} {bytes}");
     }
 }
@@ -189,7 +191,9 @@ fn on_devices() {
         (Kind::AllToAll, 4, 0, true, false, MIB),
         (Kind::AllGather, 2048, 8, false, false, 4 * KIB),
     ] {
-        let device = |cluster| select(shape(kind, size, bytes), false, cluster).device;
+        let device = |cluster| {
+            select(shape(kind, size, bytes), HostConfig::for_tests(false), cluster).device
+        };
         let (near, far) = (device(None), device(Some(&two_hosts)));
         let selected = (far.is_announced, far.is_two_shot, far.chunk_bytes);
         assert_eq!(selected, (is_announced, is_two_shot, chunk_bytes), "{kind:?} {size} {bytes}");
@@ -203,7 +207,11 @@ fn on_devices() {
         (DType::U8, ReduceOp::Max, true),
     ] {
         let shape = Shape { dtype, op: Some(op), ..shape(Kind::AllReduce, 2, 8) };
-        assert_eq!(select(shape, false, None).device.has_arithmetic, expected, "{op} of {dtype}");
+        assert_eq!(
+            select(shape, HostConfig::for_tests(false), None).device.has_arithmetic,
+            expected,
+            "{op} of {dtype}"
+        );
     }
 }
 
@@ -224,7 +232,7 @@ proptest! {
         let config = ClusterConfig { is_deterministic, has_libucc, chunk_bytes, ..cluster(&labels) };
         let on_rank = |rank| {
             let shape = case.pose(rank).lowered().shape();
-            let on = |cluster| select(shape, is_oversubscribed, cluster);
+            let on = |cluster| select(shape, HostConfig::for_tests(is_oversubscribed), cluster);
             (on(None), on(Some(&config)), internode(shape, &config))
         };
         let first = on_rank(0);

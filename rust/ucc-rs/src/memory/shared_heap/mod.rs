@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io;
 use rustix::param::page_size;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use self::block::Block;
 use crate::memory::buffer::Buffer;
@@ -85,6 +86,22 @@ impl Heap {
         });
         let surplus = self.spare.len() - kept.count();
         self.spare.drain(..surplus).map(|(_, block)| block).collect()
+    }
+}
+
+/// Where in its owner's heap a buffer starts. One fits in the cache line of a flag.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct Descriptor {
+    pub(crate) block: u64,
+    /// Zero for an empty buffer.
+    pub(crate) block_len: usize,
+    pub(crate) at: usize,
+}
+
+impl Descriptor {
+    pub(crate) fn new(block: &Block, at: usize) -> Self {
+        Self { block: block.offset, block_len: block.len, at }
     }
 }
 

@@ -17,6 +17,7 @@ use crate::p2p::transfer::Transfer;
 use crate::progress::lane::Progress;
 use crate::transport::cuda::ipc::messages::IpcChunk;
 use crate::transport::cuda::report::DeviceRoute;
+use crate::transport::shm::ring_buffer::Next;
 
 #[derive(Default)]
 pub(in crate::p2p) struct DevicePair {
@@ -209,7 +210,8 @@ impl DevicePair {
             }
             let is_all = send.write_frame(tensor, |rest| {
                 let fragment = rest.window(0, channels.fragment(peer));
-                has_sent = channels.write(peer, Frame::Chunk { id }, fragment)?.is_some();
+                has_sent =
+                    channels.write(peer, Frame::Chunk { id }, fragment, Next::Unknown)?.is_some();
                 Ok(if has_sent { fragment.len() } else { 0 })
             });
             self.pulls.drain(..usize::from(is_all.map_err(|error| roster.own_error(error))?));

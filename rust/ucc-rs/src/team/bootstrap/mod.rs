@@ -1,6 +1,6 @@
 //! Forms a team. `protocol` makes the ranks agree, and this file builds the team from their tables.
 
-mod cores;
+pub(super) mod cores;
 pub(crate) mod engine_choice;
 pub(super) mod failure;
 mod gloo;
@@ -82,9 +82,11 @@ pub(super) struct Formed {
     pub(super) registration: Registration,
     pub(super) state: TeamState,
     pub(super) shm: Arc<ShmTeam>,
-    pub(super) dispatcher: Dispatcher,
+    pub(super) dispatcher: Box<Dispatcher>,
     pub(super) chosen: EngineChoice,
     pub(super) wait_policy: WaitPolicy,
+    /// How many cores this rank has to itself.
+    pub(super) cores: usize,
 }
 
 /// This rank's part in forming one team.
@@ -112,7 +114,8 @@ impl<'a> Bootstrap<'a> {
         let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
         let identity =
             Identity { global_rank: spec.global(spec.rank), host, pid: std::process::id() };
-        let own = entry.clone().and_then(|(context, id)| own(spec, &identity, &context, id));
+        let own =
+            entry.clone().and_then(|(context, id)| own(spec, options, &identity, &context, id));
         let is_deterministic = own.as_ref().is_ok_and(|own| own.terms.config.is_deterministic);
 
         let system = System::new(store, spec, options, entry);
@@ -144,9 +147,10 @@ impl<'a> Bootstrap<'a> {
 
         // The host shares the layout, so that depends on the team alone. Each rank has its own policy.
         let load = decision.loads[hosts.host_of(spec.rank)];
-        let is_oversubscribed = load.wait_policy(0) != WaitPolicy::SPIN;
-        let wait_policy = load.wait_policy(context.listener.processes());
-        let layout = Layout::new(hosts.local_ranks(spec.rank).len(), is_oversubscribed);
+        let processes = context.listener.processes();
+        let (wait_policy, cores) = (load.wait_policy(processes), load.cores_per_rank(processes));
+        let host = load.host_config(state.monitor.control.ucx.is_some());
+        let layout = Layout::new(hosts.local_ranks(spec.rank).len(), host);
         let shared = segments::share(&state, layout, &mut self.0).map(Arc::new).and_then(|shm| {
             let dispatcher = dispatcher(context, &state.monitor.control, &shm, &chosen)?;
             // Other hosts have no connection yet through which to hear of a failure on this one.
@@ -157,7 +161,7 @@ impl<'a> Bootstrap<'a> {
         });
         let (dispatcher, shm) =
             shared.map_err(|cause| state.monitor.fail(self.0.give_up(cause)).clone())?;
-        Ok(Formed { registration, state, shm, dispatcher, chosen, wait_policy })
+        Ok(Formed { registration, state, shm, dispatcher, chosen, wait_policy, cores })
     }
 
     fn control(&self, context: &Context, agreed: &Agreed) -> Result<ControlChannel> {
@@ -214,7 +218,13 @@ pub(super) fn state(
     Ok(TeamState { roster, monitor, cuda, offload, device_jobs, stats: Default::default() })
 }
 
-fn own(spec: &TeamSpec, identity: &Identity, context: &Context, team_id: TeamId) -> Result<Own> {
+fn own(
+    spec: &TeamSpec,
+    options: &TeamOptions,
+    identity: &Identity,
+    context: &Context,
+    team_id: TeamId,
+) -> Result<Own> {
     let settings = Settings::from_env()?;
     let config = EngineConfig {
         engine: spec.engine.unwrap_or(settings.engine),
@@ -228,7 +238,13 @@ fn own(spec: &TeamSpec, identity: &Identity, context: &Context, team_id: TeamId)
         ucx: None,
     };
     let terms = Terms { identity: identity.clone(), config, ucx_settings: settings_to_share() };
-    Ok(Own { terms, process, team_id, cores: Cores::mine(), budget: CpuBudget::mine() })
+    Ok(Own {
+        terms,
+        process,
+        team_id,
+        cores: Cores::mine(options.threads),
+        budget: CpuBudget::mine(),
+    })
 }
 
 fn dispatcher(
@@ -236,7 +252,7 @@ fn dispatcher(
     control: &ControlChannel,
     shm: &Arc<ShmTeam>,
     chosen: &EngineChoice,
-) -> Result<Dispatcher> {
+) -> Result<Box<Dispatcher>> {
     let slots = Slots::new(shm.clone());
     let Some(transport) = control.ucx.clone() else {
         return Ok(Dispatcher::new(CpuCollectives { slots, cluster: None, libucc: None }));

@@ -1,6 +1,6 @@
 //! Another process's heap, as far as this one has mapped it.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
@@ -30,7 +30,7 @@ pub(crate) struct PeerHeap {
 
 #[derive(Default)]
 struct Blocks {
-    by_offset: HashMap<u64, Arc<Segment>>,
+    by_offset: BTreeMap<u64, Arc<Segment>>,
     /// How many mappings, and bytes in them, have been added since the last sweep or were kept by it.
     added: (usize, usize),
     kept: (usize, usize),
@@ -43,17 +43,28 @@ impl PeerHeap {
 
     /// The block at `offset`. The first call waits for the progress thread to receive the file.
     pub(crate) async fn map(&self, offset: u64, len: usize) -> Result<Arc<Segment>> {
-        if let Some(mapping) = self.blocks.lock().by_offset.get(&offset) {
+        let mut since = None;
+        loop {
+            if let Some(mapping) = self.try_map(offset, len) {
+                return mapping;
+            }
+            backoff(*since.get_or_insert_with(Instant::now)).await;
+        }
+    }
+
+    /// The same, or `None` if the file is still on its way.
+    pub(crate) fn try_map(&self, offset: u64, len: usize) -> Option<Result<Arc<Segment>>> {
+        // The kernel drops a passed descriptor when the receiver has no room for it.
+        let file = self.file.get()?.as_ref();
+        let file = file.ok_or_else(|| Error::os("receive shared memory", Errno::MFILE));
+        Some(file.and_then(|file| self.map_from(file, offset, len)))
+    }
+
+    fn map_from(&self, file: &PrivateFd, offset: u64, len: usize) -> Result<Arc<Segment>> {
+        let mut blocks = self.blocks.lock();
+        if let Some(mapping) = blocks.by_offset.get(&offset) {
             return Ok(mapping.clone());
         }
-        let since = Instant::now();
-        while self.file.get().is_none() {
-            backoff(since).await;
-        }
-        // The kernel drops a passed descriptor when the receiver has no room for it.
-        let file = self.file.get().and_then(Option::as_ref);
-        let file = file.ok_or_else(|| Error::os("receive shared memory", Errno::MFILE))?;
-        let mut blocks = self.blocks.lock();
         blocks.sweep(file);
         let mapping = Arc::new(Segment::map_range(file, offset, len)?);
         blocks.added = (blocks.added.0 + 1, blocks.added.1 + len);

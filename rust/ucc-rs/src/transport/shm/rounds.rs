@@ -30,8 +30,14 @@ pub(crate) trait Rounds {
     /// Takes the next round's send slot and fills it, where no data comes the other way.
     fn fill_one_way(&mut self, data: Buffer<'_>);
 
+    /// Follows each such round, when it is over. The next will probably have `bytes` bytes.
+    fn expect_one_way(&mut self, bytes: usize);
+
     /// Ends this rank's use of the peers' slots, and publishes its send slot (empty, if none was taken).
     fn publish(&mut self, has_more: bool);
+
+    /// Whether this step's first round is published already, and has not been waited for.
+    fn has_head_start(&self) -> bool;
 
     /// Waits for every rank to publish. Algorithms call `agree::collect`, which also judges the round.
     async fn wait(&mut self) -> Round;

@@ -12,18 +12,25 @@ use std::task::Poll;
 use futures_lite::future::yield_now;
 
 use super::rounds::{Round, Rounds};
-use super::team::{SLOT_HEADER, ShmTeam};
+use super::team::{HostConfig, SLOT_HEADER, ShmTeam};
 use crate::call::signature::Signature;
-use crate::memory::adaptive_copy::AdaptiveCopy;
 use crate::memory::buffer::Buffer;
+use crate::memory::one_way_copy::OneWayCopy;
 use crate::transport::LaneKind;
 
 /// A slot's first line: the flag, the signature, and then a send slot of a few bytes.
 const SIGNATURE_AT: usize = 8;
 const INLINE_AT: usize = SIGNATURE_AT + size_of::<Signature>();
 
+/// A peer's flag is noticed sooner by looking again than by polling the whole task. This many looks
+/// take about as long as such a poll.
+const SPINS_PER_POLL: u32 = 128;
+
+/// Keeps one poll short, however long the collective. A poll costs as much as copying 4 KiB.
+const BYTES_PER_POLL: usize = 256 << 10;
+
 /// What a slot's flag says.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct SlotHeader {
     round: u32,
     has_more: bool,
@@ -52,19 +59,32 @@ pub(crate) struct Slots {
     shm: Arc<ShmTeam>,
     /// The last round published. It may wrap, since ranks are never two rounds apart.
     round: u32,
+    published: SlotHeader,
     send_len: AtomicUsize,
     /// This step's signature, and whether its first round, which carries that, is still to come.
     signature: Option<Signature>,
     is_first_round: bool,
-    /// How often the next round looks for its peers before it lets its task pend.
-    spins: u32,
-    copier: AdaptiveCopy,
+    has_head_start: bool,
+    /// The most bytes that the rounds have moved since one last ended its poll.
+    unyielded: usize,
+    copier: OneWayCopy,
 }
 
 impl Slots {
     pub(crate) fn new(shm: Arc<ShmTeam>) -> Self {
-        let (round, send_len, signature, is_first_round, spins, copier) = Default::default();
-        Self { shm, round, send_len, signature, is_first_round, spins, copier }
+        let (round, published, send_len, signature, is_first_round, has_head_start, copier) =
+            Default::default();
+        Self {
+            shm,
+            round,
+            published,
+            send_len,
+            signature,
+            is_first_round,
+            has_head_start,
+            unyielded: 0,
+            copier,
+        }
     }
 
     /// Starts a step.
@@ -72,18 +92,56 @@ impl Slots {
         (self.signature, self.is_first_round) = (Some(signature), true);
     }
 
-    /// Lets the next round spin. It then notices a peer sooner than polling the whole task would.
-    pub(crate) fn spin_for(&mut self, spins: u32) {
-        self.spins = spins;
+    /// The first round has been published before the step's algorithm began.
+    pub(crate) fn give_head_start(&mut self) {
+        self.has_head_start = true;
+    }
+
+    /// What the flags say, if every rank has published by the last of `spins` more looks.
+    #[inline(always)]
+    pub(crate) fn spin(&self, spins: u32) -> Option<Round> {
+        let mut round = Round { has_signatures: self.is_first_round, ..Round::default() };
+        self.read_flags(&mut 0, &mut round, spins).then_some(round)
+    }
+
+    /// Adds to `round` the flags from rank `next` on, as far as they are published.
+    #[inline(always)]
+    fn read_flags(&self, next: &mut usize, round: &mut Round, mut spins: u32) -> bool {
+        let slot = self.slot(self.round);
+        while *next < self.size() {
+            // This rank's own line is left to the peers that are reading it.
+            let mut header = self.published;
+            if *next != self.rank() {
+                let flag = self.shm.segment(*next).flag(slot);
+                header = SlotHeader::unpack(flag.read());
+                while header.round != self.round {
+                    let Some(left) = spins.checked_sub(1) else { return false };
+                    (spins, header) = (left, SlotHeader::unpack(flag.read()));
+                }
+            }
+            round.has_more |= header.has_more;
+            round.has_export |= header.is_export;
+            round.has_data |= !header.is_export && header.len > 0;
+            *next += 1;
+        }
+        true
+    }
+
+    /// Every rank has published the round.
+    #[inline]
+    pub(crate) fn end_round(&mut self) {
+        (self.is_first_round, self.has_head_start) = (false, false);
+        // So all have finished with the other slot, and the next round starts by writing there.
+        let next_slot = self.slot(self.round.wrapping_add(1));
+        self.shm.segment(self.rank()).buffer(next_slot, 8).expect_write();
     }
 
     pub(crate) fn shm(&self) -> &Arc<ShmTeam> {
         &self.shm
     }
 
-    /// Whether ranks take turns on the cores, which makes a round expensive.
-    pub(crate) fn is_oversubscribed(&self) -> bool {
-        self.shm.layout.oversubscribed
+    pub(crate) fn host(&self) -> HostConfig {
+        self.shm.layout.host
     }
 
     /// As [`Rounds::publish`], for a send slot that says where the data lies.
@@ -91,6 +149,7 @@ impl Slots {
         self.publish_header(false, true);
     }
 
+    #[inline(always)]
     fn publish_header(&mut self, has_more: bool, is_export: bool) {
         self.round = self.round.wrapping_add(1);
         if let (true, Some(signature)) = (self.is_first_round, &self.signature) {
@@ -99,6 +158,7 @@ impl Slots {
         let len = take(self.send_len.get_mut());
         let header = SlotHeader { round: self.round, has_more, is_export, len };
         self.shm.segment(self.rank()).flag(self.slot(self.round)).publish(header.pack());
+        self.published = header;
         self.shm.wake(LaneKind::Collectives, 0..self.size());
     }
 
@@ -111,7 +171,7 @@ impl Slots {
         SlotHeader::unpack(self.shm.segment(rank).flag(self.slot(self.round)).read())
     }
 
-    #[inline]
+    #[inline(always)]
     fn payload(&self, rank: usize, round: u32, len: usize) -> Buffer<'_> {
         assert!(len <= self.capacity());
         let (owner, at) = match self.size() {
@@ -142,52 +202,57 @@ impl Rounds for Slots {
         self.shm.layout.capacity
     }
 
+    #[inline(always)]
     fn send_slot(&self, bytes: usize) -> Buffer<'_> {
         self.send_len.store(bytes, Relaxed);
         self.payload(self.rank(), self.round.wrapping_add(1), bytes)
     }
 
+    #[inline(always)]
     fn fill_one_way(&mut self, data: Buffer<'_>) {
+        if INLINE_AT + data.len() <= SLOT_HEADER {
+            return self.send_slot(data.len()).copy_from(data);
+        }
         let mut copier = self.copier;
         copier.copy(self.send_slot(data.len()), data);
         self.copier = copier;
     }
 
+    #[inline(always)]
+    fn expect_one_way(&mut self, bytes: usize) {
+        if INLINE_AT + self.published.len > SLOT_HEADER {
+            let mut copier = self.copier;
+            copier.prepare(self.payload(self.rank(), self.round.wrapping_add(1), bytes));
+            self.copier = copier;
+        }
+    }
+
+    #[inline(always)]
     fn publish(&mut self, has_more: bool) {
         self.publish_header(has_more, false);
     }
 
+    fn has_head_start(&self) -> bool {
+        self.has_head_start
+    }
+
     async fn wait(&mut self) -> Round {
-        let mut round =
-            Round { has_signatures: take(&mut self.is_first_round), ..Round::default() };
-        if !round.has_signatures {
-            // Keeps one poll to one chunk's work, however long the collective.
+        let mut round = Round { has_signatures: self.is_first_round, ..Round::default() };
+        self.unyielded = if round.has_signatures { 0 } else { self.unyielded + self.capacity() };
+        if self.unyielded >= BYTES_PER_POLL {
+            self.unyielded = 0;
             yield_now().await;
         }
-        let (mut next, slot) = (0, self.slot(self.round));
-        let mut spins = take(&mut self.spins);
-        poll_fn(|_| {
-            while next < self.size() {
-                let flag = self.shm.segment(next).flag(slot);
-                let mut header = SlotHeader::unpack(flag.read());
-                while header.round != self.round {
-                    if spins == 0 {
-                        return Poll::Pending;
-                    }
-                    spins -= 1;
-                    header = SlotHeader::unpack(flag.read());
-                }
-                round.has_more |= header.has_more;
-                round.has_export |= header.is_export;
-                round.has_data |= !header.is_export && header.len > 0;
-                next += 1;
+        let (mut next, mut has_advanced) = (0, !round.has_signatures);
+        poll_fn(|context| {
+            if take(&mut has_advanced) {
+                context.waker().wake_by_ref();
             }
-            Poll::Ready(())
+            let is_published = self.read_flags(&mut next, &mut round, SPINS_PER_POLL);
+            if is_published { Poll::Ready(()) } else { Poll::Pending }
         })
         .await;
-        // Every rank has finished with the other slot, and the next round starts by writing there.
-        let next_slot = self.slot(self.round.wrapping_add(1));
-        self.shm.segment(self.rank()).buffer(next_slot, 8).expect_write();
+        self.end_round();
         round
     }
 
@@ -198,6 +263,7 @@ impl Rounds for Slots {
         own.unwrap_or_else(|| self.signature_bytes(rank).read())
     }
 
+    #[inline(always)]
     fn peer_slot(&self, rank: usize) -> Buffer<'_> {
         self.payload(rank, self.round, self.header(rank).len)
     }

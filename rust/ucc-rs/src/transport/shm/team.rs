@@ -5,6 +5,7 @@ use std::sync::atomic::{Ordering, fence};
 
 use super::flag::Doorbell;
 use crate::memory::segment::Segment;
+use crate::progress::sleep_word::SleepWord;
 use crate::transport::LaneKind;
 use crate::transport::local::connection::Connection;
 
@@ -20,21 +21,51 @@ pub(super) const SLOT_HEADER: usize = 64;
 /// The bytes for each rank in a lane's signal pad, through which GPUs synchronise.
 pub(crate) const DEVICE_ENTRY: usize = 1024;
 
+/// What a team's ranks on one host have agreed about it. Every size that they share follows from it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct HostConfig {
+    /// Whether they take turns on the cores, which makes a round expensive.
+    pub(crate) is_oversubscribed: bool,
+    /// The bytes of the smallest L2 cache among them.
+    pub(crate) level2: usize,
+    /// How many threads each can spread a long call over.
+    pub(crate) threads: usize,
+    /// Whether their rounds share a thread with the network's progress.
+    pub(crate) uses_network: bool,
+}
+
+impl HostConfig {
+    /// The bytes that a core should work on between two flags. Two such chunks in slots, and the
+    /// user's part of them, leave most of L2 to the user. Fewer would not earn back the flags.
+    pub(crate) fn chunk(self) -> usize {
+        (self.level2 / 16).max(64 << 10)
+    }
+
+    #[cfg(all(test, not(loom)))]
+    pub(crate) fn for_tests(is_oversubscribed: bool) -> Self {
+        Self { is_oversubscribed, level2: 1 << 20, threads: 1, uses_network: false }
+    }
+}
+
 /// A segment's offsets: doorbells, ring counters, two slots, a ring to each rank, and signal pads.
 #[derive(Clone, Copy)]
 pub(crate) struct Layout {
     pub(super) size: usize,
     pub(super) capacity: usize,
-    pub(super) oversubscribed: bool,
+    pub(crate) host: HostConfig,
 }
 
 impl Layout {
-    /// The layout for `size` ranks, which are `oversubscribed` if they outnumber their cores.
-    pub(crate) fn new(size: usize, oversubscribed: bool) -> Self {
-        // With a core each, a send slot and a peer's should stay in L2 beside the user's chunk.
-        // Where ranks take turns, a round costs context switches, so fewer and larger win.
-        let base = if oversubscribed { 1 << 20 } else { 256 << 10 };
-        Self { size, capacity: (size * (16 << 10)).clamp(base, 2 << 20), oversubscribed }
+    pub(crate) fn new(size: usize, host: HostConfig) -> Self {
+        // A round costs more with each rank, and far more if it takes context switches.
+        let chunks = match size {
+            _ if host.is_oversubscribed => 16,
+            _ if host.uses_network => 4,
+            ..=2 => 1,
+            _ => 2,
+        };
+        let capacity = (host.chunk() * chunks).max(size * (16 << 10));
+        Self { size, capacity: (capacity * host.threads).min(2 << 20), host }
     }
 
     #[cfg(all(test, not(loom)))]
@@ -52,18 +83,27 @@ impl Layout {
         self.doorbell(LaneKind::Collectives) + 8
     }
 
-    /// How far the owner has written in its ring to `peer`.
-    pub(super) fn ring_tail(self, peer: usize) -> usize {
+    fn sleep_word(self, lane: LaneKind) -> usize {
+        self.doorbell(lane) + 16
+    }
+
+    /// One more than the CPU on which the owner last drove `lane`.
+    fn last_cpu(self, lane: LaneKind) -> usize {
+        self.doorbell(lane) + 24
+    }
+
+    /// Set once the owner has allocated its ring to `peer`.
+    pub(super) fn ring_exists(self, peer: usize) -> usize {
         (2 + 2 * peer) * APART
     }
 
     /// How far the owner has read in `peer`'s ring.
     pub(super) fn ring_head(self, peer: usize) -> usize {
-        self.ring_tail(peer) + APART
+        self.ring_exists(peer) + APART
     }
 
     pub(super) fn slot(self, index: usize) -> usize {
-        self.ring_tail(self.size) + index * (SLOT_HEADER + self.capacity).next_multiple_of(APART)
+        self.ring_exists(self.size) + index * (SLOT_HEADER + self.capacity).next_multiple_of(APART)
     }
 
     /// The bytes that are allocated from the start, which is all that collectives ever use.
@@ -76,7 +116,7 @@ impl Layout {
     /// A long message is fastest if its reader has evicted a line before the writer returns to it,
     /// which takes a ring larger than L2. Many ranks make do with less, to save memory.
     pub(super) fn ring_space(self) -> usize {
-        ((4 << 20) / self.size.next_power_of_two()).clamp(512 << 10, 2 << 20)
+        (4 * self.host.level2 / self.size.next_power_of_two().max(2)).clamp(512 << 10, 4 << 20)
     }
 
     pub(super) fn ring(self, peer: usize) -> usize {
@@ -110,6 +150,7 @@ pub(crate) struct ShmTeam {
 }
 
 impl ShmTeam {
+    #[inline]
     pub(super) fn segment(&self, rank: usize) -> &Segment {
         &self.members[rank].segment
     }
@@ -117,15 +158,44 @@ impl ShmTeam {
     /// Tells the peers that the memory exported for this call is the user's again.
     pub(crate) fn revoke_export(&self) {
         self.segment(self.rank).flag(self.layout.revocation()).publish(1);
-        // Pairs with the fence in `is_any_export_revoked`: whoever reads what the user writes next
+        // Pairs with the fence in `is_export_revoked`: whoever reads what the user writes next
         // also sees the flag.
         fence(Ordering::SeqCst);
     }
 
     /// Whether what this rank has just read of exported memory may have changed meanwhile.
     pub(crate) fn is_any_export_revoked(&self) -> bool {
+        (0..self.layout.size).any(|rank| self.is_export_revoked(rank))
+    }
+
+    /// The same for what `rank` has exported.
+    pub(crate) fn is_export_revoked(&self, rank: usize) -> bool {
         fence(Ordering::Acquire);
-        self.members.iter().any(|other| other.segment.flag(self.layout.revocation()).read() != 0)
+        self.segment(rank).flag(self.layout.revocation()).read() != 0
+    }
+
+    pub(crate) fn sleep_word(&self, lane: LaneKind) -> SleepWord {
+        let segment = self.members[self.rank].segment.clone();
+        SleepWord { segment, offset: self.layout.sleep_word(lane) }
+    }
+
+    /// Tells the peers on which CPU this thread drives `lane`, and returns what they read.
+    #[inline]
+    fn publish_cpu(&self, lane: LaneKind) -> u64 {
+        // SAFETY: it only reads the thread's state.
+        let cpu = (unsafe { libc::sched_getcpu() } + 1) as u64;
+        let flag = self.segment(self.rank).flag(self.layout.last_cpu(lane));
+        if flag.read() != cpu {
+            flag.publish(cpu);
+        }
+        cpu
+    }
+
+    /// Whether another rank last ran on this thread's CPU, and so may be waiting for it.
+    pub(crate) fn is_cpu_shared(&self, lane: LaneKind) -> bool {
+        let (cpu, at) = (self.publish_cpu(lane), self.layout.last_cpu(lane));
+        let is_here = |rank| rank != self.rank && self.segment(rank).flag(at).read() == cpu;
+        cpu != 0 && (0..self.layout.size).any(is_here)
     }
 
     /// Asks to be woken for `lane`, or stops asking.
@@ -134,11 +204,14 @@ impl ShmTeam {
     }
 
     /// Wakes those of `ranks` that sleep. Follows every change of a flag that they may wait for.
+    #[inline]
     pub(crate) fn wake(&self, lane: LaneKind, ranks: impl IntoIterator<Item = usize>) {
+        self.publish_cpu(lane);
         Doorbell::after_publishing();
         for rank in ranks {
             let Member { segment, peer } = &self.members[rank];
             if let Some(peer) = peer
+                && !SleepWord::wake_at(segment, self.layout.sleep_word(lane))
                 && segment.doorbell(self.layout.doorbell(lane)).claim()
             {
                 peer.notify();

@@ -22,7 +22,7 @@ use crate::memory::bounce::BounceBuffer;
 use crate::memory::buffer::Buffer;
 use crate::testing::{Case, OPERATIONS, host_views, run_shuffled, seeded};
 use crate::transport::shm::slots::Slots;
-use crate::transport::shm::team::Layout;
+use crate::transport::shm::team::{HostConfig, Layout};
 use crate::transport::ucx::tagged::{TagClass, Tagged};
 use crate::transport::ucx::transfer::FRAGMENT;
 
@@ -143,7 +143,7 @@ async fn run_selected(
     step: &Lowered<'_>,
     signature: Signature,
 ) -> Verdict {
-    let selected = select(step.shape(), false, Some(&cluster.config));
+    let selected = select(step.shape(), HostConfig::for_tests(false), Some(&cluster.config));
     let Cpu::Cluster { algorithm, .. } = selected.cpu else { panic!("{selected:?}") };
     cluster.run(slots, None, algorithm, step, signature).await.unwrap()
 }
@@ -177,7 +177,10 @@ impl World {
         let (size, hosts) = (self.labels.len(), Arc::new(HostMap::new(self.labels.clone())));
         let views = Vec::from_iter((0..hosts.count()).map(|host| {
             let ranks = hosts.ranks_of(host).len();
-            host_views(Layout::new(ranks, false).with_capacity(4096 * ranks), ranks)
+            host_views(
+                Layout::new(ranks, HostConfig::for_tests(false)).with_capacity(4096 * ranks),
+                ranks,
+            )
         }));
         let ranks = (0..size).map(|rank| {
             let slots = Slots::new(views[hosts.host_of(rank)][hosts.local_rank(rank)].clone());

@@ -4,35 +4,22 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use smallvec::SmallVec;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::call::lower::{Kind, Lowered};
-use crate::memory::shared_heap;
 use crate::memory::shared_heap::block::Block;
+use crate::memory::shared_heap::{self, Descriptor};
 use crate::progress::task::backoff;
 use crate::transport::shm::rounds::Rounds;
 use crate::transport::shm::slots::Slots;
 use crate::transport::shm::team::ShmTeam;
 
-/// Where in its owner's heap a buffer starts. One fits in the cache line of a slot's flag.
-#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub(super) struct Descriptor {
-    pub(super) block: u64,
-    /// Zero for an empty buffer.
-    pub(super) block_len: usize,
-    pub(super) at: usize,
-}
-
-impl Descriptor {
-    /// What `owner` has exported to this rank in the last round.
-    pub(super) fn read(slots: &Slots, owner: usize) -> Option<Self> {
-        let (slot, len) = (slots.peer_slot(owner), size_of::<Self>());
-        let nth = if slot.len() > len { slots.rank() } else { 0 };
-        let descriptor = (!slot.is_empty()).then(|| slot.part(nth * len, len).read::<Self>());
-        descriptor.filter(|descriptor| descriptor.block_len > 0)
-    }
+/// What `owner` has exported to this rank in the last round.
+pub(super) fn descriptor_from(slots: &Slots, owner: usize) -> Option<Descriptor> {
+    let (slot, len) = (slots.peer_slot(owner), size_of::<Descriptor>());
+    let nth = if slot.len() > len { slots.rank() } else { 0 };
+    let descriptor = (!slot.is_empty()).then(|| slot.part(nth * len, len).read::<Descriptor>());
+    descriptor.filter(|descriptor| descriptor.block_len > 0)
 }
 
 /// If dropped before it is released, it makes sure that no peer's work on the memory counts or shows.
@@ -49,12 +36,16 @@ pub(crate) struct Export {
 
 impl Export {
     /// `None` unless this rank's inputs are shared, and have at least `min_bytes`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn of(step: &Lowered, min_bytes: usize) -> Option<Self> {
         let bytes: usize = step.inputs.iter().map(|input| input.len()).sum();
+        if bytes < min_bytes { None } else { Self::find(step, bytes) }
+    }
+
+    fn find(step: &Lowered, bytes: usize) -> Option<Self> {
         // Peers write their sums over the input, so an all-reduce must be in place.
         let is_written = step.kind == Kind::AllReduce;
-        if bytes < min_bytes || is_written && step.input().as_ptr() != step.output().as_ptr() {
+        if is_written && step.input().as_ptr() != step.output().as_ptr() {
             return None;
         }
         let (mut descriptors, mut last) = (SmallVec::<[Descriptor; 2]>::new(), None);
@@ -62,7 +53,7 @@ impl Export {
             let mut descriptor = Descriptor::default();
             if !input.is_empty() {
                 let (block, at) = shared_heap::find(input)?;
-                descriptor = Descriptor { block: block.offset, block_len: block.len, at };
+                descriptor = Descriptor::new(&block, at);
                 last = Some(block);
             }
             descriptors.push(descriptor);
@@ -121,13 +112,13 @@ mod tests {
     use crate::memory::shared_heap::SharedMemory;
     use crate::reduce::op::ReduceOp;
     use crate::testing::{host_views, run_shuffled};
-    use crate::transport::shm::team::Layout;
+    use crate::transport::shm::team::{HostConfig, Layout};
 
     const LEN: usize = 3 * 4096 + 100;
 
     /// Exports `data` to a new team, and gives the export and that team's other rank.
     fn export(data: Buffer<'_>) -> (Export, Arc<ShmTeam>) {
-        let mut hosts = host_views(Layout::new(2, false), 2);
+        let mut hosts = host_views(Layout::new(2, HostConfig::for_tests(false)), 2);
         let (peer, mut slots) = (hosts.remove(1), Slots::new(hosts.remove(0)));
         let call = Collective::AllReduce { input: data, output: data, op: ReduceOp::Sum };
         let mut export = Export::of(&Step::new(call, DType::U8).lower(0, 2), LEN).unwrap();

@@ -12,15 +12,16 @@ use std::iter::{once, repeat_n};
 use futures_lite::future::yield_now;
 use smallvec::SmallVec;
 
-use self::export::Descriptor;
 use super::{barrier, peers};
 use crate::base::error::Result;
 use crate::call::lower::{Kind, Lowered};
 use crate::coll::select::LINE;
 use crate::memory::buffer::{Buffer, Buffers};
+use crate::memory::intra_op;
+use crate::memory::shared_heap::Descriptor;
 use crate::transport::shm::slots::Slots;
 
-/// One poll works through this much of a buffer, so that an abort never waits long.
+/// One poll works through this much of a buffer on each thread, so that an abort never waits long.
 const CHUNK: usize = 512 << 10;
 
 /// A sum of this size is still in L1 when it is copied to the third rank and beyond.
@@ -31,7 +32,7 @@ pub(crate) async fn run(slots: &mut Slots, step: &Lowered<'_>) -> Result<()> {
     let mut mappings = SmallVec::<[_; 8]>::new();
     for (rank, member) in slots.shm().members.iter().enumerate() {
         let Some(peer) = &member.peer else { continue };
-        if let Some(Descriptor { block, block_len, at }) = Descriptor::read(slots, rank) {
+        if let Some(Descriptor { block, block_len, at }) = export::descriptor_from(slots, rank) {
             mappings.push((rank, at, peer.heap.map(block, block_len).await?));
         }
     }
@@ -73,8 +74,8 @@ async fn all_reduce(step: &Lowered<'_>, buffers: &[Buffer<'_>]) {
     // Each line is written just after it was read, so it is in the cache already.
     let slices = buffers.iter().map(|all| all.part(0, total).window(rank * len, len));
     let slices = Buffers::from_iter(slices.map(Buffer::through_cache));
-    let block = if size > 2 { BLOCK } else { CHUNK };
     in_chunks(slices[rank].len(), |start, len| {
+        let block = if size > 2 { BLOCK } else { len };
         for at in (start..start + len).step_by(block) {
             let of = |peer: usize| slices[peer].window(at, block);
             let mut others = peers(rank, size).map(of);
@@ -85,11 +86,14 @@ async fn all_reduce(step: &Lowered<'_>, buffers: &[Buffer<'_>]) {
     .await;
 }
 
-async fn in_chunks(len: usize, mut work: impl FnMut(usize, usize)) {
-    for at in (0..len).step_by(CHUNK) {
-        if at > 0 {
+async fn in_chunks(len: usize, work: impl Fn(usize, usize) + Sync) {
+    let mut start = 0;
+    while start < len {
+        if start > 0 {
             yield_now().await;
         }
-        work(at, CHUNK.min(len - at));
+        let chunk = (CHUNK * intra_op::threads()).min(len - start);
+        intra_op::in_parts(chunk, |at, len| work(start + at, len));
+        start += chunk;
     }
 }

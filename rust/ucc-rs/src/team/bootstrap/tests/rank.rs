@@ -83,7 +83,12 @@ pub(super) async fn form(
         terms: Terms { identity: identity.clone(), config, ucx_settings },
         process,
         team_id: me as TeamId % 5,
-        cores: Cores { affinity: (first..first + 28).collect(), quota: None },
+        cores: Cores {
+            affinity: (first..first + 28).collect(),
+            quota: None,
+            level2: 1 << 20,
+            threads: 1,
+        },
         budget: Default::default(),
     };
     let mut rendezvous = Rendezvous::new(io, spec, identity);

@@ -1,0 +1,23 @@
+//! The size of this machine's caches, from which the sizes of chunks and buffers follow.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+/// What [`level2`] gives lies within this.
+pub(crate) const SMALLEST_LEVEL2: usize = 256 << 10;
+const LARGEST_LEVEL2: usize = 4 << 20;
+
+/// For a processor that does not tell, as Arm's do not. Today's servers have 1 or 2 MiB.
+pub(crate) const USUAL_LEVEL2: usize = 1 << 20;
+
+/// The bytes of one core's level 2 cache, rounded down to a power of two.
+pub(crate) fn level2() -> usize {
+    // Not a `OnceLock`, which a forked child could find locked.
+    static BYTES: AtomicUsize = AtomicUsize::new(0);
+    if BYTES.load(Relaxed) == 0 {
+        // SAFETY: it only reads a setting.
+        let found = unsafe { libc::sysconf(libc::_SC_LEVEL2_CACHE_SIZE) };
+        let bytes = found.checked_ilog2().map_or(USUAL_LEVEL2, |log| 1 << log);
+        BYTES.store(bytes.clamp(SMALLEST_LEVEL2, LARGEST_LEVEL2), Relaxed);
+    }
+    BYTES.load(Relaxed)
+}
