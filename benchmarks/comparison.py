@@ -2,9 +2,12 @@
 
 import argparse
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
+from race.report import format_time
+from ucc_rs._cli.bench.measure import percentile
 from ucc_rs._cli.bench.runner import report
 from ucc_rs._cli.counts import at_least
 from ucc_rs._cli.errors import CommandError
@@ -41,6 +44,17 @@ def interleave(variants: int, rounds: int) -> Iterator[int]:
         order = range(variants) if round_ % 2 else range(variants - 1, -1, -1)
         for index in order:
             yield (index + round_ // 2) % variants
+
+
+def time_call(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def median_and_tail(seconds: Sequence[float]) -> list[str]:
+    """The median and the 99th percentile, in µs."""
+    return [format_time(percentile(seconds, percent) * 1e6) for percent in (50, 99)]
 
 
 def report_table(caption: str, headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

@@ -1,8 +1,8 @@
 """What an 8-byte all_reduce from Python costs on ucc_rs, beyond a C++ backend that does nothing.
 
 The idle backend runs twice: handing back a finished Work, and handing back none, which is the
-least that a blocking call can cost. Each figure is the median of the slowest rank's time. "Lined
-up" times single calls that all ranks start together; "back to back" times a loop of calls.
+least that a blocking call can cost. A call's time is the slowest rank's. "Lined up" times single
+calls that all ranks start together; "back to back" times a loop of calls.
 """
 
 import hashlib
@@ -32,9 +32,7 @@ _SOURCE = Path(__file__).absolute().with_name("idle_backend.cpp")
 _BUILDS = _SOURCE.parent.parent / "target" / "benchmarks"
 # Whether each returns a Work.
 _IDLE_BACKENDS = {"idle": True, "idle_no_work": False}
-_TITLES = ("Does nothing", "Does nothing, and returns no Work")
 _CALLS_PER_ROUND = 200
-_TARGET = 4
 
 
 def main() -> None:
@@ -49,32 +47,50 @@ def main() -> None:
 def _compare(rounds: int, barrier: StartBarrier, groups: Groups) -> None:
     rank, ranks = dist.get_rank(), dist.get_world_size()
     tensor = torch.zeros(2)
-    singles: list[list[float]] = [[] for _ in groups]
-    loops: list[list[float]] = [[] for _ in groups]
-    for index in comparison.interleave(len(groups), rounds):
-        backend, group = groups[index]
-        call = partial(dist.all_reduce, tensor, group=group)
+    ours, idle, idle_no_work = (partial(dist.all_reduce, tensor, group=g) for _, g in groups)
+    post: Any = partial(ours, async_op=True)
+    # Each with the index of the call that it is held against, and the most that it should cost.
+    calls: list[tuple[str, Callable[[], object], int, str]] = [
+        ("A backend that does nothing", idle, 0, ""),
+        ("The same, returning no `Work`", idle_no_work, 0, ""),
+        ("ucc_rs", ours, 0, "1.15"),
+        ("`async_op=True`, then `wait()`", lambda: post().wait(), 0, ""),
+        (
+            "`get_future().wait()`, against the row above",
+            lambda: post().get_future().wait(),
+            3,
+            "2",
+        ),
+    ]
+    singles: list[list[float]] = [[] for _ in calls]
+    loops: list[list[float]] = [[] for _ in calls]
+    for index in comparison.interleave(len(calls), rounds):
+        call = calls[index][1]
         # The loop also warms the caches for the single calls. Zeros stay zeros.
         tensor.zero_()
         loops[index].append(barrier.time(rank, partial(_repeat, call))[0] / _CALLS_PER_ROUND)
         for value in range(1, _CALLS_PER_ROUND + 1):
             tensor.fill_(value)
             singles[index].append(barrier.time(rank, call)[0])
-        if backend == "ucc_rs" and tensor.tolist() != [_CALLS_PER_ROUND * ranks] * 2:
+        if call not in (idle, idle_no_work) and tensor.tolist() != [_CALLS_PER_ROUND * ranks] * 2:
             raise CommandError(f"ucc_rs gave a wrong sum on rank {rank}")
 
-    single_us, loop_us = (
-        [statistics.median(slowest_rank(seconds)) * 1e6 for seconds in samples]
-        for samples in (singles, loops)
-    )
-    rows = [["ucc_rs", f"{single_us[0]:.2f}", "", f"{loop_us[0]:.2f}", ""]]
-    for title, single, loop in zip(_TITLES, single_us[1:], loop_us[1:], strict=True):
-        figures = single, single_us[0] - single, loop, loop_us[0] - loop
-        rows.append([title, *(f"{figure:.2f}" for figure in figures)])
+    singles, loops = ([slowest_rank(each) for each in samples] for samples in (singles, loops))
+    single, loop = ([statistics.median(each) for each in samples] for samples in (singles, loops))
+    rows = [
+        [
+            title,
+            *comparison.median_and_tail(singles[index]),
+            f"{single[index] / single[base]:.2f}",
+            comparison.median_and_tail(loops[index])[0],
+            f"{loop[index] / loop[base]:.2f}",
+            target,
+        ]
+        for index, (title, _, base, target) in enumerate(calls)
+    ]
     comparison.report_table(
-        f"An 8-byte all_reduce on {ranks} pinned ranks, in µs (target: ucc_rs adds at most "
-        f"{_TARGET}). PyTorch {torch.__version__}.",
-        ["Backend", "Lined up", "ucc_rs adds", "Back to back", "ucc_rs adds"],
+        f"An 8-byte dist.all_reduce on {ranks} pinned ranks, in µs. PyTorch {torch.__version__}.",
+        ["", "Lined up, median", "99%", "Ratio", "Back to back", "Ratio", "Target"],
         rows,
     )
 

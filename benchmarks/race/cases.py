@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 
 KIB, MIB = 1 << 10, 1 << 20
 SIZES = (8, 4 * KIB, 64 * KIB, MIB, 16 * MIB, 128 * MIB)
+# The least speed-up wanted at the smallest size, with two ranks.
+SMALLEST_TARGET = 0.95
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,8 @@ class Row:
     dtype: str = "float32"
     is_shared: bool = False
     smallest: int = 0
-    # The least speed-up wanted with two ranks: in the geometric mean, and in the worst case.
+    # The least speed-up wanted with two ranks: in the geometric mean, and in the worst case above
+    # the smallest size.
     target: tuple[float, float] | None = None
 
     @property
@@ -46,15 +49,17 @@ class Row:
 
 
 COMPARED = (
-    Row("all_reduce", target=(1.8, 1.0)),
-    Row("all_reduce", is_shared=True, smallest=64 * KIB, target=(4.5, 3.0)),
-    Row("reduce_scatter", target=(1.3, 1.0)),
+    Row("all_reduce", target=(2.0, 1.3)),
+    Row("all_reduce", is_shared=True, smallest=64 * KIB, target=(4.5, 2.5)),
+    Row("reduce_scatter", target=(2.0, 1.3)),
     Row("reduce_scatter", is_shared=True, smallest=64 * KIB),
-    Row("all_gather", target=(1.1, 0.9)),
+    Row("all_gather", target=(1.3, 1.05)),
     Row("all_gather", is_shared=True, smallest=64 * KIB),
-    Row("all_to_all", target=(1.1, 0.9)),
-    Row("broadcast", target=(1.1, 0.9)),
-    Row("send_recv", target=(1.1, 0.9)),
+    Row("all_to_all", target=(1.3, 1.05)),
+    Row("broadcast", target=(1.25, 1.0)),
+    Row("broadcast", is_shared=True, smallest=64 * KIB),
+    Row("send_recv", target=(1.25, 1.0)),
+    Row("send_recv", is_shared=True, smallest=64 * KIB),
 )
 HALF_PRECISION = (
     Row("all_reduce", "bfloat16", smallest=MIB),

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import geometric_mean, median
 
-from .cases import COMPARED, COPY, HALF_PRECISION, KIB, MIB, Case, Row
+from .cases import COMPARED, COPY, HALF_PRECISION, KIB, MIB, SIZES, SMALLEST_TARGET, Case, Row
 from .libraries import OURS
 
 # Microseconds, by case, library and round.
@@ -23,6 +23,14 @@ def format_time(microseconds: float) -> str:
 def _ratio(above: Sequence[float], below: Sequence[float]) -> float:
     """Compares round by round, since the machine's speed differs between rounds."""
     return median(a / b for a, b in zip(above, below, strict=True))
+
+
+def _verdict(target: tuple[float, float], ratios: Mapping[int, float]) -> str:
+    """The target, and which parts of it are missed."""
+    least = {size: SMALLEST_TARGET if size <= SIZES[0] else target[1] for size in ratios}
+    missed = ["the mean"] * (geometric_mean(ratios.values()) < target[0])
+    missed += [format_size(size) for size, ratio in ratios.items() if ratio < least[size]]
+    return f"{target[0]}, {target[1]}: " + (f"missed {', '.join(missed)}" if missed else "met")
 
 
 def format_table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -58,14 +66,9 @@ class Report:
         lines = []
         for row in COMPARED:
             if ratios := self._speed_ups(row):
-                mean, worst = geometric_mean(ratios.values()), min(ratios.values())
+                mean = geometric_mean(ratios.values())
                 texts = {s: f"{r:.2f}" if r >= 1 else f"**{r:.2f}**" for s, r in ratios.items()}
-                target = ""
-                if with_targets and row.target:
-                    verdict = (
-                        "met" if mean >= row.target[0] and worst >= row.target[1] else "missed"
-                    )
-                    target = f"{row.target[0]}, {row.target[1]}: {verdict}"
+                target = _verdict(row.target, ratios) if with_targets and row.target else ""
                 lines.append([*self._line(row.title, texts), f"{mean:.2f}", target])
         return format_table([*self._head("Speed-up"), "Mean", "Target: mean, worst"], lines)
 
