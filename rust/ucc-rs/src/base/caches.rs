@@ -1,4 +1,5 @@
-//! The size of this machine's caches, from which the sizes of chunks and buffers follow.
+//! The size of this machine's caches, from which the sizes of chunks and buffers follow, and the
+//! order in which to read what is in none of them.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -20,4 +21,17 @@ pub(crate) fn level2() -> usize {
         BYTES.store(bytes.clamp(SMALLEST_LEVEL2, LARGEST_LEVEL2), Relaxed);
     }
     BYTES.load(Relaxed)
+}
+
+/// Where to make the step that would be at `at`, among the steps of `step` bytes that make up `len`.
+///
+/// A processor's prefetcher runs only a few lines ahead within a page, and starts anew in the next.
+/// Reading four pages in turns keeps more lines on their way from memory.
+#[inline(always)]
+pub(crate) fn interleave(at: usize, step: usize, len: usize) -> usize {
+    const PAGE: usize = 4096;
+    const PAGES: usize = 4;
+    let (start, nth) = (at - at % (PAGES * PAGE), at % (PAGES * PAGE) / step);
+    let is_whole = start + PAGES * PAGE <= len;
+    if is_whole { start + nth % PAGES * PAGE + nth / PAGES * step } else { at }
 }

@@ -54,6 +54,8 @@ pub struct Buffer<'a> {
     kind: MemoryKind,
     /// Whether this is part of a buffer that is too large to stay in cache.
     is_huge: bool,
+    /// Whether long results are written past the cache.
+    is_streamed: bool,
     /// Whether other cores use the memory too, which changes what a copy costs.
     is_shared: bool,
     /// Whether the memory can outlive a failed call, as [`loan`] describes.
@@ -73,6 +75,7 @@ impl<'a> Buffer<'a> {
         len: 0,
         kind: MemoryKind::Host,
         is_huge: false,
+        is_streamed: false,
         is_shared: false,
         is_retained: false,
         owner: PhantomData,
@@ -91,7 +94,7 @@ impl<'a> Buffer<'a> {
             Self::EMPTY
         } else {
             let is_huge = len >= HUGE * caches::SMALLEST_LEVEL2 && len >= HUGE * caches::level2();
-            Self { start, len, kind, is_huge, ..Self::EMPTY }
+            Self { start, len, kind, is_huge, is_streamed: is_huge, ..Self::EMPTY }
         }
     }
 
@@ -120,8 +123,8 @@ impl<'a> Buffer<'a> {
     ///
     /// The result must be used only while its memory lives.
     pub(crate) unsafe fn detach<'b>(self) -> Buffer<'b> {
-        let Self { start, len, kind, is_huge, is_shared, is_retained, .. } = self;
-        Buffer { start, len, kind, is_huge, is_shared, is_retained, owner: PhantomData }
+        // SAFETY: only the lifetime changes, for which the caller vouches.
+        unsafe { std::mem::transmute::<Self, Buffer<'b>>(self) }
     }
 
     /// The size in bytes.
@@ -153,12 +156,12 @@ impl<'a> Buffer<'a> {
 
     /// The same bytes, which copies write through the cache however large the buffer is.
     pub(crate) fn through_cache(self) -> Self {
-        Self { is_huge: false, ..self }
+        Self { is_streamed: false, ..self }
     }
 
     /// The same bytes, which long copies write past the cache however small the buffer is.
     pub(crate) fn past_cache(self) -> Self {
-        Self { is_huge: true, ..self }
+        Self { is_streamed: true, ..self }
     }
 
     /// Starts to fetch the cache lines for writing, away from whoever read them last.
@@ -215,14 +218,19 @@ impl<'a> Buffer<'a> {
 
     /// The two must be accessible, and lie apart.
     fn copy_long(self, source: Buffer<'_>) {
+        let ends = copy::Ends {
+            is_source_huge: source.is_huge,
+            is_source_shared: source.is_shared,
+            is_target_shared: self.is_shared,
+        };
         intra_op::in_parts(self.len, |at, len| {
             let (from, to) = (source.part(at, len).start, self.part(at, len).start);
             // SAFETY: both hold `len` accessible bytes, and lie apart.
             unsafe {
                 match len {
                     ..copy::SHORTEST => ptr::copy_nonoverlapping(from, to, len),
-                    SHORTEST_STREAM.. if self.is_huge => copy::streaming(from, to, len),
-                    _ => copy::cached(from, to, len, [source.is_shared, self.is_shared]),
+                    SHORTEST_STREAM.. if self.is_streamed => copy::streaming(from, to, len),
+                    _ => copy::cached(from, to, len, ends),
                 }
             }
         });
@@ -259,16 +267,17 @@ impl<'a> Buffer<'a> {
         if self.len >= SHORTEST_STREAM {
             return self.reduce_long(kernel, copy, &Buffers::from_iter(inputs));
         }
-        self.reduce_here(kernel, copy, inputs, false);
+        self.reduce_here(kernel, copy, inputs);
     }
 
     fn reduce_long(self, kernel: Kernel, copy: Option<Buffer<'_>>, inputs: &[Buffer<'_>]) {
         // A line that has just been read is in the cache already.
-        let is_streamed = self.is_huge && inputs.iter().all(|input| input.start != self.start);
+        let is_streamed = self.is_streamed && inputs.iter().all(|input| input.start != self.start);
+        let kernel = kernel.with_access(is_streamed, inputs.iter().any(|input| input.is_huge));
         intra_op::in_parts(self.len, |at, len| {
             let inputs = inputs.iter().map(|input| input.part(at, len));
             let copy = copy.map(|copy| copy.part(at, len));
-            self.part(at, len).reduce_here(kernel, copy, inputs, is_streamed);
+            self.part(at, len).reduce_here(kernel, copy, inputs);
         });
     }
 
@@ -278,7 +287,6 @@ impl<'a> Buffer<'a> {
         kernel: Kernel,
         copy: Option<Buffer<'_>>,
         inputs: impl Iterator<Item = Buffer<'b>>,
-        is_streamed: bool,
     ) {
         if self.is_empty() {
             return;
@@ -287,7 +295,6 @@ impl<'a> Buffer<'a> {
         inputs.for_each(|input| starts.push(input.accessible(self.len)));
         assert!(!starts.is_empty() && self.len.is_multiple_of(kernel.element_size()));
         let copy = copy.map(|copy| copy.accessible(self.len));
-        let kernel = if is_streamed { kernel.streaming() } else { kernel };
         // SAFETY: every pointer has `len` accessible bytes, which is a whole number of elements.
         unsafe { kernel.run(self.accessible(self.len), copy, &starts, self.len) }
     }

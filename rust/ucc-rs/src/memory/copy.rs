@@ -16,26 +16,39 @@ pub(crate) const SHORTEST_TIMED: usize = 16 << 10;
 const TUNING: Tuning = Tuning { margin: 1.05, time_every: 4 };
 
 thread_local! {
-    /// By whether the source and the target are shared with other cores.
-    static TUNERS: RefCell<[TunersBySize<SHORTEST_TIMED>; 4]> =
-        const { RefCell::new([TunersBySize::NEW; 4]) };
+    /// For each value of [`Ends`].
+    static TUNERS: RefCell<[TunersBySize<SHORTEST_TIMED>; 8]> =
+        const { RefCell::new([TunersBySize::NEW; 8]) };
+}
+
+/// Where a copy's lines probably are.
+#[derive(Clone, Copy)]
+pub(crate) struct Ends {
+    pub(crate) is_source_huge: bool,
+    pub(crate) is_source_shared: bool,
+    pub(crate) is_target_shared: bool,
 }
 
 /// A copy of at least [`SHORTEST`] bytes, whose target stays in the cache.
 ///
 /// The C library uses `rep movsb`. On Intel's Ice Lake that beats a vector loop by a fifth. On
 /// AMD's Zen 3 it halves the speed of a broadcast, whenever the target lies just above the source
-/// within a page, as PyTorch's tensors do. So both are timed, apart for each way of sharing.
-pub(crate) unsafe fn cached(source: *const u8, target: *mut u8, len: usize, is_shared: [bool; 2]) {
+/// within a page, as PyTorch's tensors do. So both are timed, apart for each kind of source and target.
+pub(crate) unsafe fn cached(source: *const u8, target: *mut u8, len: usize, ends: Ends) {
     if len < SHORTEST_TIMED {
         // SAFETY: the caller's promise.
-        return unsafe { vector_loop(source, target, len) };
+        return unsafe { vector_loop::<false>(source, target, len) };
     }
     TUNERS.with_borrow_mut(|tuners| {
-        let tuner = tuners[2 * usize::from(is_shared[0]) + usize::from(is_shared[1])].of(len);
+        let bits = [ends.is_source_huge, ends.is_source_shared, ends.is_target_shared];
+        let tuner = tuners[bits.iter().fold(0, |index, &bit| 2 * index + usize::from(bit))].of(len);
         let choice = tuner.choose(TUNING);
         let start = choice.is_timed.then(Instant::now);
-        let copy = if choice.is_alternative { vector_loop } else { std::ptr::copy_nonoverlapping };
+        let copy = match choice.is_alternative {
+            false => std::ptr::copy_nonoverlapping,
+            true if ends.is_source_huge => vector_loop::<true>,
+            true => vector_loop::<false>,
+        };
         // SAFETY: the caller's promise.
         unsafe { copy(source, target, len) };
         if let Some(start) = start {
@@ -44,11 +57,11 @@ pub(crate) unsafe fn cached(source: *const u8, target: *mut u8, len: usize, is_s
     });
 }
 
-unsafe fn vector_loop(source: *const u8, target: *mut u8, len: usize) {
+unsafe fn vector_loop<const INTERLEAVES: bool>(source: *const u8, target: *mut u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx2") {
         // SAFETY: the caller's promise, and the CPU has AVX2.
-        return unsafe { x86::avx2_cached(source, target, len) };
+        return unsafe { x86::avx2_cached::<INTERLEAVES>(source, target, len) };
     }
     // SAFETY: the caller's promise.
     unsafe { std::ptr::copy_nonoverlapping(source, target, len) }
@@ -88,6 +101,8 @@ pub(crate) unsafe fn streaming(source: *const u8, target: *mut u8, len: usize) {
 mod x86 {
     use std::arch::x86_64::*;
 
+    use crate::base::caches::interleave;
+
     pub(crate) const LINE: usize = 64;
 
     /// The source is often in another core's cache, where the hardware does not prefetch as far.
@@ -95,7 +110,11 @@ mod x86 {
 
     /// Copies at least 128 bytes. The CPU must have AVX2.
     #[target_feature(enable = "avx2")]
-    pub(crate) unsafe fn avx2_cached(source: *const u8, target: *mut u8, len: usize) {
+    pub(crate) unsafe fn avx2_cached<const INTERLEAVES: bool>(
+        source: *const u8,
+        target: *mut u8,
+        len: usize,
+    ) {
         const STEP: usize = size_of::<[__m256i; 4]>();
         let step = |at: usize| {
             // SAFETY: every step below lies within the caller's bytes. The empty assembly keeps
@@ -108,7 +127,11 @@ mod x86 {
         };
         // The first and the last step may overlap their neighbours, so that the rest are aligned.
         step(0);
-        (STEP - target.addr() % LINE..len - STEP).step_by(STEP).for_each(step);
+        let first = (LINE - target.addr() % LINE) % LINE;
+        let steps = (len - first) / STEP * STEP;
+        for at in (0..steps).step_by(STEP) {
+            step(first + if INTERLEAVES { interleave(at, STEP, steps) } else { at });
+        }
         step(len - STEP);
     }
 
@@ -143,12 +166,14 @@ mod x86 {
 
 #[cfg(test)]
 mod tests {
+    const LONGEST: usize = 40_001;
+
     #[test]
     fn every_alignment_and_length_copies_exactly_its_bytes() {
         let check = |copy: unsafe fn(*const u8, *mut u8, usize), lens: &[usize]| {
-            let source = Vec::from_iter((0..3000).map(|at| (at % 251) as u8 + 1));
+            let source = Vec::from_iter((0..LONGEST + 100).map(|at| (at % 251) as u8 + 1));
             for (offset, &len) in (0..70).flat_map(|offset| lens.iter().map(move |n| (offset, n))) {
-                let (mut target, mut expected) = ([0; 3000], [0; 3000]);
+                let (mut target, mut expected) = ([0; LONGEST + 100], [0; LONGEST + 100]);
                 expected[offset..offset + len].copy_from_slice(&source[3..3 + len]);
                 // SAFETY: both ranges lie inside their arrays.
                 unsafe { copy(source[3..].as_ptr(), target[offset..].as_mut_ptr(), len) };
@@ -157,7 +182,8 @@ mod tests {
         };
         let long = [0, 1, 63, 64, 127, 128, 500].map(|more| super::SHORTEST + more);
         check(super::streaming, &[0, 1, 63, 64, 65, 500]);
-        check(super::vector_loop, &long);
+        check(super::vector_loop::<false>, &long);
+        check(super::vector_loop::<true>, &[super::SHORTEST, 16 << 10, 32 << 10, LONGEST]);
     }
 
     #[cfg(target_arch = "x86_64")]

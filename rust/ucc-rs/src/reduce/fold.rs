@@ -4,6 +4,7 @@ use std::num::NonZeroUsize;
 use std::{mem, ptr};
 
 use super::vector::Vector;
+use crate::base::caches::interleave;
 
 /// [`bulk`] takes multiples of this many bytes, the size of the widest vector.
 pub(super) const BULK_STEP: usize = 64;
@@ -27,6 +28,8 @@ pub(super) struct Job<'a> {
     pub divisor: NonZeroUsize,
     /// Whether to write `out` past the cache. It is then aligned to [`BULK_STEP`].
     pub is_streamed: bool,
+    /// Whether to take the bytes in the order of [`interleave`].
+    pub is_interleaved: bool,
 }
 
 /// [`bulk`] and [`tail`], compiled for one rule and instruction set.
@@ -50,10 +53,13 @@ pub(super) unsafe fn bulk<R: Rule, V: Vector>(job: &Job, mut at: usize, end: usi
     let width = size_of::<V>();
     // SAFETY: each block lies within `at..end`; the caller vouches for the rest.
     unsafe {
-        while end - at >= CHAINS * width {
-            block::<R, V, CHAINS>(job, at, width);
-            at += CHAINS * width;
+        let step = CHAINS * width;
+        let steps = (end - at) / step * step;
+        let interleaved = if job.is_interleaved { steps } else { 0 };
+        for offset in (0..steps).step_by(step) {
+            block::<R, V, CHAINS>(job, at + interleave(offset, step, interleaved), width);
         }
+        at += steps;
         if job.is_streamed {
             V::end_streaming();
         }

@@ -39,6 +39,7 @@ pub(crate) struct Kernel {
     divisor: NonZeroUsize,
     element_size: usize,
     is_streaming: bool,
+    is_interleaved: bool,
 }
 
 impl Kernel {
@@ -76,12 +77,19 @@ impl Kernel {
             D::F64 | D::Complex128 => floats::loops::<f64>(isa, op),
             _ => None,
         }?;
-        Some(Self { loops, divisor, element_size: dtype.size(), is_streaming: false })
+        Some(Self {
+            loops,
+            divisor,
+            element_size: dtype.size(),
+            is_streaming: false,
+            is_interleaved: false,
+        })
     }
 
-    /// The same, but writing `out` past the cache, where the CPU and its alignment allow that.
-    pub(crate) fn streaming(self) -> Self {
-        Self { is_streaming: true, ..self }
+    /// The same, for long buffers. One that `is_streaming` writes `out` past the cache, where the
+    /// CPU and its alignment allow that. One that `is_interleaved` reads several pages in turns.
+    pub(crate) fn with_access(self, is_streaming: bool, is_interleaved: bool) -> Self {
+        Self { is_streaming, is_interleaved, ..self }
     }
 
     /// The size of one element in bytes.
@@ -107,7 +115,14 @@ impl Kernel {
     ) {
         debug_assert!(!inputs.is_empty() && bytes.is_multiple_of(self.element_size));
         let is_streamed = self.is_streaming && out.addr().is_multiple_of(BULK_STEP);
-        let job = Job { out, copy, inputs, divisor: self.divisor, is_streamed };
+        let job = Job {
+            out,
+            copy,
+            inputs,
+            divisor: self.divisor,
+            is_streamed,
+            is_interleaved: self.is_interleaved,
+        };
         let split = bytes - bytes % BULK_STEP;
         let _mode = float_mode::Ieee::enter();
         // SAFETY: the caller vouches for the buffers, and an `Isa` exists only for instructions

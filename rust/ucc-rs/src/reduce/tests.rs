@@ -52,7 +52,11 @@ impl Case {
         let bytes = expected.len();
         let mut contents: Vec<_> = inputs.iter().map(|lanes| self.pack(lanes)).collect();
         contents.resize(inputs.len() + 2, vec![0x5a; bytes]);
-        for isa in Isa::available() {
+        // Only a long buffer is ever streamed or interleaved.
+        let accesses = if bytes < 4096 { &[false][..] } else { &[false, true] };
+        for (isa, &is_huge) in
+            Isa::available().flat_map(|isa| accesses.iter().map(move |a| (isa, a)))
+        {
             let placed = contents.iter().zip(&self.offsets);
             let mut buffers: Vec<_> = placed.map(|(data, &at)| Guarded::new(data, at)).collect();
             let mut wanted = buffers.clone();
@@ -65,6 +69,7 @@ impl Case {
             let sources: Vec<_> = pointers.iter().map(|p| p.cast_const()).collect();
             let (out, copy) = (pointers[self.out], self.copy.map(|index| pointers[index]));
             let kernel = Kernel::for_isa(isa, self.dtype, self.op, self.divisor).unwrap();
+            let kernel = kernel.with_access(is_huge, is_huge);
             // SAFETY: the buffers are disjoint and each holds `bytes` bytes of whole elements.
             unsafe { kernel.run(out, copy, &sources[..inputs.len()], bytes) };
             for (index, (got, want)) in buffers.iter().zip(&wanted).enumerate() {
@@ -234,4 +239,23 @@ fn a_kernel_exists_exactly_for_supported_pairs() {
     }
     assert_eq!(ReduceOp::from_code(9), None);
     assert!(Kernel::new(DType::I32, ReduceOp::Avg, 0).is_none());
+}
+
+#[test]
+fn long_buffers_are_right_in_place_and_apart_at_any_alignment() {
+    let mut rng = Rng::with_seed(1);
+    for (dtype, offset, out) in [(DType::F32, 0, 3), (DType::BF16, 0, 1), (DType::I64, 8, 3)] {
+        for bytes in [16 << 10, (48 << 10) - 8, 40_008] {
+            let (scalar, op) = (Scalar::of(dtype), ReduceOp::Sum);
+            let mut lanes =
+                || (0..bytes / scalar.size()).map(|_| draw(&mut rng, scalar, op, 50)).collect();
+            let case = Case {
+                offsets: vec![offset; 5],
+                out,
+                copy: Some(4),
+                ..Case::plain(dtype, op, 1, 3)
+            };
+            case.compare_with_reference(&[lanes(), lanes(), lanes()]);
+        }
+    }
 }
