@@ -49,7 +49,9 @@ impl Channels {
     }
 
     pub(super) fn fragment(&self, peer: usize) -> usize {
-        let local = (self.rings.shm().layout.host.chunk() / 2).min(ring_buffer::LONGEST);
+        let host = self.rings.shm().layout.host;
+        let local = if host.is_oversubscribed { usize::MAX } else { host.chunk() / 2 };
+        let local = local.min(ring_buffer::LONGEST);
         if self.local_rank(peer).is_some() { local } else { REMOTE_FRAGMENT }
     }
 

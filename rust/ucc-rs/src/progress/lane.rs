@@ -2,13 +2,14 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Weak;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 
 use super::offload::CallerScope;
+use super::preemptions::Preemptions;
 use super::reactor::{DelayedWake, Reactor};
 use super::sleep_word::SleepWord;
 use super::wait_policy::WaitPolicy;
@@ -18,12 +19,6 @@ use crate::base::fork::ForkGuard;
 /// If more than this lies between two polls of a blocked lane, another thread has had the core.
 /// That time has cost nothing, so it does not count towards going to sleep.
 const LONGEST_POLL: Duration = Duration::from_micros(20);
-
-/// If this much lies between them, that thread has kept the core until the kernel took it away.
-const TIME_SLICE: Duration = Duration::from_millis(1);
-
-/// Any thread is preempted now and then. This many times are taken for a pattern.
-const OFTEN: usize = 4;
 
 /// Who drives a call that has just been posted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,8 +91,7 @@ pub(crate) struct Lane<D: ?Sized = dyn Driver> {
     pub(super) fork_guard: ForkGuard,
     /// The threads in [`Lane::wait`]. The last to leave hands the lane to the progress thread.
     waiters: AtomicUsize,
-    /// How often a waiter has lost a [`TIME_SLICE`].
-    preemptions: AtomicUsize,
+    pub(crate) preemptions: Preemptions,
     /// Held by the thread that sleeps on the lane's [`SleepWord`].
     pub(super) sleeper: Mutex<()>,
     /// `None` for a lane that never uses the network. See [`Lane::leave`].
@@ -115,7 +109,7 @@ impl<D: Driver> Lane<D> {
         let (fork_guard, waiters) = (ForkGuard::current(), AtomicUsize::new(0));
         let delayed_wake = uses_network.then(Mutex::default);
         let (preemptions, sleeper, driver) =
-            (AtomicUsize::new(0), Mutex::new(()), Mutex::new(driver));
+            (Preemptions::default(), Mutex::new(()), Mutex::new(driver));
         Self {
             reactor,
             wait_policy,
@@ -132,10 +126,6 @@ impl<D: Driver> Lane<D> {
 impl<D: Driver + ?Sized> Lane<D> {
     pub(crate) fn lock(&self) -> MutexGuard<'_, D> {
         self.driver.lock()
-    }
-
-    pub(crate) fn is_often_preempted(&self) -> bool {
-        self.preemptions.load(Relaxed) >= OFTEN
     }
 
     /// Adds a call to the driver, and starts it.
@@ -199,14 +189,13 @@ impl<D: Driver + ?Sized> Lane<D> {
                 (blocked, last_poll, has_slept) = (Duration::ZERO, None, false);
                 continue;
             }
-            let policy =
-                if is_cpu_shared { self.wait_policy.on_shared_cpu() } else { self.wait_policy };
+            let policy = self.wait_policy.adapt(is_cpu_shared, self.preemptions.is_recent(now));
             blocked += (now - last_poll.replace(now).unwrap_or(now)).min(LONGEST_POLL);
             if has_slept || !policy.idle(blocked) {
                 break;
             }
-            if policy.yields(blocked) && now.elapsed() >= TIME_SLICE {
-                self.preemptions.fetch_add(1, Relaxed);
+            if policy.yields(blocked) {
+                self.preemptions.note_yield(now);
             }
         }
         if self.waiters.fetch_sub(1, SeqCst) == 1 {

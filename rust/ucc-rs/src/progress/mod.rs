@@ -6,6 +6,7 @@
 
 pub(crate) mod lane;
 pub(crate) mod offload;
+pub(crate) mod preemptions;
 pub(crate) mod reactor;
 pub(crate) mod request;
 pub(crate) mod sleep_word;

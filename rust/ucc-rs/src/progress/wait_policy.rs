@@ -34,9 +34,18 @@ impl WaitPolicy {
         if self.spin_until.is_zero() { 1 } else { 128 }
     }
 
-    /// For a rank that has a core on paper, but finds a peer on it.
-    pub(crate) fn on_shared_cpu(self) -> Self {
-        if self == Self::SPIN { Self::YIELD } else { self }
+    /// For a rank that shares its core with a busy thread. Each yield would lose a whole time slice,
+    /// while a thread that is woken gets its core back at once.
+    const NEVER_YIELD: Self =
+        Self { spin_until: Duration::from_micros(100), yield_until: Duration::from_micros(100) };
+
+    /// For a rank that has a core on paper, but may have found a peer or a busy thread on it.
+    pub(crate) fn adapt(self, has_peer: bool, has_busy_thread: bool) -> Self {
+        match self {
+            Self::SPIN if has_peer => Self::YIELD,
+            Self::SPIN if has_busy_thread => Self::NEVER_YIELD,
+            _ => self,
+        }
     }
 
     /// The progress thread competes with the computation that it is meant to overlap.

@@ -279,8 +279,9 @@ impl Team {
     /// How many CPUs this rank may run on, if it has fewer to itself than its `threads`, and the
     /// threads that wait for its calls keep losing whole time slices.
     pub fn crowded_cpus(&self, threads: usize) -> Option<usize> {
-        let is_preempted = || self.core.lanes().iter().any(|lane| lane.is_often_preempted());
-        (threads > self.cores && is_preempted()).then(|| Cores::mine(threads).affinity.len())
+        let is_preempted = || self.core.lanes().iter().any(|lane| lane.preemptions.are_frequent());
+        (threads > self.cores && self.is_open() && is_preempted())
+            .then(|| Cores::mine(threads).affinity.len())
     }
 
     /// Changes what errors call the team.

@@ -19,8 +19,8 @@ pub(super) async fn run(rounds: &mut impl Rounds, step: &Lowered<'_>) -> RoundRe
     let chunks = input.len().div_ceil(len * size);
     let start = move |chunk: usize, owner: usize| (chunk * size + owner) * len;
     // In place, a result's lines were read a round before, and are still in the cache.
-    let is_in_place = step.output().as_ptr() == input.as_ptr();
-    let output = if is_in_place { step.output().through_cache() } else { step.output() };
+    let is_cached = step.output().as_ptr() == input.as_ptr() && !rounds.is_oversubscribed();
+    let output = if is_cached { step.output().through_cache() } else { step.output() };
 
     for chunk in 0..=chunks {
         let slot = rounds.send_slot(len * size);

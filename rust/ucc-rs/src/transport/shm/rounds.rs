@@ -23,6 +23,9 @@ pub(crate) trait Rounds {
     /// The most bytes that a send slot holds: at least a cache line for each rank.
     fn capacity(&self) -> usize;
 
+    /// Whether ranks take turns on the cores, and so empty each other's caches between rounds.
+    fn is_oversubscribed(&self) -> bool;
+
     /// The next round's send slot. It may be filled while the last round's peers' slots are being read,
     /// except that between two ranks, each byte of it may overwrite that byte of the peer's slot.
     fn send_slot(&self, bytes: usize) -> Buffer<'_>;

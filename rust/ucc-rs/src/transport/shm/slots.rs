@@ -232,6 +232,10 @@ impl Rounds for Slots {
         self.publish_header(has_more, false);
     }
 
+    fn is_oversubscribed(&self) -> bool {
+        self.host().is_oversubscribed
+    }
+
     fn has_head_start(&self) -> bool {
         self.has_head_start
     }
