@@ -48,10 +48,10 @@ set(cold_sources
     src/backend/child_groups.cpp
     src/backend/gloo_stand_in.cpp
     src/backend/life_cycle.cpp
-    src/backend/openmp.cpp
     src/backend/profiling.cpp
     src/backend/reconfigure.cpp
     src/backend/sparse_all_reduce.cpp
+    src/base/openmp.cpp
     src/bridge/store.cpp
     src/device/own_stream.cpp
     src/device/reduce.cpp
@@ -92,7 +92,8 @@ target_compile_options(hot PRIVATE -O2)
 target_compile_options(_shim PRIVATE -O1)
 target_compile_options(ucc_rs PRIVATE -O1)
 set(common_libraries hot bridge bridge_runtime "${NATIVE_LIBRARY}"
-                     "${TORCH_ROOT}/lib/libtorch_cpu.so" "${TORCH_ROOT}/lib/libc10.so" -pthread)
+                     "${TORCH_ROOT}/lib/libtorch_cpu.so" "${TORCH_ROOT}/lib/libc10.so" -pthread
+                     ${CMAKE_DL_LIBS})
 
 # There is no rpath. The libraries are found by soname among those that are already loaded, so a
 # cached shim survives a moved environment.

@@ -35,6 +35,8 @@ class Communicator:
         # A tensor of another backend, or of one that PyTorch has wrapped, takes the ordinary way.
         devices = [d for d in self._group._device_types if self._group._get_backend(d) is backend]
         self._direct = load_shim().DirectCalls(backend, devices)
+        # While this is not empty, a coalescing manager may be holding earlier calls back.
+        self._coalescing = dist.distributed_c10d._world.pg_coalesce_state
 
     def all_reduce(
         self,
@@ -46,7 +48,7 @@ class Communicator:
         """Replace every rank's `tensor` with the reduction of all."""
         if group is not None or async_op:
             self._check(group, async_op)
-        if not self._direct.all_reduce(tensor, op):
+        if self._coalescing or not self._direct.all_reduce(tensor, op):
             dist.all_reduce(tensor, op, self._group)
 
     def broadcast(
@@ -72,7 +74,7 @@ class Communicator:
     ) -> None:
         """Fill every rank's `output_tensor` with all inputs, in rank order."""
         self._check(group, async_op)
-        if not self._direct.all_gather(output_tensor, input_tensor):
+        if self._coalescing or not self._direct.all_gather(output_tensor, input_tensor):
             _all_gather(output_tensor, input_tensor, self._group)
 
     def reduce_scatter_tensor(
@@ -85,7 +87,7 @@ class Communicator:
     ) -> None:
         """Give each rank its part of the reduction of all inputs."""
         self._check(group, async_op)
-        if not self._direct.reduce_scatter(output, input, op):
+        if self._coalescing or not self._direct.reduce_scatter(output, input, op):
             _reduce_scatter(output, input, op, self._group)
 
     def all_to_all_single(

@@ -187,19 +187,42 @@ def test_bad_arguments_get_the_errors_of_torch_distributed(world):
             ("send", ones(2), 7),
             ("send", ones(2), 1 - rank, None, -1),
             ("recv", ones(2), -3),
+            ("recv", ones(2), 1 - rank, None, "tag"),
+            ("broadcast", torch.quantize_per_tensor(ones(2), 0.1, 0, torch.qint8), 0),
         ]:
             errors = []
             for api in (communicator, dist):
-                with pytest.raises((ValueError, TypeError)) as caught, warnings.catch_warnings():
+                with (
+                    pytest.raises((ValueError, TypeError, NotImplementedError)) as caught,
+                    warnings.catch_warnings(),
+                ):
                     warnings.simplefilter("ignore")
                     getattr(api, name)(*arguments)
-                errors.append((caught.type, str(caught.value)))
+                errors.append((caught.type, str(caught.value).splitlines()[0]))
             assert errors[0] == errors[1]
         with pytest.raises(ValueError, match="async_op=True, call torch"):
             communicator.all_reduce(ones(2), async_op=True)
         with pytest.raises(ValueError, match="Make one for each group"):
             communicator.barrier(subgroup(0, 1))
         check_usable()
+
+
+@pytest.mark.one_host
+@pytest.mark.ranks(2)
+def test_it_follows_a_coalescing_manager_and_a_function_transform(world):
+    @world.run
+    def _(rank, size):
+        communicator, tensors = ucc_rs.Communicator(), [torch.ones(2), torch.ones(3)]
+        with dist._coalescing_manager():
+            dist.all_reduce(tensors[0])
+            (communicator if rank else dist).all_reduce(tensors[1])
+        assert torch.cat(tensors).eq(2).all()
+
+        def summed(tensor):
+            communicator.all_reduce(tensor := tensor + 1)
+            return tensor
+
+        assert torch.func.functionalize(summed)(torch.ones(2)).eq(4).all()
 
 
 def test_it_needs_a_live_group_of_ours(fresh):

@@ -328,6 +328,7 @@ def test_a_stopped_receiver_that_resumes_does_not_take_a_rewritten_message(fresh
                 pass
             with pytest.raises(dist.DistBackendError):
                 work.wait()
+            assert tensor.eq(1).all()
         else:
             wait_for("posted")
             stop(pids[1])

@@ -1,6 +1,7 @@
 """Which threads a call takes: the one that waits, and PyTorch's intra-op threads."""
 
 import os
+import signal
 import threading
 import time
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 import ucc_rs
+from harness.process import in_forked_child
 from harness.rank import has_reached, meet, reach, wait_for
 
 
@@ -135,6 +137,26 @@ def test_long_calls_on_intra_op_threads_have_the_bits_of_one_thread(fresh):
         assert results(len(os.sched_getaffinity(0)) + 1)[1] == 0
 
     fresh(ranks).run(body)
+
+
+def test_a_child_that_is_forked_after_a_spread_call_can_use_its_own_threads(fresh):
+    def body(rank, size):
+        whole, part = torch.zeros(1 << 20), torch.ones(1 << 20)
+        torch.set_num_threads(2)
+        group = dist.new_group()
+        for _ in range(4):
+            dist.all_gather_into_tensor(whole, part, group)
+        assert ucc_rs.describe(group)["intra_op_threads"]["calls"] > 0
+
+        def add():
+            signal.alarm(20)
+            assert (whole + 1).sum() == 2 << 20
+
+        in_forked_child(add)
+        dist.all_gather_into_tensor(whole, part + 1, group)
+        assert whole.eq(2).all()
+
+    fresh(1).run(body)
 
 
 @pytest.mark.alone

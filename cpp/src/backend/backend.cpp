@@ -8,7 +8,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "backend/openmp.h"
+#include "base/openmp.h"
 #include "tensors/shared_tensors.h"
 
 namespace ucc_rs {
@@ -70,7 +70,7 @@ WorkPtr Backend::run(const Operation& operation, PostOptions options,
 
 uint64_t Backend::count_call(std::atomic<uint64_t>& calls) {
   const uint64_t number = ++calls;
-  if (number % kCrowdingInterval == 0) {
+  if (number % kCrowdingInterval == 0 && !is_openmp_spinning_settled()) {
     const size_t threads = at::get_num_threads();
     const TeamPtr team = threads > 1 ? team_if_formed() : nullptr;
     if (const size_t cpus = team ? team->crowded_cpus(threads) : 0) {

@@ -1,6 +1,7 @@
 #include "backend/direct_calls.h"
 
 #include <ATen/PythonTorchFunctionTLS.h>
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
@@ -126,7 +127,8 @@ class DirectCalls {
     }
     const at::Tensor& tensor = unpack(object);
     const at::ScalarType type = tensor.scalar_type();
-    return has_device(tensor.device().type()) && tensor.has_storage() &&
+    return has_device(tensor.device().type()) && !at::isTensorSubclassLike(tensor) &&
+           !tensor.is_quantized() && !tensor.is_nested() && !tensor._is_zerotensor() &&
            !c10::isComplexType(type) && !c10::isFloat8Type(type) &&
            !(tensor.requires_grad() && c10::GradMode::is_enabled());
   }
@@ -174,8 +176,8 @@ class DirectCalls {
 }  // namespace
 
 void bind_direct_calls(py::module_& module) {
-  py::class_<DirectCalls>(module, "DirectCalls")
-      .def(py::init<c10::intrusive_ptr<Backend>, const std::vector<c10::Device>&>())
+  py::class_<DirectCalls> calls(module, "DirectCalls");
+  calls.def(py::init<c10::intrusive_ptr<Backend>, const std::vector<c10::Device>&>())
       .def("all_reduce", &DirectCalls::all_reduce)
       .def("broadcast", &DirectCalls::broadcast)
       .def("all_gather", &DirectCalls::all_gather)
@@ -184,6 +186,10 @@ void bind_direct_calls(py::module_& module) {
       .def("barrier", &DirectCalls::barrier)
       .def("send", &DirectCalls::send)
       .def("recv", &DirectCalls::recv);
+  // For a rank, a tag or split sizes of another type.
+  for (const char* name : {"broadcast", "all_to_all", "send", "recv"}) {
+    calls.def(name, [](const DirectCalls& /*self*/, const py::args& /*others*/) { return false; });
+  }
 }
 
 }  // namespace ucc_rs

@@ -7,6 +7,7 @@
 #include <exception>
 
 #include "base/interpreter.h"
+#include "base/openmp.h"
 
 namespace ucc_rs {
 
@@ -32,6 +33,7 @@ class BlockingCaller {
   // `work` is a ParallelFunc. at::parallel_for is a template, which is serial unless it is compiled
   // with the OpenMP that PyTorch was.
   void parallel_for(size_t parts, size_t work, size_t context) const {
+    end_openmp_team_before_forks();
     const auto status =
         torch_parallel_for(0, parts, /*grain_size=*/1, reinterpret_cast<ParallelFunc>(work),
                            reinterpret_cast<void*>(context));

@@ -231,12 +231,16 @@ impl Pair {
         state: &Arc<TeamState>,
     ) -> Result<bool> {
         let Some((source, receive)) = self.copying.front_mut() else { return Ok(false) };
+        // Once the sender's call has failed, its tensor may hold anything. That failure reaches this
+        // rank and ends the call.
+        if channels.is_export_revoked(peer) {
+            return Ok(false);
+        }
         let copied = source.copy_chunk(receive.data.buffer(), receive.moved);
         if copied > 0 && !receive.advance(copied) {
             return Ok(true);
         }
-        // If the sender's call has failed, what was read may be anything. That failure reaches this
-        // rank and ends the call.
+        // It may also have failed during the copy.
         let is_told = !channels.is_export_revoked(peer) && {
             let reply =
                 channels.write(peer, Frame::Copied { id: source.id }, Buffer::EMPTY, Next::Unknown);
