@@ -25,7 +25,7 @@ constexpr uint64_t kCrowdingInterval = 8;
 
 WorkPtr Backend::run(const Operation& operation, PostOptions options,
                      c10::function_ref<std::unique_ptr<Plan>()> make_plan) {
-  TeamPtr team = this->team();
+  const TeamPtr team = this->team();
   publish_label(*team);
   const uint64_t number = count_call(collectives_);
   const auto or_refuse = [&](const auto& make) {

@@ -1,11 +1,12 @@
 // How backends begin and end.
+#include <ATen/Parallel.h>
+
 #include <random>
 #include <utility>
 
 #include "backend/backend.h"
 #include "backend/gloo_stand_in.h"
 #include "base/interpreter.h"
-#include "bridge/blocking_caller.h"
 #include "bridge/store.h"
 #include "work/future_callback.h"
 #include "work/pool.h"
@@ -28,7 +29,7 @@ TeamPtr form_team(const Membership& membership, const GroupOptions& options) {
                     .former_ranks = {former_ranks.data(), former_ranks.size()},
                     .is_standalone = options.is_standalone,
                     .replaces_gloo = options.gloo_fallback != nullptr,
-                    .threads = BlockingCaller().intra_op_threads(),
+                    .threads = static_cast<size_t>(at::get_num_threads()),
                     .timeout_ms = options.timeout.count(),
                     .engine = options.engine.value_or(""),
                     .overrides_deterministic = options.deterministic.has_value(),

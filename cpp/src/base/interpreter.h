@@ -2,6 +2,7 @@
 #pragma once
 
 #include <chrono>
+#include <exception>
 
 namespace ucc_rs {
 
@@ -21,6 +22,28 @@ bool has_uncaught_exception();
 
 // Runs Python's signal handlers, and throws what they raise. Does nothing off the main thread.
 void check_signals();
+
+// Keeps what a signal handler has raised while Rust is on the stack.
+class Interruption {
+ public:
+  // Runs Python's signal handlers, and tells whether one has raised, now or before.
+  bool check() noexcept {
+    try {
+      if (!raised_) {
+        check_signals();
+      }
+    } catch (...) {
+      raised_ = std::current_exception();
+    }
+    return raised_ != nullptr;
+  }
+
+  // To be thrown once Rust has returned.
+  const std::exception_ptr& raised() const { return raised_; }
+
+ private:
+  std::exception_ptr raised_ = nullptr;
+};
 
 // The calling thread is about to finalize the interpreter.
 void note_exit();

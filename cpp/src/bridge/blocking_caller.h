@@ -13,20 +13,8 @@ namespace ucc_rs {
 
 class BlockingCaller {
  public:
-  // Runs Python's signal handlers, and tells whether one has raised, now or before.
-  bool has_stopped_waiting() noexcept {
-    try {
-      if (!interruption_) {
-        check_signals();
-      }
-    } catch (...) {
-      interruption_ = std::current_exception();
-    }
-    return interruption_ != nullptr;
-  }
-
-  // What that handler raised, to be thrown once Rust has returned.
-  const std::exception_ptr& interruption() const { return interruption_; }
+  bool has_stopped_waiting() noexcept { return interruption_.check(); }
+  const std::exception_ptr& interruption() const { return interruption_.raised(); }
 
   size_t intra_op_threads() const { return at::get_num_threads(); }
 
@@ -41,7 +29,7 @@ class BlockingCaller {
   }
 
  private:
-  std::exception_ptr interruption_ = nullptr;
+  Interruption interruption_;
 };
 
 }  // namespace ucc_rs

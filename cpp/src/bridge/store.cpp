@@ -70,15 +70,4 @@ bool InterruptibleStore::get(const rust::String& key, rust::Vec<uint8_t>& value)
   return bytes->has_value();
 }
 
-bool InterruptibleStore::is_interrupted() noexcept {
-  try {
-    if (!interruption_) {
-      check_signals();
-    }
-  } catch (...) {
-    interruption_ = std::current_exception();
-  }
-  return interruption_ != nullptr;
-}
-
 }  // namespace ucc_rs

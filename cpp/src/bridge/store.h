@@ -8,6 +8,8 @@
 #include <functional>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
+#include "base/interpreter.h"
+
 namespace ucc_rs {
 
 // A TCPStore call never returns while the store's host is stopped, and no signal ends it. So each
@@ -22,10 +24,8 @@ class InterruptibleStore {
   void write(const rust::String& key, const rust::Vec<uint8_t>& value, bool appends);
   bool get(const rust::String& key, rust::Vec<uint8_t>& value);
 
-  // Runs Python's signal handlers, and tells whether one has raised, now or before.
-  bool is_interrupted() noexcept;
-  // What that handler raised, to be thrown once Rust has returned.
-  std::exception_ptr interruption() const { return interruption_; }
+  bool is_interrupted() noexcept { return interruption_.check(); }
+  const std::exception_ptr& interruption() const { return interruption_.raised(); }
 
  private:
   // `request` may outlive this call.
@@ -34,7 +34,7 @@ class InterruptibleStore {
   const c10::intrusive_ptr<c10d::Store> store_;
   const std::chrono::steady_clock::time_point began_ = std::chrono::steady_clock::now();
   const std::chrono::milliseconds timeout_;
-  std::exception_ptr interruption_ = nullptr;
+  Interruption interruption_;
   bool is_stuck_ = false;
 };
 
