@@ -227,8 +227,11 @@ def test_it_follows_a_coalescing_manager_and_a_function_transform(world):
 
 def test_it_needs_a_live_group_of_ours(fresh):
     def body(rank, size):
+        gloo = dist.new_group(backend="gloo")
+        # Gloo fails a rank that is still connecting when its peer destroys the group.
+        dist.barrier(gloo)
         with pytest.raises(ValueError, match="Communicator: the group uses gloo, not ucc_rs"):
-            ucc_rs.Communicator(dist.new_group(backend="gloo"))
+            ucc_rs.Communicator(gloo)
         with pytest.raises(TypeError, match="takes a ProcessGroup"):
             ucc_rs.Communicator("world")
         communicator = ucc_rs.Communicator()
