@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import Backend
 
-from ._group_backends import our_backends
+from ._group_backends import our_backend
 from ._loader import load_shim
 
 # ReduceOp.SUM and its kind, or what ReduceOp.PREMUL_SUM makes.
@@ -30,7 +30,7 @@ class Communicator:
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
         if isinstance(group, Backend):
             raise TypeError("ucc_rs.Communicator takes a ProcessGroup, not a Backend.")
-        backend = our_backends(group, "ucc_rs.Communicator")[0]
+        backend = our_backend(group, "ucc_rs.Communicator")
         self._group = dist.distributed_c10d._get_default_group() if group is None else group
         # A tensor of another backend, or of one that PyTorch has wrapped, takes the ordinary way.
         devices = [d for d in self._group._device_types if self._group._get_backend(d) is backend]

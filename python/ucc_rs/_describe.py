@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from ._group_backends import our_backends
+from ._group_backends import our_backend
 
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import Backend
@@ -23,5 +23,5 @@ def describe(group: "ProcessGroup | Backend | None" = None) -> dict[str, Any]:
     """
     import json
 
-    description: dict[str, Any] = json.loads(our_backends(group, "ucc_rs.describe")[0].describe())
+    description: dict[str, Any] = json.loads(our_backend(group, "ucc_rs.describe").describe())
     return description

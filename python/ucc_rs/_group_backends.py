@@ -1,4 +1,4 @@
-"""Finds the backends of ours that serve a group."""
+"""Finds which of a group's backends is ours."""
 
 import sys
 from typing import TYPE_CHECKING, Any
@@ -8,8 +8,8 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 
-def our_backends(group: "ProcessGroup | Backend | None", caller: str) -> list[Any]:
-    """At least one, or else an error that begins with `caller`. None stands for the world."""
+def our_backend(group: "ProcessGroup | Backend | None", caller: str) -> Any:
+    """The first one, or else an error that begins with `caller`. None stands for the world."""
     import torch.distributed as dist
     from torch._C._distributed_c10d import Backend
 
@@ -37,7 +37,7 @@ def our_backends(group: "ProcessGroup | Backend | None", caller: str) -> list[An
     # TORCH_DISTRIBUTED_DEBUG=DETAIL puts a checking wrapper around each backend.
     backends = [getattr(backend, "wrapped_pg", backend) for backend in backends]
     if shim is not None and (ours := [b for b in backends if isinstance(b, shim.Backend)]):
-        return ours
+        return ours[0]
     others = " and ".join(sorted({backend.name() for backend in backends})) or group.name()
     raise ValueError(
         f'{caller}: the group uses {others}, not ucc_rs. Create it with backend="ucc_rs".'

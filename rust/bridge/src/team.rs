@@ -24,6 +24,11 @@ fn millis(count: i64) -> Duration {
     Duration::from_millis(count.try_into().unwrap_or(0))
 }
 
+/// A call's own timeout. A negative one leaves it to the team.
+fn call_timeout(ms: i64) -> Option<Duration> {
+    (ms >= 0).then(|| millis(ms))
+}
+
 pub fn check_engine(name: &str) -> Result<(), Error> {
     name.parse::<Engine>().map(drop)
 }
@@ -80,7 +85,7 @@ impl Team {
     ) -> Box<Request> {
         // SAFETY: the caller vouches for the call.
         let plan = unsafe { ShimPlan::new(call) };
-        let timeout = (timeout_ms >= 0).then(|| millis(timeout_ms));
+        let timeout = call_timeout(timeout_ms);
         let mode = if blocking { Mode::Blocking } else { Mode::Background };
         Request::of(|| self.0.post(name, plan, timeout, mode))
     }
@@ -98,7 +103,7 @@ impl Team {
         caller: &ffi::BlockingCaller,
         finished: &mut ffi::Finished,
     ) -> Result<(), String> {
-        let timeout = (timeout_ms >= 0).then(|| millis(timeout_ms));
+        let timeout = call_timeout(timeout_ms);
         finished.failure = Failure::Other;
         let ran = catch_panic(|| {
             // SAFETY: the caller vouches for the step.

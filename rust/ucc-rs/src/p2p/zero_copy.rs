@@ -6,11 +6,8 @@ use std::sync::Arc;
 
 use crate::memory::buffer::Buffer;
 use crate::memory::segment::Segment;
-use crate::memory::shared_heap::{self, Descriptor};
+use crate::memory::shared_heap::{self, CHUNK, Descriptor};
 use crate::transport::team::TeamState;
-
-/// One poll copies this much, so that an abort never waits long.
-const CHUNK: usize = 512 << 10;
 
 /// Where `peer` finds `data`, if it can reach it.
 pub(super) fn export(data: Buffer<'_>, peer: usize, state: &TeamState) -> Option<Descriptor> {

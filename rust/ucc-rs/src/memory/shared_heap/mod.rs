@@ -22,6 +22,10 @@ use crate::memory::segment::HUGE_PAGE;
 /// No call on fewer bytes gains from sharing, and a block takes a whole page.
 pub(crate) const SMALLEST: usize = 4 << 10;
 
+/// One poll works through this much of a peer's block on each thread, so that an abort never waits
+/// long.
+pub(crate) const CHUNK: usize = 512 << 10;
+
 /// Each block is a mapping, of which Linux allows a process 65,530.
 const MOST_BLOCKS: usize = 16 << 10;
 

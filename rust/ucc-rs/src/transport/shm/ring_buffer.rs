@@ -82,8 +82,6 @@ struct Ends {
     /// Until the peer's ring exists, even reading it would allocate memory.
     can_read: bool,
     read: Position,
-    /// The same, as the peer was last told.
-    told: Position,
 }
 
 pub(crate) struct RingBuffers {
@@ -192,16 +190,16 @@ impl RingBuffers {
         let ring_at = ends.can_read.then(|| layout.ring(rank))?;
         let flag = theirs.flag(ring_at + ends.read.offset());
         let mut value = (0..=spins).map(|_| flag.read()).find(|&value| value != NO_FRAME)?;
+        let mut start = ends.read;
         if value == NEXT_LAP {
-            (ends.read, value) = (ends.read.start_of_next_lap(), theirs.flag(ring_at).read());
+            (start, value) = (start.start_of_next_lap(), theirs.flag(ring_at).read());
         }
         let payload = value as usize - 1;
         let (payload_at, len) = frame_shape(payload);
-        let frame = theirs.buffer(ring_at + ends.read.offset(), len);
+        let frame = theirs.buffer(ring_at + start.offset(), len);
         let result =
             reader(frame.part(HEADER_AT, FRAME_HEADER).read(), frame.part(payload_at, payload))?;
-        let before = std::mem::replace(&mut ends.told, ends.read.after(len));
-        ends.read = ends.told;
+        let before = std::mem::replace(&mut ends.read, start.after(len));
         shm.segment(rank).flag(layout.ring_head(peer)).publish(ends.read.0);
         if before.0 / WAKE_EVERY != ends.read.0 / WAKE_EVERY {
             shm.wake(LaneKind::Messages, [peer]);

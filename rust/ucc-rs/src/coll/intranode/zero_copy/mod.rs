@@ -18,11 +18,8 @@ use crate::call::lower::{Kind, Lowered};
 use crate::coll::select::LINE;
 use crate::memory::buffer::{Buffer, Buffers};
 use crate::memory::intra_op;
-use crate::memory::shared_heap::Descriptor;
+use crate::memory::shared_heap::{CHUNK, Descriptor};
 use crate::transport::shm::slots::Slots;
-
-/// One poll works through this much of a buffer on each thread, so that an abort never waits long.
-const CHUNK: usize = 512 << 10;
 
 /// A sum of this size is still in L1 when it is copied to the third rank and beyond.
 const BLOCK: usize = 4096;
