@@ -16,7 +16,8 @@ def describe(group: "ProcessGroup | Backend | None" = None) -> dict[str, Any]:
 
     The result holds the vector instructions in use, the route to each peer with the reason for
     it, and the calls and bytes that each route has carried. Once the group has had a tensor on an
-    accelerator, ``"devices"`` holds the same for those. No other rank takes part.
+    accelerator, ``"devices"`` holds the same for those. ``"waiting"`` has the time spent waiting
+    for peers, how often each rank came last, and the stragglers. No other rank takes part.
 
     Raises:
         ValueError: if this rank is not in the group, or the group does not use ucc_rs.

@@ -76,12 +76,23 @@ def create(
         timeout,
         options=options,
         name=name,
+        description="" if global_ranks is None else _description(),
         global_ranks=global_ranks or [],
         # Some frameworks make a second world beside PyTorch's.
         is_standalone=global_ranks is None or (not global_ranks and dist.is_initialized()),
         enable_reconfigure=enable_reconfigure,
         make_gloo=make_gloo,
     )
+
+
+def _description() -> str:
+    """That of the group which PyTorch is making. It tells the backend only once that has formed."""
+    import traceback
+
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "_new_process_group_helper":
+            return str(frame.f_locals.get("group_desc") or "")
+    return ""
 
 
 def _create(group: "_DistributedBackendOptions", options: object) -> "Backend":

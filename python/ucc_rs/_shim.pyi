@@ -58,6 +58,7 @@ def create(
     *,
     options: Options | None,
     name: str,
+    description: str,
     global_ranks: list[int],
     is_standalone: bool,
     enable_reconfigure: bool,
@@ -68,6 +69,9 @@ def shared_like(like: Tensor) -> Tensor:
 
 def as_foreign(callback: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """What to attach in place of `callback` to a future that is not ours."""
+
+def on_hang(read_stacks: Callable[[], str], dump_flight_recorder: Callable[[], None]) -> None:
+    """Give the engine what it calls, on a thread of the shim, when a job hangs."""
 
 def finalize() -> None:
     """Finish or fail the calls of every live backend, and stop the callback threads."""

@@ -107,6 +107,9 @@ OurWorkPtr Backend::make_work(const TeamPtr& team, const Operation& operation, u
   TeamPtr device_team = plan->stream_sync() != nullptr ? team : nullptr;
   auto call = std::make_shared<Call>(operation.name, std::move(plan),
                                      c10d::isP2POp(operation.type) ? nullptr : team);
+  if (is_timed_.load(std::memory_order_relaxed)) {
+    call->time(c10d::isP2POp(operation.type) ? nullptr : last_end_);
+  }
   return c10::make_intrusive<Work>(std::move(call), rank_, operation.type, number,
                                    title.empty() ? nullptr : title.c_str(), std::move(device_team));
 }
@@ -163,10 +166,8 @@ void Backend::join_region(const OurWorkPtr& work) {
 }
 
 std::string Backend::label() const {
-  if (!pg_desc_.empty() && pg_desc_ != "undefined") {
-    return pg_desc_;
-  }
-  return pg_uid_.empty() ? options_->group_name : pg_uid_;
+  return group_label(pg_desc_.empty() ? options_->coming_desc : pg_desc_,
+                     pg_uid_.empty() ? options_->group_name : pg_uid_);
 }
 
 // PyTorch sets the description last, through a method that cannot be overridden.

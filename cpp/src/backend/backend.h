@@ -120,6 +120,8 @@ class Backend : public c10d::Backend {
   // Every rank counts from zero, so there is nothing to agree on.
   void setSequenceNumberForGroup() override {}
   uint64_t getSequenceNumberForGroup() override { return collectives_; }
+  void enableCollectivesTiming() override { is_timed_ = true; }
+  bool collectivesTimingEnabled() const UCC_RS_OVERRIDE_IF_PRESENT { return is_timed_; }
   // The team's state as JSON.
   virtual std::string describe();
 
@@ -214,7 +216,7 @@ class Backend : public c10d::Backend {
                    bool waits = false);
 
   // blocking.cpp
-  // False while the profiler or a coalescing region must see each call's Work from its start.
+  // False while the profiler, timing or a coalescing region must see each call's Work from its start.
   bool may_skip_queue() const;
   // These do nothing, and give nothing, if the call has to be planned or queued.
   std::optional<Ending> try_step(TeamPtr team, const char* name, const bridge::Step& step,
@@ -257,6 +259,8 @@ class Backend : public c10d::Backend {
   // Counts of the calls so far. A refused collective counts too.
   std::atomic<uint64_t> collectives_ = 0;
   std::atomic<uint64_t> transfers_ = 0;
+  std::atomic<bool> is_timed_ = false;
+  const Stopwatch::LastEnd last_end_ = std::make_shared<Stopwatch::LastEnd::element_type>();
 
   std::mutex region_mutex_;
   std::atomic<bool> region_open_ = false;

@@ -35,6 +35,7 @@ c10::intrusive_ptr<GroupOptions> Backend::child_options(
     options->group_name = opts->group_name;
     options->group_desc = opts->group_desc;
   }
+  options->coming_desc = opts ? opts->group_desc : "";
   options->global_ranks_in_group.clear();
   return options;
 }
@@ -98,6 +99,9 @@ c10::intrusive_ptr<c10d::Backend> Backend::shrink(const std::vector<int64_t>& ex
 
   // PyTorch numbers the ranks of a shrunk world anew, and errors follow it.
   const bool renumbers = options_->global_ranks_in_group.empty() || pg_desc_ == "default_pg";
+  if (!pg_uid_.empty()) {
+    options->coming_desc = renumbers ? "default:shrunken" : pg_uid_ + ":shrunk";
+  }
   std::vector<size_t> former_ranks;
   for (int rank = 0; rank < size_; ++rank) {
     if (!leaving.contains(rank)) {

@@ -22,7 +22,7 @@ constexpr milliseconds kCallbackGrace{1000};
 TeamPtr form_team(const Membership& membership, const GroupOptions& options) {
   const auto& [store, rank, size, former_ranks] = membership;
   const auto& ranks = options.global_ranks_in_group;
-  bridge::Spec spec{.name = rust::String::lossy(options.group_name),
+  bridge::Spec spec{.name = rust::String::lossy(group_label(options.coming_desc, options.group_name)),
                     .rank = static_cast<size_t>(rank),
                     .size = static_cast<size_t>(size),
                     .global_ranks = {ranks.data(), ranks.size()},
@@ -125,7 +125,7 @@ TeamPtr Backend::form_on_first_use() {
 #ifdef C10D_BACKEND_HAS_RECONFIGURE
 void Backend::regroup(const Membership& membership, milliseconds timeout) {
   const auto options = options_->copy();
-  options->group_name = label();
+  options->coming_desc = label();
   options->timeout = timeout;
   options->forget_global_ranks();
   TeamPtr team = form_team(membership, *options);

@@ -5,6 +5,7 @@
 #include "backend/direct_calls.h"
 #include "backend/gloo_stand_in.h"
 #include "backend/lazy_views.h"
+#include "bridge/python_jobs.h"
 #include "tensors/shared_tensors.h"
 #include "work/python_future.h"
 
@@ -53,7 +54,7 @@ GlooFallback gloo_fallback(py::object make) {
 
 c10::intrusive_ptr<c10d::Backend> create(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
                                          Seconds timeout, const GroupOptions* given,
-                                         std::string name, std::vector<uint64_t> global_ranks,
+                                         std::string name, std::string description, std::vector<uint64_t> global_ranks,
                                          bool is_standalone, bool enable_reconfigure,
                                          py::object make_gloo) {
   auto options = c10::make_intrusive<GroupOptions>(make_gloo.is_none() ? kBackendName : "gloo");
@@ -64,6 +65,7 @@ c10::intrusive_ptr<c10d::Backend> create(c10::intrusive_ptr<c10d::Store> store, 
   }
   options->timeout = milliseconds(std::llround(timeout.count() * 1000.0));
   options->group_name = name.empty() ? kStandaloneName : std::move(name);
+  options->coming_desc = std::move(description);
   options->global_ranks_in_group = std::move(global_ranks);
   options->is_standalone = is_standalone;
   if (!make_gloo.is_none()) {
@@ -78,8 +80,20 @@ c10::intrusive_ptr<Backend> create_standalone(c10::intrusive_ptr<c10d::Store> st
   // The folder of a UCX wheel is known only to Python.
   py::module_::import("ucc_rs._ucx_wheel").attr("register_ucx_wheel")();
   return c10::static_intrusive_pointer_cast<Backend>(create(
-      std::move(store), rank, size, timeout, given, given != nullptr ? given->group_name : "", {},
+      std::move(store), rank, size, timeout, given, given != nullptr ? given->group_name : "", "", {},
       /*is_standalone=*/true, enable_reconfigure, py::none()));
+}
+
+void on_hang(py::object read_stacks, py::object dump) {
+  bridge::set_python_jobs(*new PythonJobs{
+      .read_stacks = [function = read_stacks.release()] {
+        const py::gil_scoped_acquire gil;
+        return function().cast<std::string>();
+      },
+      .dump_flight_recorder = [function = dump.release()] {
+        const py::gil_scoped_acquire gil;
+        function();
+      }});
 }
 
 // The first entry is the version of the format.
@@ -152,7 +166,7 @@ void bind(py::module_& module) {
   }
 
   module.def("create", &create, py::arg("store"), py::arg("rank"), py::arg("size"),
-             py::arg("timeout"), py::kw_only(), py::arg("options"), py::arg("name"),
+             py::arg("timeout"), py::kw_only(), py::arg("options"), py::arg("name"), py::arg("description"),
              py::arg("global_ranks"), py::arg("is_standalone"), py::arg("enable_reconfigure"),
              py::arg("make_gloo"));
   module.def(
@@ -161,6 +175,7 @@ void bind(py::module_& module) {
         return shared_empty(like.sizes(), like.scalar_type(), Lifetime::kLasting);
       },
       py::call_guard<py::gil_scoped_release>());
+  module.def("on_hang", &on_hang);
   module.def("finalize", &Backend::finalize);
 }
 

@@ -15,6 +15,11 @@ constexpr const char* kBackendName = "ucc_rs";
 // What errors call a group that PyTorch has not named.
 constexpr const char* kStandaloneName = "standalone";
 
+// What logs, errors and describe() call a group.
+inline std::string group_label(const std::string& description, const std::string& name) {
+  return description.empty() || description == "undefined" ? name : description;
+}
+
 inline void require_valid_timeout(std::chrono::milliseconds timeout) {
   TORCH_CHECK_VALUE(timeout.count() >= 0, "`timeout` is negative. Pass a positive duration.");
 }
@@ -49,6 +54,8 @@ struct GroupOptions final : c10d::Backend::Options {
     global_ranks_in_group.clear();
   }
 
+  // The description that PyTorch will give the group once it has formed.
+  std::string coming_desc;
   std::optional<std::string> engine;
   std::optional<bool> deterministic;
   // Whether the group's ranks are numbered apart from those of PyTorch's world.

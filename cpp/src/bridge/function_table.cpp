@@ -3,6 +3,7 @@
 #include "base/exceptions.h"
 #include "base/interpreter.h"
 #include "bridge/blocking_caller.h"
+#include "bridge/python_jobs.h"
 #include "bridge/store.h"
 #include "work/call.h"
 

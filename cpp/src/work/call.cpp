@@ -59,6 +59,9 @@ void Call::end(bridge::Failure failure, const rust::String& message, int sender)
   const auto device_error =
       plan_->stream_sync() ? catch_exception([&] { plan_->stream_sync()->end(); }) : std::nullopt;
   const bool is_in_place = resize_guard_.release();
+  if (stopwatch_) {
+    stopwatch_->stop();
+  }
   std::unique_lock lock(mutex_);
   failure_ = failure;
   sender_ = sender;
@@ -93,6 +96,12 @@ void Call::end(bridge::Failure failure, const rust::String& message, int sender)
   } else {
     pool::release(std::move(self));
   }
+}
+
+float Call::duration() const {
+  TORCH_CHECK(stopwatch_, "This ", name_, kNotTimed);
+  TORCH_CHECK(ended(), "This ", name_, " has not completed. Call wait() before asking for its duration.");
+  return stopwatch_->milliseconds();
 }
 
 void Call::detach() {
@@ -148,7 +157,7 @@ bool Call::test() {
 }
 
 void Call::start_timeout() {
-  if (follows_gloo_ && !ended()) {
+  if (!ended()) {
     (*request_)->start_timeout();
   }
 }

@@ -16,6 +16,7 @@
 #include "tensors/plan.h"
 #include "tensors/resize_guard.h"
 #include "work/future_callback.h"
+#include "work/stopwatch.h"
 
 namespace ucc_rs {
 
@@ -69,6 +70,11 @@ class Call : public std::enable_shared_from_this<Call> {
   // For a message, before posting: see the engine's Owner::follows_gloo. Its timeout then starts
   // with a wait that has no limit of its own, or when its future is asked for.
   void follow_gloo() { follows_gloo_ = true; }
+
+  // Set before posting.
+  void time(Stopwatch::LastEnd last_end) { stopwatch_.emplace(std::move(last_end)); }
+  // In milliseconds. Throws unless the call was timed, and has ended.
+  float duration() const;
 
   // Hands the call to the engine: `post` takes the call's handle and returns its request.
   template <typename Post>
@@ -132,6 +138,7 @@ class Call : public std::enable_shared_from_this<Call> {
   // Set before the call starts.
   bool follows_gloo_ = false;
   bool profiled_ = false;
+  std::optional<Stopwatch> stopwatch_;
   std::function<void()> on_end_;
   std::once_flag end_recorded_;
 

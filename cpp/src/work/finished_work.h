@@ -38,6 +38,7 @@ class FinishedWork final : public c10d::Work {
   FuturePtr getFuture() override;
   FuturePtr getFutureResult() override { return completed_result_future(ending_.failure); }
   bool hasFutureResult() const UCC_RS_OVERRIDE_IF_PRESENT { return true; }
+  float getDuration() const override { TORCH_CHECK(false, "This ", name_, kNotTimed); }
   uint64_t getSequencenumber() const override { return number_; }
 
  private:

@@ -122,6 +122,16 @@ FuturePtr RegionWork::getFuture() {
   return whole;
 }
 
+// Its collectives run one after another, and its messages side by side.
+float RegionWork::getDuration() const {
+  float collectives = 0, longest = 0;
+  for (const OurWorkPtr& work : works_) {
+    longest = std::max(longest, work->getDuration());
+    collectives += c10d::isP2POp(work->retrieveOpType()) ? 0 : work->getDuration();
+  }
+  return std::max(collectives, longest);
+}
+
 uint64_t RegionWork::getSequencenumber() const {
   return works_.empty() ? 0 : works_.back()->getSequencenumber();
 }

@@ -35,6 +35,7 @@ class Work final : public c10d::Work {
   FuturePtr getFuture() override { return call_->future(); }
   FuturePtr getFutureResult() override { return call_->result_future(); }
   bool hasFutureResult() const UCC_RS_OVERRIDE_IF_PRESENT { return true; }
+  float getDuration() const override { return call_->duration(); }
   uint64_t getSequencenumber() const override { return number_; }
 
  private:
@@ -60,6 +61,7 @@ class RegionWork final : public c10d::Work {
   std::vector<at::Tensor> result() override;
   bool wait(std::chrono::milliseconds timeout = kNoTimeout) override;
   FuturePtr getFuture() override;
+  float getDuration() const override;
   uint64_t getSequencenumber() const override;
 
  private:

@@ -21,6 +21,7 @@ _SUBCOMMANDS = {
     "doctor": "show what ucc_rs finds on this host and, under torchrun, test every link",
     "exec": "run a command on this rank's own cores, with its parallel ranks in the environment",
     "param": "run a checkout of PARAM's comms benchmark on ucc_rs",
+    "status": "look inside this user's running jobs: who is stuck, and who is slow",
     "topo": "show this machine's cores, GPUs and NICs, and which are nearest to this process",
 }
 
@@ -59,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.print_help()
         return 2
     try:
-        if arguments.command not in ("exec", "topo"):
+        if arguments.command not in ("exec", "status", "topo"):
             _require_recent_torch()
         arguments.run(arguments)
     except CommandError as error:

@@ -13,7 +13,9 @@ from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
+from .. import _flight_recorder
 from .._foreign_futures import wrap_callbacks
+from .._stacks import read_stacks
 from .cache import ensure_built, shim_path
 from .errors import ShimError
 from .identity import shim_name
@@ -60,6 +62,7 @@ def _load() -> ModuleType:
     shim = _open_shipped_or_cached()
     atexit.register(_AfterExitHandlers(shim.finalize).arm)
     wrap_callbacks(shim.as_foreign)
+    shim.on_hang(read_stacks, _flight_recorder.dump)
     return shim
 
 

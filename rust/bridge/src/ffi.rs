@@ -2,8 +2,8 @@
 
 pub use bridge::{
     BlockingCaller, Call, CallHandle, Caller, DeviceStream, Failure, Finished, FutureCallback,
-    InterruptibleStore, Kind, Message, Operand, Plan, RetainedPlan, Side, Span, Spec, Splits, Step,
-    StreamMemory,
+    InterruptibleStore, Kind, Message, Operand, Plan, PythonJobs, RetainedPlan, Side, Span, Spec,
+    Splits, Step, StreamMemory,
 };
 use ucc_rs::engine::{
     create_stream, is_capturing, is_cuda_memory, relax_capture_mode, restore_capture_mode,
@@ -13,6 +13,7 @@ use crate::enums::{device_supports, dtype_name, op_name, op_supports};
 use crate::function_table::set_function_table;
 use crate::operands::{count_splits, find_overlaps};
 use crate::order::{FutureRoot, Reservation};
+use crate::python_jobs::{deliver_stacks, set_python_jobs};
 use crate::shared_memory::{allocate_shared, free_shared};
 use crate::team::{Request, Team, check_engine, close_open_teams, form_team};
 
@@ -162,12 +163,15 @@ mod bridge {
         type FutureCallback;
         type InterruptibleStore;
         type Plan;
+        type PythonJobs;
         type RetainedPlan;
         type StreamMemory;
     }
 
     extern "Rust" {
         unsafe fn set_function_table(address: usize, has_interpreter: bool);
+        fn set_python_jobs(jobs: &'static PythonJobs);
+        unsafe fn deliver_stacks(reply: usize, stacks: String);
         fn dtype_name(dtype: DType) -> &'static str;
         fn op_name(op: ReduceOp) -> &'static str;
         fn op_supports(op: ReduceOp, dtype: DType) -> bool;

@@ -11,7 +11,7 @@ use std::sync::OnceLock;
 use crate::enums::{DType, ReduceOp};
 use crate::ffi::{
     BlockingCaller, Call, DeviceStream, Failure, FutureCallback, InterruptibleStore, Plan,
-    RetainedPlan, Span, Step, StreamMemory,
+    PythonJobs, RetainedPlan, Span, Step, StreamMemory,
 };
 
 /// The tables of Python's shim and of the library for C++ programs, which a process may both have.

@@ -12,6 +12,7 @@ mod order;
 mod panic;
 mod plan;
 mod python;
+mod python_jobs;
 mod shared_memory;
 mod store;
 mod stream;

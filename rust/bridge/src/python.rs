@@ -47,6 +47,13 @@ mod _native {
         serde_json::to_string(&report).map_err(value_error)
     }
 
+    /// This user's jobs on this host, as JSON.
+    #[pyfunction]
+    fn host_status(python: Python<'_>, with_stacks: bool) -> PyResult<String> {
+        let status = python.detach(|| ucc_rs::engine::host_status(with_stacks));
+        serde_json::to_string(&status.map_err(value_error)?).map_err(value_error)
+    }
+
     /// The vector instructions that reductions use on this processor.
     #[pyfunction]
     fn vector_instructions() -> &'static str {

@@ -33,6 +33,10 @@ shim_methods! {
     impl FutureCallback {
         unsafe fn submit(&self);
     }
+    impl PythonJobs {
+        fn submit_stack_reading(&self, reply: usize);
+        fn submit_dump(&self);
+    }
     impl DeviceStream {
         fn retain(&self);
         unsafe fn release(&self);

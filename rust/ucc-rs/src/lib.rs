@@ -29,6 +29,7 @@ mod order;
 mod p2p;
 mod progress;
 mod reduce;
+mod status;
 mod team;
 #[cfg(all(test, not(loom)))]
 mod testing;
@@ -53,6 +54,7 @@ pub use crate::team::bootstrap::store::Store;
 pub mod engine {
     pub use crate::base::dtype::DType;
     pub use crate::base::error::panic_error;
+    pub use crate::base::interpreter::{Interpreter, set_interpreter};
     pub use crate::base::settings::{DeviceRouteSetting, Engine, Settings};
     pub use crate::call::origin::{CallbackId, Caller};
     pub use crate::call::overlap::{Operand, OverlapError, inputs_to_stage};
@@ -67,6 +69,8 @@ pub mod engine {
     pub use crate::progress::request::Request;
     pub use crate::reduce::op::ReduceOp;
     pub use crate::reduce::vector_instructions;
+    pub use crate::status::client::host_status;
+    pub use crate::status::view::HostStatus;
     pub use crate::team::blocking::{BlockingCaller, Finished};
     pub use crate::team::describe::Description;
     pub use crate::team::open_teams::{close_after_grace, open_teams};

@@ -17,7 +17,7 @@ const LAYERS: [(&str, &[&str]); 3] = [
             "order",
             "fault",
             "transport",
-            "coll p2p",
+            "coll p2p status",
             "context",
             "team",
             "group",

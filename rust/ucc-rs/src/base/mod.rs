@@ -7,6 +7,7 @@ pub(crate) mod error;
 pub(crate) mod fork;
 pub(crate) mod host_map;
 pub(crate) mod id;
+pub(crate) mod interpreter;
 pub(crate) mod settings;
 pub(crate) mod signals;
 pub(crate) mod tuner;

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
+use std::time::Duration;
 
 use log::LevelFilter;
 use serde::{Deserialize, Serialize};
@@ -71,6 +72,8 @@ pub struct Settings {
     pub send_pool_bytes: usize,
     /// `UCC_RS_REPLACE_GLOO`. Python acts on it, and it is read here to refuse a bad value.
     pub replace_gloo: bool,
+    /// `UCC_RS_STALL_WARNING`: how long a wait lasts before a rank warns of it, if any ever does.
+    pub stall_time: Option<Duration>,
     /// `UCC_RS_LOG`.
     pub log: LevelFilter,
     /// `UCC_RS_CACHE_DIR`: where compiled shims are kept.
@@ -89,12 +92,15 @@ impl Settings {
         let raw = |name| lookup(name).filter(|value| !value.is_empty());
         let library_path = raw("UCC_RS_LIBRARY_PATH");
         let prefixes = library_path.iter().flat_map(std::env::split_paths);
+        let stall_time =
+            parse("UCC_RS_STALL_WARNING", raw, seconds)?.unwrap_or(Duration::from_secs(60));
         Ok(Self {
             engine: parse("UCC_RS_ENGINE", raw, str::parse)?.unwrap_or_default(),
             deterministic: parse("UCC_RS_DETERMINISTIC", raw, switch)?.unwrap_or(false),
             device_route: parse("UCC_RS_DEVICE_ROUTE", raw, device_route)?.unwrap_or_default(),
             send_pool_bytes: parse("UCC_RS_SEND_POOL_MIB", raw, mebibytes)?.unwrap_or(256 << 20),
             replace_gloo: parse("UCC_RS_REPLACE_GLOO", raw, switch)?.unwrap_or(false),
+            stall_time: Some(stall_time).filter(|time| !time.is_zero()),
             log: parse("UCC_RS_LOG", raw, level)?.unwrap_or(LevelFilter::Warn),
             cache_dir: raw("UCC_RS_CACHE_DIR").map(PathBuf::from),
             library_path: prefixes.filter(|prefix| !prefix.as_os_str().is_empty()).collect(),
@@ -132,6 +138,11 @@ fn mebibytes(text: &str) -> Result<usize, Error> {
     bytes.ok_or_else(|| not_one_of(text, "a whole number of MiB, such as 512"))
 }
 
+fn seconds(text: &str) -> Result<Duration, Error> {
+    let time = text.trim().parse().ok().and_then(|count| Duration::try_from_secs_f64(count).ok());
+    time.ok_or_else(|| not_one_of(text, "a number of seconds, such as 60, or 0 for never"))
+}
+
 fn level(text: &str) -> Result<LevelFilter, Error> {
     text.trim().parse().map_err(|_| not_one_of(text, "off, error, warn, info, debug or trace"))
 }
@@ -154,6 +165,13 @@ mod tests {
         assert_eq!(with("UCC_RS_ENGINE", "").unwrap().engine, Engine::Auto);
         assert!(with("UCC_RS_DETERMINISTIC", "TRUE").unwrap().deterministic);
         assert_eq!(with("UCC_RS_SEND_POOL_MIB", "3 ").unwrap().send_pool_bytes, 3_145_728);
+        let stall_time = |text| with("UCC_RS_STALL_WARNING", text).map(|s| s.stall_time).ok();
+        assert_eq!(stall_time(""), Some(Some(Duration::from_secs(60))));
+        assert_eq!(stall_time("0.5"), Some(Some(Duration::from_millis(500))));
+        assert_eq!(
+            [stall_time("0"), stall_time("-1"), stall_time("inf")],
+            [Some(None), None, None]
+        );
         assert_eq!(with("UCC_RS_LOG", "debug").unwrap().log, LevelFilter::Debug);
     }
 
@@ -165,6 +183,7 @@ mod tests {
             "UCC_RS_DEVICE_ROUTE",
             "UCC_RS_SEND_POOL_MIB",
             "UCC_RS_REPLACE_GLOO",
+            "UCC_RS_STALL_WARNING",
             "UCC_RS_LOG",
         ] {
             let message = with(name, "maybe").unwrap_err().to_string();

@@ -1,5 +1,6 @@
 //! What a caller hands to a team.
 
+pub(crate) mod arrivals;
 pub(crate) mod lower;
 pub(crate) mod origin;
 pub(crate) mod overlap;

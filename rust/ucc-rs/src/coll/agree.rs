@@ -6,6 +6,7 @@ use std::ops::ControlFlow::{self, Break, Continue};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::call::arrivals::Arrivals;
 use crate::call::lower::{Kind, Lowered};
 use crate::call::signature::Signature;
 use crate::transport::shm::rounds::{Round, Rounds};
@@ -42,11 +43,14 @@ pub(crate) struct Summary {
     pub(super) counts_checksum: u64,
     /// The bytes of an all-to-all's longest part that leaves a host, which decide its algorithm.
     pub(super) longest: u64,
+    /// Only between hosts. On a host the flags carry them.
+    pub(super) arrivals: Arrivals,
 }
 
 impl Summary {
     pub(crate) fn new(signature: Signature, longest: u64) -> Self {
-        Self { signature, counts_checksum: signature.counts_checksum(), longest }
+        let counts_checksum = signature.counts_checksum();
+        Self { signature, counts_checksum, longest, arrivals: Arrivals::default() }
     }
 
     /// What a rank brings to a step on host memory between hosts.
@@ -83,6 +87,7 @@ impl Summary {
         }
         self.counts_checksum = self.counts_checksum.wrapping_add(others.counts_checksum);
         self.longest = self.longest.max(others.longest);
+        self.arrivals.merge(others.arrivals);
         true
     }
 

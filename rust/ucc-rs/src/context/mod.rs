@@ -2,8 +2,12 @@
 //!
 //! The context lives from the first team's bootstrap to the last team's closing.
 
+pub(crate) mod coverage;
 pub(crate) mod directory;
+pub(crate) mod forming;
+mod inspector;
 mod progress_thread;
+mod stacks;
 pub(crate) mod team_table;
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -13,6 +17,7 @@ use std::thread::{self, JoinHandle};
 use parking_lot::Mutex;
 
 use self::directory::Directory;
+use self::forming::FormingTeam;
 use self::team_table::TeamTable;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::fork::ForkGuard;
@@ -31,6 +36,7 @@ pub(crate) struct Context {
     pub(crate) directory: Directory,
     /// It is locked after a lane, and never before one.
     pub(crate) order: Arc<Mutex<Order>>,
+    forming: Mutex<Vec<Weak<FormingTeam>>>,
     network: OnceLock<Arc<Network>>,
     opening_network: Mutex<()>,
     libucc: Mutex<Option<Arc<Library>>>,
@@ -49,6 +55,7 @@ impl Context {
             teams,
             directory,
             order,
+            forming: Mutex::default(),
             network,
             opening_network,
             libucc,
@@ -104,6 +111,18 @@ impl Context {
             network.await_loss_reports();
         }
         team_id
+    }
+
+    /// Lists a team as forming, for as long as the result lives.
+    pub(crate) fn add_forming(&self, team: FormingTeam) -> Arc<FormingTeam> {
+        let (team, mut forming) = (Arc::new(team), self.forming.lock());
+        forming.retain(|earlier| earlier.strong_count() > 0);
+        forming.push(Arc::downgrade(&team));
+        team
+    }
+
+    fn forming(&self) -> Vec<Arc<FormingTeam>> {
+        self.forming.lock().iter().filter_map(Weak::upgrade).collect()
     }
 
     pub(crate) fn remove_team(&self, team_id: TeamId) {

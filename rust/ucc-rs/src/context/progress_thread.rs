@@ -1,10 +1,12 @@
 //! The thread that drives the calls that nobody is waiting for, and receives control messages.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::Context;
+use super::inspector::Inspector;
 use super::team_table::TeamTable;
 use crate::base::signals::block_signals;
 use crate::fault::timing::PROGRESS_TICK;
@@ -31,6 +33,9 @@ const DEVICE_SPIN: Duration = Duration::from_millis(500);
 /// The sleep while this thread does not listen to the network, and no call needs it to.
 const BUSY_NETWORK_TICK: Duration = Duration::from_millis(10);
 
+/// The sleep while a survey or a reading of stacks is under way.
+const INSPECTION_TICK: Duration = Duration::from_millis(5);
+
 /// How long the thread drives calls before it looks at its sockets again.
 const TIME_SLICE: Duration = Duration::from_micros(500);
 
@@ -40,7 +45,11 @@ pub(super) fn run(context: &Context) {
     let (mut events, mut packet) = (Vec::with_capacity(64), vec![0; MAX_PACKET]);
     let (mut cleaned, sweeper) = (Instant::now(), Sweeper::new());
     let (mut last_moved, mut device_wait_began) = (cleaned, cleaned);
+    let inspector = RefCell::new(Inspector::new(context));
     let report = |incoming| match incoming {
+        Incoming::Inspection(client, request) => {
+            inspector.borrow_mut().answer_client(client, &request)
+        }
         Incoming::Connected => teams.deliver_to_all(|| Delivery::Connected),
         Incoming::Disconnected(id) => teams.deliver_to_all(|| Delivery::Disconnected(id)),
         Incoming::Message { team_id, from, message, fd } => {
@@ -49,7 +58,8 @@ pub(super) fn run(context: &Context) {
     };
     while !is_stopped.load(Relaxed) {
         let has_moved = network.get().is_some_and(|network| serve_network(network, teams));
-        teams.serve();
+        teams.serve(&mut inspector.borrow_mut());
+        inspector.borrow_mut().poll(Instant::now());
         let lanes = teams.lanes();
         let (progress, has_advanced) = drive(&lanes);
         let progress = match progress {
@@ -79,6 +89,7 @@ pub(super) fn run(context: &Context) {
                 }
             }
         };
+        let sleep = if inspector.borrow().is_busy() { sleep.min(INSPECTION_TICK) } else { sleep };
         for key in reactor.wait(sleep, &mut events) {
             match network.get().filter(|_| key >= liveness::FIRST_KEY) {
                 Some(network) => network.serve_liveness(key),

@@ -4,16 +4,19 @@ use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 use rustix::io::Errno;
 
+use super::inspector::Inspector;
 use crate::base::error::Error;
-use crate::base::id::TeamId;
+use crate::base::id::{ProcessId, TeamId};
+use crate::fault::control::{ControlMessage, Purpose};
 use crate::fault::roster::Roster;
 use crate::memory::segment::Segment;
 use crate::progress::lane::Lane;
+use crate::status::report::{Call, Group, GroupId};
 use crate::transport::control::{Delivery, TeamMessage};
 use crate::transport::monitor::Monitor;
 
@@ -39,8 +42,26 @@ pub(crate) trait TeamHandle: Send + Sync {
 
     fn numbering(&self) -> Numbering;
 
+    /// The pending calls of its [`Self::report`].
+    fn calls(&self, now: Instant) -> Vec<Call>;
+
+    fn report(&self, now: Instant) -> Group;
+
     /// Acts on what has come, and on the passing of time.
-    fn serve(&self, inbox: Vec<Delivery>, teams: &TeamTable);
+    fn serve(&self, inbox: Vec<Delivery>);
+
+    fn id(&self) -> TeamId {
+        self.monitor().control.members[self.roster().rank].1
+    }
+
+    fn group_id(&self) -> GroupId {
+        self.monitor().control.members[0]
+    }
+
+    /// By rank.
+    fn processes(&self) -> Vec<ProcessId> {
+        self.monitor().control.members.iter().map(|&(id, _)| id).collect()
+    }
 }
 
 #[derive(Default)]
@@ -97,6 +118,20 @@ impl TeamTable {
         self.all().iter().flat_map(|team| team.lanes()).collect()
     }
 
+    /// Asks another process for its stacks. Gives the team on which they will come, and its rank there.
+    pub(crate) fn ask_for_stack(
+        &self,
+        id: ProcessId,
+        purpose: Purpose,
+    ) -> Option<(Arc<dyn TeamHandle>, usize)> {
+        let mut teams = self.all();
+        teams.sort_by_key(|team| team.monitor().failure().is_some());
+        let rank_in = |team: &dyn TeamHandle| team.processes().iter().position(|&each| each == id);
+        let (rank, team) = teams.into_iter().find_map(|team| Some((rank_in(&*team)?, team)))?;
+        team.monitor().with(|detector, _| detector.ask_for_stack(rank, purpose));
+        Some((team, rank))
+    }
+
     pub(super) fn deliver(&self, team_id: TeamId, from: usize, bytes: &[u8], fd: Option<OwnedFd>) {
         let delivery = match postcard::from_bytes(bytes) {
             Ok(TeamMessage::Segment) => {
@@ -117,10 +152,20 @@ impl TeamTable {
     }
 
     /// Hands each formed team its inbox. The table is not locked while a team acts.
-    pub(super) fn serve(&self) {
+    pub(super) fn serve(&self, inspector: &mut Inspector<'_>) {
         let take =
             |entry: &mut Entry| Some((entry.team.clone()?, std::mem::take(&mut entry.inbox)));
         let inboxes = Vec::from_iter(self.teams.lock().values_mut().filter_map(take));
-        inboxes.into_iter().for_each(|(team, inbox)| team.serve(inbox, self));
+        for (team, mut inbox) in inboxes {
+            let queries = Vec::from_iter(inbox.extract_if(.., |delivery| {
+                use ControlMessage::{StackQuery, StatusQuery};
+                matches!(
+                    delivery,
+                    Delivery::Message(_, TeamMessage::Fault(StatusQuery(_) | StackQuery(_)))
+                )
+            }));
+            team.serve(inbox);
+            queries.into_iter().for_each(|query| inspector.answer_rank(&*team, query));
+        }
     }
 }

@@ -3,7 +3,6 @@
 use serde::{Deserialize, Serialize};
 
 use crate::base::error::Error;
-use crate::progress::lane::PendingCall;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum ControlMessage {
@@ -18,15 +17,28 @@ pub(crate) enum ControlMessage {
     /// The team's first fault, on its way to every rank.
     RelayedFault { rank: usize, reason: LossReason },
     /// Asks for a [`ControlMessage::Status`].
-    StatusQuery,
+    StatusQuery(Purpose),
     /// The answer to a `StatusQuery`.
     Status(Status, Connections),
     /// Between leaders: `asker` wants every rank's status, for the `number`th time.
-    RelayedQuery { asker: usize, number: u64 },
+    RelayedQuery { asker: usize, number: u64, purpose: Purpose },
     /// The sender had that query first from the receiver, and will send its answers there.
     QueryTaken { asker: usize },
     /// The answer of `rank`, on its way back to `asker`.
     RelayedStatus { asker: usize, rank: usize, status: Status, connections: Connections },
+    /// Asks for a [`ControlMessage::Stack`]. The receiver also prints it, unless for an inspection.
+    StackQuery(Purpose),
+    /// The sender's Python stacks, or why it has none to give.
+    Stack(String),
+}
+
+/// Why a rank asks others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Purpose {
+    Timeout,
+    Stall,
+    /// For `ucc-rs status`.
+    Inspection,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -72,7 +84,7 @@ impl LossReason {
 }
 
 /// How far a rank has got.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Status {
     /// How many collectives it has posted on this team.
     pub(crate) posted: u64,
@@ -80,6 +92,17 @@ pub(crate) struct Status {
     pub(crate) last_call: Option<String>,
     /// A call that it has pending, on any team.
     pub(crate) waiting_in: Option<PendingCall>,
+    /// Whether it runs Python.
+    pub(crate) has_stack: bool,
+    /// All that it has to say, which `status::report` decodes.
+    pub(crate) report: Vec<u8>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct PendingCall {
+    pub(crate) call: String,
+    /// The global rank that it waits for, if it waits for just one.
+    pub(crate) peer: Option<usize>,
 }
 
 /// What a rank can say about the others. It tells a stopped rank from one that has finished and

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::blame;
-use super::control::{ControlMessage, Departure, LossReason, Status};
+use super::control::{ControlMessage, Departure, LossReason, Purpose, Status};
+use super::query::Query;
 use super::relay::RelayedQuery;
 use super::roster::{CallName, Roster};
-use super::timeout::Query;
+use super::timeout::Decided;
 use super::timing::{LEAVE_ACK_TIME, OTHER_FAILURE_TIME, SUSPICION_TIME};
 use crate::base::error::Error;
 use crate::base::host_map::HostMap;
@@ -27,7 +28,7 @@ pub(crate) enum FaultEvent {
     /// A message from this rank.
     Received(usize, ControlMessage),
     /// This rank has sent a status query, to which this is the team's answer.
-    Asked(usize, Status),
+    Asked(usize, Purpose, Status),
     /// Every rank has reached the end of the bootstrap, and can take connections.
     Bootstrapped,
     /// Another team of this process has failed.
@@ -54,7 +55,7 @@ pub(crate) struct Detector {
     pub(super) has_relayed: bool,
     /// By the rank that asks.
     pub(super) relayed_queries: BTreeMap<usize, RelayedQuery>,
-    /// When this rank last answered a status query.
+    /// When this rank last answered the status query of a timeout.
     pub(super) last_asked: Option<Instant>,
     /// Each rank's last failure on another team, this rank's included.
     other_failures: BTreeMap<usize, (Instant, Error)>,
@@ -73,6 +74,9 @@ pub(crate) struct Detector {
     /// When and how this rank left.
     departure: Option<(Instant, Departure)>,
     pub(super) query: Option<Query>,
+    /// The latest answers to this rank's stack queries.
+    pub(super) stacks: BTreeMap<usize, String>,
+    pub(super) decided: Option<Decided>,
     outbox: Vec<(usize, ControlMessage)>,
 }
 
@@ -104,8 +108,8 @@ impl Detector {
                 self.suspect(rank, LossReason::Died, now).counts_from = now
             }
             FaultEvent::Received(from, message) => self.receive(from, message, now),
-            FaultEvent::Asked(from, status) => {
-                self.last_asked = Some(now);
+            FaultEvent::Asked(from, purpose, status) => {
+                self.last_asked = (purpose == Purpose::Timeout).then_some(now).or(self.last_asked);
                 self.was_probed_by(from);
                 self.send(from, ControlMessage::Status(status, self.connections()));
             }
@@ -165,9 +169,11 @@ impl Detector {
                     self.relay_status(asker, from, status.clone(), connections.clone());
                 }
             }
-            ControlMessage::RelayedQuery { asker, number } if asker < self.roster.size() => {
+            ControlMessage::RelayedQuery { asker, number, purpose }
+                if asker < self.roster.size() =>
+            {
                 self.was_probed_by(from);
-                self.relay_query(from, asker, number);
+                self.relay_query(from, asker, number, purpose);
             }
             ControlMessage::QueryTaken { asker } => self.ask_child(from, asker),
             ControlMessage::RelayedStatus { asker, rank, status, connections } => {
@@ -176,8 +182,9 @@ impl Detector {
                     false => self.relay_status(asker, rank, status, connections),
                 }
             }
-            // A query comes as `FaultEvent::Asked`.
-            ControlMessage::StatusQuery => {}
+            ControlMessage::Stack(stack) => _ = self.stacks.insert(from, stack),
+            // These are the process's to answer.
+            ControlMessage::StatusQuery(_) | ControlMessage::StackQuery(_) => {}
             ControlMessage::RelayedFault { .. } | ControlMessage::RelayedQuery { .. } => {}
         }
     }

@@ -9,12 +9,14 @@
 //! - The leaders of the hosts relay the first fault to every rank, in log2(hosts) hops.
 //! - A rank whose call times out asks every member for its status. Their progress threads answer,
 //!   which tells a late rank from a stopped one, and from one that is itself waiting.
-//!   In a large team the leaders relay the query and its answers.
+//!   In a large team the leaders relay the query and its answers. `status` surveys a job with the
+//!   same query.
 
 pub(crate) mod blame;
 pub(crate) mod control;
 mod deaths;
 pub(crate) mod detector;
+pub(crate) mod query;
 mod relay;
 pub(crate) mod roster;
 #[cfg(all(test, not(loom)))]

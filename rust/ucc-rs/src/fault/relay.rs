@@ -7,7 +7,7 @@
 use std::collections::BTreeSet;
 use std::time::Instant;
 
-use super::control::{Connections, ControlMessage, Departure, LossReason, Status};
+use super::control::{Connections, ControlMessage, Departure, LossReason, Purpose, Status};
 use super::detector::Detector;
 use super::timing::SUSPICION_TIME;
 
@@ -18,6 +18,7 @@ const MOST_PRESENT: usize = 256;
 /// The latest status query of one rank, as a leader that passes it on has it.
 pub(super) struct RelayedQuery {
     number: u64,
+    purpose: Purpose,
     /// Where the query first came from, and so the way back for its answers.
     parent: usize,
     /// The ranks that this leader has asked for it, and not yet heard.
@@ -73,7 +74,13 @@ impl Detector {
     }
 
     /// Starts this rank's own query, or passes on one that it has not had before.
-    pub(super) fn relay_query(&mut self, parent: usize, asker: usize, number: u64) {
+    pub(super) fn relay_query(
+        &mut self,
+        parent: usize,
+        asker: usize,
+        number: u64,
+        purpose: Purpose,
+    ) {
         let me = self.roster.rank;
         if self.relayed_queries.get(&asker).is_some_and(|known| known.number >= number) {
             return;
@@ -81,16 +88,19 @@ impl Detector {
         let awaited = BTreeSet::from_iter(self.hosts.local_ranks(me).iter().copied());
         self.probe(parent, ControlMessage::QueryTaken { asker });
         for neighbour in self.neighbours().into_iter().filter(|&rank| rank != parent) {
-            self.probe(neighbour, ControlMessage::RelayedQuery { asker, number });
+            self.probe(neighbour, ControlMessage::RelayedQuery { asker, number, purpose });
         }
-        awaited.iter().for_each(|&rank| self.probe(rank, ControlMessage::StatusQuery));
-        self.relayed_queries.insert(asker, RelayedQuery { number, parent, awaited });
+        awaited.iter().for_each(|&rank| self.probe(rank, ControlMessage::StatusQuery(purpose)));
+        self.relayed_queries.insert(asker, RelayedQuery { number, purpose, parent, awaited });
     }
 
     /// Of all the neighbours that pass a query to `child`, only its parent asks for its status.
     pub(super) fn ask_child(&mut self, child: usize, asker: usize) {
-        if self.relayed_queries.get_mut(&asker).is_some_and(|query| query.awaited.insert(child)) {
-            self.probe(child, ControlMessage::StatusQuery);
+        if let Some(query) = self.relayed_queries.get_mut(&asker)
+            && query.awaited.insert(child)
+        {
+            let message = ControlMessage::StatusQuery(query.purpose);
+            self.probe(child, message);
         }
     }
 

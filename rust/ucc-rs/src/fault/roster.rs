@@ -87,16 +87,10 @@ impl Roster {
         self.own_error(Error::new(ErrorKind::System, reason))
     }
 
-    /// One rank in full, or several as `ranks 0-2, 5 (hosts n07, n08)`.
+    /// See [`label_all`].
     pub(crate) fn label_all(&self, ranks: &[usize]) -> String {
-        if let [rank] = ranks {
-            return self.label(*rank);
-        }
-        let hosts: BTreeSet<&str> = ranks.iter().map(|&rank| &*self.members[rank].host).collect();
-        let mut named = Vec::from_iter(hosts.iter().copied().take(MOST_NAMED));
-        named.extend((hosts.len() > MOST_NAMED).then_some("..."));
-        let ranks = Ranks(ranks.iter().map(|&rank| self.global(rank)).collect());
-        format!("{ranks} (host{} {})", if hosts.len() > 1 { "s" } else { "" }, named.join(", "))
+        let members = ranks.iter().map(|&rank| (self.global(rank), self.members.get(rank)));
+        label_all(&Vec::from_iter(members))
     }
 
     /// `all_reduce #412`
@@ -116,6 +110,21 @@ impl Roster {
     /// `all_reduce #412 on group "dp"`
     pub(crate) fn call_on_group(&self, call: CallName) -> String {
         format!("{} on group {:?}", self.call_name(call), self.name.lock())
+    }
+}
+
+/// One global rank in full, or several as `ranks 0-2, 5 (hosts n07, n08)`, as far as they are known.
+pub(crate) fn label_all(members: &[(usize, Option<&Identity>)]) -> String {
+    if let [(_, Some(identity))] = members {
+        return identity.to_string();
+    }
+    let hosts = BTreeSet::from_iter(members.iter().filter_map(|member| Some(&*member.1?.host)));
+    let mut named = Vec::from_iter(hosts.iter().copied().take(MOST_NAMED));
+    named.extend((hosts.len() > MOST_NAMED).then_some("..."));
+    let ranks = Ranks(members.iter().map(|member| member.0).collect());
+    match hosts.len() {
+        0 => ranks.to_string(),
+        count => format!("{ranks} (host{} {})", if count > 1 { "s" } else { "" }, named.join(", ")),
     }
 }
 

@@ -1,64 +1,50 @@
 //! Turns a timeout into an error: asks the members for their status, and finds the missing ranks.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use super::blame::{self, Finding};
-use super::control::{Connections, ControlMessage, Status};
+use super::control::{Purpose, Status};
 use super::detector::Detector;
-use super::timing::{
-    ANSWER_TIME, CHAIN_TIME, FIRST_HOSTS, MOST_ASKED, QUERY_TIME, RELAY_TIME, TURN_TIME,
-};
+use super::query::Query;
+use super::roster::MOST_NAMED;
+use super::timing::{CHAIN_TIME, FIRST_HOSTS, QUERY_TIME, STACK_TIME, TURN_TIME};
 use super::verdict::{Awaited, Wait};
 use crate::base::error::Error;
 
-/// The last status query. All overdue calls of a team share it.
-pub(super) struct Query {
-    number: u64,
-    sent: Instant,
-    /// The ranks that this one has asked itself, and when it last asked any.
-    asked: BTreeSet<usize>,
-    last_asked: Instant,
-    last_answered: Instant,
-    answers: BTreeMap<usize, Status>,
-    /// The answers' [`Connections`] and this rank's, merged.
-    is_present: Vec<bool>,
-    has_seen_exit: bool,
-}
-
-impl Query {
-    /// Once ranks have begun to exit, a silent one that nobody misses has probably done so too.
-    fn may_have_exited(&self, rank: usize) -> bool {
-        self.has_seen_exit && !self.is_present[rank] && !self.answers.contains_key(&rank)
-    }
-
-    /// Whether a rank that this one has asked itself is missed.
-    fn has_silent(&self) -> bool {
-        self.asked
-            .iter()
-            .any(|&rank| !self.answers.contains_key(&rank) && !self.may_have_exited(rank))
-    }
-
-    fn merge(&mut self, connections: &Connections) {
-        self.has_seen_exit |= connections.has_seen_exit;
-        for &rank in &connections.present {
-            self.is_present.get_mut(rank).into_iter().for_each(|is_present| *is_present = true);
-        }
-    }
+/// A timeout's error. It is held back until the ranks that it names have printed their stacks, since
+/// a launcher ends them as soon as one rank has raised.
+pub(super) struct Decided {
+    error: Error,
+    /// That of the wait.
+    since: Instant,
+    at: Instant,
+    asked: Vec<usize>,
 }
 
 impl Detector {
     /// For a wait whose time is up. Gives the error once the members have had time to answer.
     pub(super) fn timed_out(&mut self, wait: Wait<'_>, now: Instant) -> Option<Error> {
-        let (me, size) = (self.roster.rank, self.roster.size());
-        let overdue = now - wait.since - wait.timeout;
-        if self.query.as_ref().is_none_or(|query| now - query.sent >= QUERY_TIME) {
+        if self.decided.as_ref().is_none_or(|decided| decided.since != wait.since) {
+            let (error, asked) = self.decide(wait, now)?;
+            asked.iter().for_each(|&rank| self.ask_for_stack(rank, Purpose::Timeout));
+            self.decided = Some(Decided { error, since: wait.since, at: now, asked });
+        }
+        let Decided { error, at, asked, .. } = self.decided.as_ref()?;
+        let are_shown = asked.iter().all(|&rank| self.has_shown_stack(rank));
+        (are_shown || now - *at >= STACK_TIME).then(|| error.clone())
+    }
+
+    /// The error, and the ranks whose stacks may explain it.
+    fn decide(&mut self, wait: Wait<'_>, now: Instant) -> Option<(Error, Vec<usize>)> {
+        let (me, overdue) = (self.roster.rank, now - wait.since - wait.timeout);
+        if !self.is_timing_out(now) {
             if overdue >= self.delay_before_asking(now) {
-                self.ask(now);
+                self.ask(Purpose::Timeout, now);
             }
             return None;
         }
-        self.ask_unanswered(wait.on, now);
+        self.ask_unanswered(if let Awaited::Peer(peer) = wait.on { peer } else { None }, now);
         let query = self.query.as_mut()?;
         // A member that left after finishing this call is neither silent nor missing.
         for (&rank, loss) in &self.losses {
@@ -66,23 +52,19 @@ impl Detector {
                 query.answers.entry(rank).or_insert_with(|| Status {
                     posted: departure.finished,
                     last_call: Some("its last call before it left".to_owned()),
-                    waiting_in: None,
+                    ..Status::default()
                 });
             }
         }
-        let query @ Query { sent, last_asked, answers, .. } = self.query.as_ref()?;
-        let is_early = now - *last_asked < ANSWER_TIME
-            || now - query.last_answered < RELAY_TIME && self.is_query_relayed();
-        if answers.len() + 1 < size && is_early && now - *sent < CHAIN_TIME {
-            return None;
-        }
+        let query @ Query { sent, answers, .. } =
+            self.query.as_ref().filter(|_| !self.awaits_answers(now))?;
         let missing = self.missing(wait.on, query);
         // After a fault, a rank may be missing only because it has raised, and exited since.
         let is_gone = |rank| !answers.contains_key(rank) || self.losses.contains_key(rank);
         if let Some((rank, reason)) =
             self.first_fault(now, now).filter(|_| missing.iter().any(is_gone))
         {
-            return Some(self.describe(rank, &reason, now));
+            return Some((self.describe(rank, &reason, now), Vec::new()));
         }
         let have_answered = missing.iter().all(|rank| answers.contains_key(rank));
         let report = missing.iter().find_map(|&rank| Some((rank, self.other_failure(rank, now)?)));
@@ -98,11 +80,9 @@ impl Detector {
             (None, _) if rank == me => Finding::ThisRank,
             (None, _) => Finding::Silent(self.last_completed),
         };
-        Some(blame::timeout(&self.roster, wait.timeout, &missing, finding, report))
-    }
-
-    fn is_query_relayed(&self) -> bool {
-        self.roster.size() - self.hosts.local_ranks(self.roster.rank).len() > MOST_ASKED
+        let has_stack = |rank: &usize| answers.get(rank).is_some_and(|status| status.has_stack);
+        let asked = missing.iter().copied().take(MOST_NAMED).filter(has_stack).collect();
+        Some((blame::timeout(&self.roster, wait.timeout, &missing, finding, report), asked))
     }
 
     /// How long a rank whose time is up waits for another's verdict, which would spare its query.
@@ -119,90 +99,6 @@ impl Detector {
             // of the team, few hosts have the earliest.
             let turn = self.hosts.count().ilog(4) - host.trailing_zeros() / 2;
             TURN_TIME * (1 + turn)
-        }
-    }
-
-    fn ask(&mut self, now: Instant) {
-        let (me, size, is_relayed) =
-            (self.roster.rank, self.roster.size(), self.is_query_relayed());
-        let number = self.query.as_ref().map_or(0, |last| last.number + 1);
-        let mut query = Query {
-            number,
-            sent: now,
-            last_asked: now,
-            last_answered: now,
-            asked: BTreeSet::new(),
-            answers: BTreeMap::new(),
-            is_present: vec![false; size],
-            has_seen_exit: false,
-        };
-        query.merge(&self.connections());
-        self.query = Some(query);
-        if is_relayed {
-            self.relay_query(me, me, number);
-        } else {
-            self.ask_directly(0..size, now);
-        }
-    }
-
-    fn ask_directly(&mut self, ranks: impl IntoIterator<Item = usize>, now: Instant) {
-        for rank in ranks {
-            if let Some(query) = self.query.as_mut().filter(|_| rank != self.roster.rank)
-                && query.asked.insert(rank)
-            {
-                query.last_asked = now;
-                self.probe(rank, ControlMessage::StatusQuery);
-            }
-        }
-    }
-
-    /// A rank that a relayed query has not reached may only be behind a leader that is silent or
-    /// has left. So this rank asks some itself, the likeliest first, before it names any.
-    fn ask_unanswered(&mut self, awaited: Awaited<'_>, now: Instant) {
-        let Some(query) = &self.query else { return };
-        if now - query.last_answered.max(query.last_asked) < RELAY_TIME
-            || now - query.sent > CHAIN_TIME - ANSWER_TIME
-        {
-            return;
-        }
-        let is_open = |rank: &usize| {
-            *rank != self.roster.rank
-                && !query.answers.contains_key(rank)
-                && !query.asked.contains(rank)
-        };
-        let peer = if let Awaited::Peer(peer) = awaited { peer.filter(is_open) } else { None };
-        let mut ranks = Vec::new();
-        if query.asked.len() <= MOST_ASKED + 1 && !query.has_silent() {
-            // Each starts from itself, so that many do not all connect to the same few.
-            let me = self.roster.rank;
-            ranks.extend((me..self.roster.size()).chain(0..me).filter(is_open));
-            ranks.sort_by_key(|&rank| (!query.is_present[rank], !self.is_leader(rank)));
-        }
-        self.ask_directly(ranks.into_iter().take(MOST_ASKED).chain(peer), now);
-    }
-
-    pub(super) fn record_answer(
-        &mut self,
-        rank: usize,
-        status: Status,
-        connections: &Connections,
-        now: Instant,
-    ) {
-        let is_other = rank != self.roster.rank && rank < self.roster.size();
-        let Some(query) = self.query.as_mut().filter(|_| is_other) else { return };
-        query.merge(connections);
-        if query.answers.insert(rank, status).is_none() {
-            query.last_answered = now;
-        }
-    }
-
-    pub(super) fn connections(&self) -> Connections {
-        let local = self.hosts.local_ranks(self.roster.rank).iter();
-        let peers = local.chain(&self.in_use).copied();
-        let has_left = |rank: &usize| self.losses.get(rank).is_some_and(|l| !l.reason.is_fault());
-        Connections {
-            present: peers.filter(|rank| !has_left(rank)).collect(),
-            has_seen_exit: self.losses.keys().any(has_left),
         }
     }
 

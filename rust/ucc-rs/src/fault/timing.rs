@@ -37,15 +37,15 @@ pub(super) const DEFERRED_ERROR_TIME: Duration = Duration::from_millis(1500);
 
 /// How long members get to answer a status query. Their progress threads answer, so a busy rank is
 /// in time. Trades a later timeout error against calling a starved rank stopped.
-pub(super) const ANSWER_TIME: Duration = Duration::from_millis(500);
+pub(crate) const ANSWER_TIME: Duration = Duration::from_millis(500);
 
 /// Replaces [`ANSWER_TIME`] while all missing ranks are themselves waiting. Their own timeouts are
 /// probably about to find the cause, which they then report.
-pub(super) const CHAIN_TIME: Duration = Duration::from_millis(1500);
+pub(crate) const CHAIN_TIME: Duration = Duration::from_millis(1500);
 
 /// The longest that a status query takes, with its verdict's way to the other ranks. Answers that
 /// are older are stale. Hosts beyond the [`FIRST_HOSTS`] wait this long before they ask.
-pub(super) const QUERY_TIME: Duration = Duration::from_secs(2);
+pub(crate) const QUERY_TIME: Duration = Duration::from_secs(2);
 
 /// How many hosts send a status query as soon as their time is up. Every member answers each query,
 /// so this trades messages against the chance that none of these hosts is waiting.
@@ -61,7 +61,18 @@ pub(super) const RELAY_TIME: Duration = Duration::from_millis(100);
 
 /// In a large team, the time between the turns of hosts that nobody has asked, as behind a partition.
 /// Trades a later error against queries that start before they can hear of an earlier one.
-pub(super) const TURN_TIME: Duration = Duration::from_millis(150);
+pub(crate) const TURN_TIME: Duration = Duration::from_millis(150);
+
+/// How long a rank waits for the GIL, to read its Python stacks. Trades a later timeout error against
+/// giving up on a thread that holds it through one long call.
+pub(crate) const GIL_TIME: Duration = Duration::from_secs(1);
+
+/// How long the rank that has asked for them waits.
+pub(crate) const STACK_TIME: Duration = Duration::from_millis(1200);
+
+/// How often the progress thread looks for waits that are about to stall. Trades the search against
+/// a late warning, if `UCC_RS_STALL_WARNING` is shorter than this.
+pub(crate) const STALL_CHECK: Duration = Duration::from_millis(500);
 
 /// How long a closing rank waits to hear that other hosts have all that it sent. Trades a slow exit
 /// beside a stopped rank against losing a completed send in an outage.
@@ -86,6 +97,7 @@ const _: () = {
     // A loss must count before the timers that wait for one run out.
     assert!(SUSPICION_TIME.as_millis() + tick < AFTER_FAULT_TIME.as_millis());
     assert!(SUSPICION_TIME.as_millis() + tick < DEFERRED_ERROR_TIME.as_millis());
+    assert!(GIL_TIME.as_millis() + tick < STACK_TIME.as_millis());
     // A missing rank's own query must end within a chain's wait, and that within a query's life.
     assert!(ANSWER_TIME.as_millis() + tick < CHAIN_TIME.as_millis());
     assert!(CHAIN_TIME.as_millis() + tick + SUSPICION_TIME.as_millis() < QUERY_TIME.as_millis());

@@ -1,5 +1,6 @@
 //! When a held-back call goes to the engine.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use dlv_list::Index;
@@ -9,6 +10,7 @@ use super::vote::{Vote, VoteMessage};
 use super::{Entry, Order, Posted, Queue, STALL_TIME};
 use crate::base::id::TeamId;
 use crate::call::origin::{Caller, Origin};
+use crate::progress::request::Completion;
 
 /// What runs one group's collectives, in the order in which it gets them.
 pub(crate) trait Executor {
@@ -30,6 +32,7 @@ pub(crate) trait Executor {
 pub(crate) struct Hold {
     pub(crate) name: &'static str,
     pub(crate) timeout: Duration,
+    pub(crate) completion: Arc<Completion>,
     /// The first callback in its way.
     pub(crate) callback: Option<Origin>,
     /// Whether it waits only for the other ranks' votes, having lost none so far.
@@ -112,9 +115,13 @@ impl Order {
             });
             let is_voted_on = queue.candidate.is_some() && queue.rejected_at.is_none();
             queue.entries.iter().filter_map(move |entry| match *entry {
-                Entry::Call(Posted { name, timeout, .. }) => {
-                    Some(Hold { name, timeout, callback, is_voted_on })
-                }
+                Entry::Call(Posted { name, timeout, ref completion, .. }) => Some(Hold {
+                    name,
+                    timeout,
+                    completion: completion.clone(),
+                    callback,
+                    is_voted_on,
+                }),
                 Entry::Place(_) => None,
             })
         })

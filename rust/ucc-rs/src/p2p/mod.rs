@@ -30,7 +30,7 @@ use self::transfer::Transfer;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::fault::roster::CallName;
 use crate::fault::timing::CHECK_INTERVAL;
-use crate::progress::lane::{Driver, PendingCall, Progress, poll};
+use crate::progress::lane::{Driver, Pending, Progress, poll};
 use crate::progress::sleep_word::SleepWord;
 use crate::transport::LaneKind;
 use crate::transport::shm::team::ShmTeam;
@@ -226,9 +226,11 @@ impl Driver for Messages {
         self.fresh.drain(..).chain(matched).for_each(|t| t.fail(&self.state, cause));
     }
 
-    fn pending(&self, count: usize) -> Vec<PendingCall> {
+    fn pending(&self, count: usize) -> Vec<Pending> {
         let mut transfers = Vec::from_iter(self.transfers());
+        transfers.sort_by_key(|each| (each.waited_since().is_none(), each.call.sequence()));
+        transfers.truncate(count);
         transfers.sort_by_key(|transfer| transfer.call.sequence());
-        transfers.iter().take(count).map(|transfer| transfer.pending(&self.state.roster)).collect()
+        transfers.iter().map(|transfer| transfer.pending(&self.state.roster)).collect()
     }
 }

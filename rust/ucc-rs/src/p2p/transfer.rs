@@ -12,7 +12,7 @@ use crate::call::owner::{NoOwner, Outcome, Owner};
 use crate::fault::roster::{CallName, Roster};
 use crate::fault::verdict::{Awaited, Wait};
 use crate::memory::buffer::Buffer;
-use crate::progress::lane::PendingCall;
+use crate::progress::lane::{Needs, Pending};
 use crate::progress::request::Completion;
 use crate::transport::team::TeamState;
 use crate::transport::ucx::team::UcxTeam;
@@ -85,7 +85,7 @@ impl Transfer {
         completion: Arc<Completion>,
     ) -> Self {
         // SAFETY: the caller vouches for the memory, and only consuming the transfer ends it.
-        let (data, since) = (UserBuffer(unsafe { data.detach() }), Instant::now());
+        let (data, since) = (UserBuffer(unsafe { data.detach() }), completion.posted);
         let (awaited, moved, staging) = (Awaited::Peer(call.peer()), 0, None);
         let (bulk, device) = (None, None);
         Self {
@@ -189,11 +189,22 @@ impl Transfer {
         self.timed_since().unwrap_or_else(Instant::now).checked_add(self.timeout)
     }
 
-    pub(super) fn pending(&self, roster: &Roster) -> PendingCall {
-        let call = roster.call_on_group(self.call);
-        match self.is_staging() {
-            true => PendingCall { call: call + PendingCall::STAGING, peer: None },
-            false => PendingCall { call, peer: self.call.peer().map(|peer| roster.global(peer)) },
+    pub(super) fn waited_since(&self) -> Option<Instant> {
+        self.completion.waited_since()
+    }
+
+    pub(super) fn pending(&self, roster: &Roster) -> Pending {
+        let (note, needs) = match self.is_staging() {
+            true => (Pending::STAGING, Needs::ThisRank),
+            false => ("", self.call.peer().map_or(Needs::AnyPeer, Needs::Peer)),
+        };
+        Pending {
+            name: roster.call_name(self.call),
+            note: note.to_owned(),
+            needs,
+            posted: self.completion.posted,
+            blocked_since: (!self.is_staging()).then_some(self.since),
+            waited_since: self.waited_since(),
         }
     }
 
@@ -274,6 +285,9 @@ fn finish(
         Some(error) => Err(error.clone()),
         None => owner.finish().map_err(|reason| Error::new(ErrorKind::System, reason)),
     };
+    if let Some(since) = completion.waited_since() {
+        state.stats.message_wait.fetch_add(since.elapsed().as_nanos() as u64, Relaxed);
+    }
     let at_call = |error: Error| error.at(state.roster.call_on_group(call));
     completion.end(owner, finished.map(|()| sender).map_err(at_call));
 }

@@ -30,14 +30,30 @@ pub enum Mode {
 }
 
 /// A call that has not ended.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct PendingCall {
-    pub(crate) call: String,
-    /// The global rank that it waits for, if it waits for just one.
-    pub(crate) peer: Option<usize>,
+pub(crate) struct Pending {
+    pub(crate) name: String,
+    /// What it does or waits behind, to follow its name and its group.
+    pub(crate) note: String,
+    pub(crate) needs: Needs,
+    pub(crate) posted: Instant,
+    /// When its data last moved. `None` while it is not its turn, or while it moves.
+    pub(crate) blocked_since: Option<Instant>,
+    /// When the program began to wait for it, or for a call that is queued behind it.
+    pub(crate) waited_since: Option<Instant>,
 }
 
-impl PendingCall {
+/// Who must act for a call to end.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Needs {
+    /// Each rank must post the collective with this number.
+    Everyone(u64),
+    /// This rank of the team.
+    Peer(usize),
+    AnyPeer,
+    ThisRank,
+}
+
+impl Pending {
     /// Follows the name of a call while the staging thread works on it.
     pub(crate) const STAGING: &str = ", whose tensors it is copying or adding up";
 }
@@ -81,8 +97,8 @@ pub(crate) trait Driver: Send {
     /// Fails the team and every pending call.
     fn fail(&mut self, cause: Error);
 
-    /// The first `count` calls that have not ended, the oldest first.
-    fn pending(&self, count: usize) -> Vec<PendingCall>;
+    /// Up to `count` calls that have not ended, the oldest first.
+    fn pending(&self, count: usize) -> Vec<Pending>;
 }
 
 pub(crate) struct Lane<D: ?Sized = dyn Driver> {

@@ -12,15 +12,23 @@ use crate::base::error::{Error, ErrorKind};
 use crate::call::owner::{Outcome, Owner};
 
 /// Where the driver leaves a call's outcome.
-#[derive(Default)]
 pub(crate) struct Completion {
+    pub(crate) posted: Instant,
     sequence: AtomicU64,
-    is_awaited: AtomicBool,
+    awaited_since: OnceLock<Instant>,
     timeout_began: OnceLock<Instant>,
     outcome: OnceLock<Outcome>,
     /// Where a waiter sleeps, unless it sleeps on `ended`.
     sleepers: Mutex<Option<SleepWord>>,
     ended: Condvar,
+}
+
+impl Default for Completion {
+    fn default() -> Self {
+        let (sequence, awaited_since, timeout_began, outcome, sleepers, ended) = Default::default();
+        let posted = Instant::now();
+        Self { posted, sequence, awaited_since, timeout_began, outcome, sleepers, ended }
+    }
 }
 
 impl Completion {
@@ -47,7 +55,12 @@ impl Completion {
 
     /// Whether some thread has begun to wait for the call.
     pub(crate) fn is_awaited(&self) -> bool {
-        self.is_awaited.load(Relaxed)
+        self.awaited_since.get().is_some()
+    }
+
+    /// When the program began to wait for the call, on a thread or through its future.
+    pub(crate) fn waited_since(&self) -> Option<Instant> {
+        self.awaited_since.get().copied().or(self.timeout_began())
     }
 
     pub(crate) fn start_timeout(&self) {
@@ -98,7 +111,8 @@ impl Request {
         self.completion.has_ended()
     }
 
-    /// For a message that [follows Gloo](Owner::follows_gloo), which until then cannot time out.
+    /// The program waits for the call with no limit of its own, or through its future. Until then
+    /// a message that [follows Gloo](Owner::follows_gloo) cannot time out.
     pub fn start_timeout(&self) {
         self.completion.start_timeout();
     }
@@ -109,8 +123,9 @@ impl Request {
         if self.outcome().is_some() {
             return true;
         }
-        completion.is_awaited.store(true, Relaxed);
-        let deadline = Instant::now().checked_add(limit);
+        let now = Instant::now();
+        completion.awaited_since.get_or_init(|| now);
+        let deadline = now.checked_add(limit);
         loop {
             self.lane.wait(|| completion.has_ended(), deadline, self.is_slow.load(Relaxed));
             if completion.has_ended() {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
+use super::arrival_clock::ArrivalClock;
 use super::dispatch::{Dispatcher, Ended};
 use super::queue::{CallQueue, call_of};
 use crate::base::dtype::DType;
@@ -14,15 +15,17 @@ use crate::call::origin::Origin;
 use crate::call::owner::{NoOwner, Plan};
 use crate::call::signature::CallId;
 use crate::call::{Collective, Step};
+use crate::coll::cpu::CpuCollectives;
 use crate::coll::device::resources::DeviceResources;
 use crate::fault::roster::CallName;
 use crate::fault::verdict::{Awaited, Wait};
 use crate::memory::stream::Stream;
 use crate::order::Posted;
-use crate::progress::lane::{Driver, PendingCall, Progress};
+use crate::progress::lane::{Driver, Needs, Pending, Progress};
 use crate::progress::request::Completion;
 use crate::progress::sleep_word::SleepWord;
 use crate::progress::task::{Poller, Task};
+use crate::status::stragglers::Stragglers;
 use crate::transport::LaneKind;
 use crate::transport::shm::team::ShmTeam;
 use crate::transport::team::TeamState;
@@ -63,6 +66,9 @@ pub(super) struct Collectives {
     poller: Poller,
     /// Whether any collective goes through shared memory.
     uses_shm: bool,
+    clock: ArrivalClock,
+    /// Whether a step of the first call has started.
+    is_in_call: bool,
 }
 
 impl Collectives {
@@ -75,6 +81,8 @@ impl Collectives {
         Self {
             doorbell: state.monitor.control.ucx.as_deref().map(NetworkDoorbell::new),
             devices: Some(Arc::new(DeviceResources::new(state.cuda.clone(), shm.clone()))),
+            clock: ArrivalClock::new(state.roster.size()),
+            is_in_call: false,
             state,
             uses_shm: dispatcher.uses_shm(),
             dispatcher: Some(dispatcher),
@@ -103,7 +111,13 @@ impl Collectives {
 
     /// The accounts of the call that skips the queue. They can wait until its data is on the way.
     #[inline]
-    pub(super) fn count_skipped(&mut self, name: &'static str, bytes: usize) {
+    pub(super) fn count_skipped(
+        &mut self,
+        cpu: &mut CpuCollectives,
+        name: &'static str,
+        bytes: usize,
+    ) {
+        self.clock.start(cpu);
         let sequence = self.queue.number(name);
         self.state.stats.shm_collectives.count_alone(bytes);
         self.state.monitor.record_started(CallName::Collective { name, sequence });
@@ -111,7 +125,8 @@ impl Collectives {
 
     /// That call has succeeded.
     #[inline]
-    pub(super) fn end_skipped(&mut self, dispatcher: Box<Dispatcher>) {
+    pub(super) fn end_skipped(&mut self, mut dispatcher: Box<Dispatcher>, has_waited: bool) {
+        self.clock.end(&mut dispatcher.cpu, has_waited);
         self.dispatcher = Some(dispatcher);
         self.state.monitor.record_completed(self.queue.numbered());
     }
@@ -119,6 +134,7 @@ impl Collectives {
     /// Takes over that call.
     pub(super) fn adopt(&mut self, call: Posted, task: Task<Ended>) {
         self.queue.push_numbered(call);
+        self.is_in_call = true;
         self.running =
             Some(Running { task, is_last: true, has_started: true, blocked_since: None });
     }
@@ -136,6 +152,13 @@ impl Collectives {
             (Some(_), Some(head)) => head.completion.sequence() - 1,
             _ => self.queue.entered(),
         }
+    }
+
+    pub(super) fn stragglers(&mut self) -> &Stragglers {
+        if let (false, Some(dispatcher)) = (self.is_in_call, &mut self.dispatcher) {
+            self.clock.count_last(&mut dispatcher.cpu);
+        }
+        &self.clock.stragglers
     }
 
     pub(super) fn shared_bytes(&self) -> usize {
@@ -187,7 +210,10 @@ impl Collectives {
                 .count_alone(step.lower(roster.rank, roster.size()).bytes());
         }
         let is_last = step.as_ref().is_none_or(|step| step.remaining == 0);
-        let (dispatcher, state) = (self.dispatcher.take()?, self.state.clone());
+        let (mut dispatcher, state) = (self.dispatcher.take()?, self.state.clone());
+        if !std::mem::replace(&mut self.is_in_call, true) && call.sequence > 0 {
+            self.clock.start(&mut dispatcher.cpu);
+        }
         // Two tasks, so that a call on the CPU does not allocate room for the device's future.
         let task: Task<Ended> = match stream.and_then(|stream| Some((stream, step.take()?))) {
             Some((stream, step)) => {
@@ -208,6 +234,8 @@ impl Collectives {
     /// Ends the first call, all of whose steps have succeeded.
     fn complete(&mut self) {
         let Some(head) = self.queue.calls.front_mut() else { return };
+        self.is_in_call = false;
+        self.dispatcher.iter_mut().for_each(|dispatcher| self.clock.end(&mut dispatcher.cpu, true));
         self.state.monitor.record_started(call_of(head));
         self.state.monitor.record_completed(head.completion.sequence());
         let long = head.plan.take_if(|plan| plan.has_long_work());
@@ -322,12 +350,13 @@ impl Driver for Collectives {
         }
     }
 
-    fn pending(&self, count: usize) -> Vec<PendingCall> {
-        let mut names = self.queue.names(count);
-        if let (Some(_), Some(head)) = (&self.offloaded, names.first_mut()) {
-            *head += PendingCall::STAGING;
+    fn pending(&self, count: usize) -> Vec<Pending> {
+        let blocked_since = self.running.as_ref().and_then(|running| running.blocked_since);
+        let mut calls = self.queue.pending(count, blocked_since);
+        if let (Some(_), Some(head)) = (&self.offloaded, calls.first_mut()) {
+            (head.note, head.needs) = (Pending::STAGING.to_owned(), Needs::ThisRank);
         }
-        names.into_iter().map(|call| PendingCall { call, peer: None }).collect()
+        calls
     }
 }
 

@@ -1,13 +1,13 @@
 //! A snapshot of a team, for people and for tests that must prove which route ran.
 
 use std::collections::BTreeMap;
+use std::time::Instant;
 
 use serde::Serialize;
 
 use super::Team;
 use crate::base::counter::Traffic;
 use crate::base::settings::Engine;
-use crate::context::team_table::TeamHandle;
 use crate::reduce::vector_instructions;
 use crate::transport::cuda::report::DeviceReport;
 
@@ -29,6 +29,7 @@ pub struct Description {
     shared_memory: SharedBytes,
     /// `None` until this rank has passed a tensor on a device.
     devices: Option<DeviceReport>,
+    waiting: Waiting,
     pending: Vec<String>,
     error: Option<String>,
 }
@@ -43,6 +44,18 @@ struct PeerRoute {
     reason: String,
     /// UCX's transports and devices, once this team has connected to the peer.
     transports: Vec<String>,
+}
+
+/// Who has waited for whom.
+#[derive(Clone, Debug, Default, Serialize)]
+struct Waiting {
+    /// This rank's time.
+    collective_seconds: f64,
+    message_seconds: f64,
+    /// By rank: how often it came last to a collective, and how long after the first in all.
+    came_last: Vec<u64>,
+    delay_seconds: Vec<f64>,
+    stragglers: Vec<usize>,
 }
 
 /// The bytes that this rank has allocated for the team.
@@ -72,19 +85,34 @@ impl Team {
             intra_op_threads: self.spreading.spread.read(),
             shared_memory: SharedBytes::default(),
             devices: None,
+            waiting: Waiting::default(),
             pending: Vec::new(),
             error: self.error().map(|error| error.to_string()),
         };
         // In a forked child the lanes may be locked for good.
         if self.fork_guard.is_current() {
-            let lanes = self.core.lanes();
-            let pending = lanes.iter().flat_map(|lane| lane.lock().pending(usize::MAX));
-            description.pending = pending.map(|pending| pending.call).collect();
+            let pending = self.core.pending_calls(usize::MAX, Instant::now());
+            description.pending =
+                pending.iter().map(|call| call.on_group(&description.group)).collect();
+            description.waiting = self.waiting();
             description.devices = state.cuda.report();
             description.shared_memory.collectives = self.core.collectives.lock().shared_bytes();
             description.shared_memory.messages = self.core.messages.lock().shared_bytes();
         }
         description
+    }
+
+    fn waiting(&self) -> Waiting {
+        let mut collectives = self.core.collectives.lock();
+        let counted = collectives.stragglers();
+        let (came_last, delay_seconds) = counted.ranks.iter().copied().unzip();
+        Waiting {
+            collective_seconds: counted.waited,
+            message_seconds: self.core.state.stats.message_seconds(),
+            came_last,
+            delay_seconds,
+            stragglers: counted.named(),
+        }
     }
 
     fn routes(&self) -> BTreeMap<&'static str, Traffic> {

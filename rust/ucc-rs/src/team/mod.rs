@@ -1,5 +1,6 @@
 //! A group of processes that communicate.
 
+mod arrival_clock;
 pub(crate) mod blocking;
 pub(crate) mod bootstrap;
 mod collectives;
@@ -10,6 +11,7 @@ pub(crate) mod fuzz;
 mod messages;
 pub(crate) mod open_teams;
 mod queue;
+mod report;
 pub(crate) mod reservation;
 #[cfg(all(test, not(loom)))]
 mod tests;
@@ -31,10 +33,9 @@ use crate::base::fork::ForkGuard;
 use crate::base::settings::Engine;
 use crate::call::origin::Caller;
 use crate::call::owner::Plan;
-use crate::context::team_table::{Numbering, TeamHandle, TeamTable};
+use crate::context::team_table::{Numbering, TeamHandle};
 use crate::context::{Context, ContextGuard};
 use crate::fault::blame;
-use crate::fault::control::{ControlMessage, Status};
 use crate::fault::detector::FaultEvent;
 use crate::fault::roster::Roster;
 use crate::memory::intra_op;
@@ -44,6 +45,7 @@ use crate::order::{Order, Posted, STALL_TIME};
 use crate::p2p::Messages;
 use crate::progress::lane::{Lane, Mode};
 use crate::progress::request::{Completion, Request, in_forked_child};
+use crate::status::report::{Call, Group, MOST_CALLS};
 use crate::transport::control::{Delivery, TeamMessage};
 use crate::transport::monitor::Monitor;
 use crate::transport::team::TeamState;
@@ -100,7 +102,6 @@ pub struct Team {
     timeout: Mutex<Duration>,
     order: Arc<Mutex<Order>>,
     membership: Arc<Membership>,
-    drain_began: OnceLock<Instant>,
     is_draining: AtomicBool,
     /// How many cores this rank has to itself.
     cores: usize,
@@ -114,6 +115,8 @@ struct Core {
     collectives: Arc<Lane<Collectives>>,
     messages: Arc<Lane<Messages>>,
     numbering: Numbering,
+    stall_time: Option<Duration>,
+    drain_began: OnceLock<Instant>,
 }
 
 impl Team {
@@ -154,7 +157,9 @@ impl Team {
             (false, true) => Numbering::World,
             (false, false) => Numbering::Subgroup,
         };
-        let core = Arc::new(Core { state, collectives, messages, numbering });
+        let (stall_time, drain_began) = (bootstrap.stall_time(), OnceLock::new());
+        let core = Core { state, collectives, messages, numbering, stall_time, drain_began };
+        let core = Arc::new(core);
         context.teams.attach(registration.team_id, core.clone(), bootstrap.take_inbox());
         // Messages may be waiting in the inbox.
         context.reactor.wake();
@@ -166,7 +171,6 @@ impl Team {
             timeout: Mutex::new(spec.timeout),
             order,
             membership,
-            drain_began: OnceLock::new(),
             is_draining: AtomicBool::new(false),
             cores,
             spreading: intra_op::Tuners::default(),
@@ -310,7 +314,7 @@ impl Team {
             return true;
         }
         let start = Instant::now();
-        let began = *self.drain_began.get_or_init(|| start);
+        let began = *self.core.drain_began.get_or_init(|| start);
         let awaits_callbacks = || {
             self.core.collectives.lock().queue.has_held_calls
                 || caller.callback().is_none()
@@ -387,18 +391,6 @@ impl Core {
         self.state.offload.join();
         self.state.device_jobs.join();
     }
-
-    fn status(&self, teams: &TeamTable) -> Status {
-        let waiting_in = teams.lanes().iter().find_map(|lane| lane.lock().pending(1).pop());
-        let (posted, mut last) = {
-            let collectives = self.collectives.lock();
-            (collectives.entered(), collectives.queue.last_numbered)
-        };
-        if self.state.stats.was_last_call_a_message.load(Relaxed) {
-            last = self.messages.lock().last_call;
-        }
-        Status { posted, last_call: last.map(|call| self.state.roster.call_name(call)), waiting_in }
-    }
 }
 
 impl TeamHandle for Core {
@@ -418,15 +410,20 @@ impl TeamHandle for Core {
         self.numbering
     }
 
-    fn serve(&self, inbox: Vec<Delivery>, teams: &TeamTable) {
+    fn calls(&self, now: Instant) -> Vec<Call> {
+        self.pending_calls(MOST_CALLS, now)
+    }
+
+    fn report(&self, now: Instant) -> Group {
+        self.group_report(now)
+    }
+
+    fn serve(&self, inbox: Vec<Delivery>) {
         for delivery in inbox {
             match delivery {
                 Delivery::Message(from, _) if from >= self.state.roster.size() => {}
                 Delivery::Message(from, TeamMessage::Vote(vote)) => {
                     self.collectives.post(Mode::Blocking, |lane| lane.queue.receive(from, vote));
-                }
-                Delivery::Message(from, TeamMessage::Fault(ControlMessage::StatusQuery)) => {
-                    self.monitor().handle(FaultEvent::Asked(from, self.status(teams)));
                 }
                 other => self.monitor().receive(other),
             }

@@ -17,6 +17,8 @@ use crate::order::membership::Membership;
 use crate::order::release::{Executor, Hold};
 use crate::order::vote::VoteMessage;
 use crate::order::{Order, Posted};
+use crate::progress::lane::{Needs, Pending};
+use crate::progress::request::Completion;
 use crate::transport::control::TeamMessage;
 use crate::transport::team::TeamState;
 
@@ -118,15 +120,44 @@ impl CallQueue {
         self.has_held_calls.then(|| self.order.lock().holds(self.membership.id).next()).flatten()
     }
 
-    /// What errors call the first `count` calls.
-    pub(super) fn names(&self, count: usize) -> Vec<String> {
-        let (roster, order) = (&self.state.roster, self.order.lock());
-        let held = order.holds(self.membership.id).map(|Hold { name, callback, .. }| {
-            let reason = callback.map_or("a vote".to_owned(), |origin| origin.to_string());
-            format!("{name} on group {:?}, held back behind {reason}", roster.name.lock())
+    /// The first `count` calls. If the very first is numbered, it is `blocked_since` then.
+    pub(super) fn pending(&self, count: usize, blocked_since: Option<Instant>) -> Vec<Pending> {
+        let holds = Vec::from_iter(self.order.lock().holds(self.membership.id));
+        let pending = |name, note, needs, completion: &Completion| Pending {
+            name,
+            note,
+            needs,
+            posted: completion.posted,
+            blocked_since: None,
+            waited_since: None,
+        };
+        let numbered = self.calls.iter().map(|call| {
+            let name = self.state.roster.call_name(call_of(call));
+            let needs = Needs::Everyone(call.completion.sequence());
+            pending(name, String::new(), needs, &call.completion)
         });
-        let numbered = self.calls.iter().map(|call| roster.call_on_group(call_of(call)));
-        numbered.chain(held).take(count).collect()
+        let held = holds.iter().enumerate().map(|(nth, hold)| {
+            let reason = hold.callback.map_or("a vote".to_owned(), |origin| origin.to_string());
+            let needs = match hold.is_voted_on && nth == 0 {
+                true => Needs::Everyone(self.numbered() + 1),
+                false => Needs::ThisRank,
+            };
+            pending(
+                hold.name.to_owned(),
+                format!(", held back behind {reason}"),
+                needs,
+                &hold.completion,
+            )
+        });
+        let mut calls = Vec::from_iter(numbered.chain(held).take(count));
+        if let Some(first) = calls.first_mut() {
+            let held_since = self.held_since.map(|(since, _)| since);
+            first.blocked_since = if self.calls.is_empty() { held_since } else { blocked_since };
+            let numbered = self.calls.iter().map(|call| &call.completion);
+            let all = numbered.chain(holds.iter().map(|hold| &hold.completion));
+            first.waited_since = all.filter_map(|completion| completion.waited_since()).min();
+        }
+        calls
     }
 
     /// Numbers the held calls too, and gives up all.

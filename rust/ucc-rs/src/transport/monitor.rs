@@ -10,6 +10,7 @@ use super::control::{ControlChannel, Delivery, TeamMessage};
 use super::ucx::endpoint::Shortage;
 use super::ucx::{descriptors, locked_memory};
 use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::interpreter::note_hang;
 use crate::fault::detector::{Detector, FaultEvent};
 use crate::fault::roster::{CallName, Roster};
 use crate::fault::verdict::Wait;
@@ -132,7 +133,9 @@ impl Monitor {
         now: Instant,
     ) -> Result<()> {
         let waits = waits.into_iter();
-        if lost.is_empty() && !waits.clone().any(|wait| wait.is_due(now)) {
+        if waits.clone().any(|wait| wait.is_due(now)) {
+            note_hang();
+        } else if lost.is_empty() {
             return Ok(());
         }
         match self.with(|detector, now| detector.verdict(waits, lost, now)) {

@@ -1,7 +1,7 @@
 //! The parts of a team that both of its lanes use.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use super::cuda::team::CudaTeam;
 use super::monitor::Monitor;
@@ -28,4 +28,12 @@ pub(crate) struct Stats {
     pub(crate) zero_copy: TrafficCounter,
     /// Which lane has the latest call, for the answer to a status query.
     pub(crate) was_last_call_a_message: AtomicBool,
+    /// The nanoseconds for which the program has waited for sends and receives.
+    pub(crate) message_wait: AtomicU64,
+}
+
+impl Stats {
+    pub(crate) fn message_seconds(&self) -> f64 {
+        self.message_wait.load(Relaxed) as f64 * 1e-9
+    }
 }

@@ -5,6 +5,7 @@
 use std::ops::ControlFlow::Break;
 
 use super::{Cluster, LEADER};
+use crate::call::arrivals::Arrivals;
 use crate::coll::agree::{Mismatch, Summary, Verdict};
 use crate::coll::internode::conclude;
 use crate::coll::internode::exchanges::Exchanges;
@@ -21,13 +22,24 @@ impl<T: Tagged> Cluster<T> {
         mine: Summary,
     ) -> Result<Summary, Mismatch> {
         if self.config.hosts.is_one_rank_each() {
-            return self.conclude(&mut Exchanges::new(self.world(), mine)).await;
+            return self.conclude(&mut Exchanges::new(self.world(), self.alone(slots, mine))).await;
         }
         let (host, mut all) = (self.agree_on_host(slots, mine).await?, None);
         if let Some(leaders) = self.leaders() {
             all = Some(self.conclude(&mut Exchanges::new(leaders, host)).await?);
         }
-        Ok(share(slots, all).await)
+        Ok(self.share(slots, all).await)
+    }
+
+    /// Adds the arrival of a rank that is alone on its host.
+    pub(super) fn alone(&self, slots: &Slots, mine: Summary) -> Summary {
+        Summary { arrivals: Arrivals::of(self.rank, slots.gap), ..mine }
+    }
+
+    /// Adds the arrivals of this host's ranks, which have taken a round of this call.
+    pub(super) fn for_host(&self, slots: &Slots, summary: Summary) -> Summary {
+        let arrivals = slots.arrivals.renumber(self.config.hosts.local_ranks(self.rank));
+        Summary { arrivals, ..summary }
     }
 
     /// Gives every rank the summary of its host.
@@ -43,7 +55,7 @@ impl<T: Tagged> Cluster<T> {
             return Err(self.renumber(mismatch));
         }
         let of = |rank| Summary::new(slots.signature(rank), slots.peer_slot(rank).read());
-        Summary::merge(slots.size(), of)
+        Summary::merge(slots.size(), of).map(|host| self.for_host(slots, host))
     }
 
     /// Completes the agreement among one rank of each host. That stands for all ranks of its host,
@@ -53,7 +65,8 @@ impl<T: Tagged> Cluster<T> {
         exchanges: &mut Exchanges<'_, T>,
     ) -> Result<Summary, Mismatch> {
         let hosts = &self.config.hosts;
-        conclude(exchanges).await.map_err(|by_host| {
+        let all = conclude(exchanges).await.inspect(|all| self.arrivals.lock().merge(all.arrivals));
+        all.map_err(|by_host| {
             hosts.everyone.iter().map(|&rank| (rank, by_host[hosts.host_of(rank)].1)).collect()
         })
     }
@@ -63,11 +76,13 @@ impl<T: Tagged> Cluster<T> {
         let ranks = self.config.hosts.local_ranks(self.rank);
         mismatch.into_iter().map(|(local, signature)| (ranks[local], signature)).collect()
     }
-}
 
-/// Gives every rank of a host the summary that its leader passes.
-pub(super) async fn share(slots: &mut Slots, all: Option<Summary>) -> Summary {
-    all.inspect(|all| slots.send_slot(size_of::<Summary>()).write(all));
-    _ = barrier(slots).await;
-    all.unwrap_or_else(|| slots.peer_slot(LEADER).read())
+    /// Gives every rank of a host the summary that its leader passes.
+    pub(super) async fn share(&self, slots: &mut Slots, all: Option<Summary>) -> Summary {
+        all.inspect(|all| slots.send_slot(size_of::<Summary>()).write(all));
+        _ = barrier(slots).await;
+        let all: Summary = all.unwrap_or_else(|| slots.peer_slot(LEADER).read());
+        self.arrivals.lock().merge(all.arrivals);
+        all
+    }
 }

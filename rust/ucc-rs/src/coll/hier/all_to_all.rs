@@ -9,7 +9,6 @@ use std::ops::ControlFlow::Continue;
 
 use futures_lite::future::try_zip;
 
-use super::agreement::share;
 use super::{Cluster, LEADER, only_if};
 use crate::base::error::Result;
 use crate::call::lower::Lowered;
@@ -115,7 +114,7 @@ impl<T: Tagged> Cluster<T> {
             let is_expected = team.verdict() == Verdict::Run && team.longest as usize <= limit;
             assert_eq!(flow == Continue(true), is_expected);
         }
-        let all = share(slots, all).await;
+        let all = self.share(slots, all).await;
         let stride = all.longest as usize;
         if all.verdict() != Verdict::Run || !(1..=limit).contains(&stride) {
             return Ok(all);

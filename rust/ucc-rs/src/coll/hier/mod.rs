@@ -8,6 +8,8 @@ mod striped;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
+use parking_lot::Mutex;
+
 use self::leader::LeaderBased;
 use self::striped::Striped;
 use super::agree::{Summary, Verdict};
@@ -17,6 +19,7 @@ use super::libucc::adapter::Libucc;
 use super::select::{ClusterConfig, Hier};
 use super::{internode, select};
 use crate::base::error::Result;
+use crate::call::arrivals::Arrivals;
 use crate::call::lower::{Lowered, Shape};
 use crate::call::signature::Signature;
 use crate::memory::buffer::Buffer;
@@ -31,9 +34,15 @@ pub(crate) struct Cluster<T> {
     pub(crate) transport: T,
     pub(crate) rank: usize,
     pub(crate) config: ClusterConfig,
+    /// What the agreements of the last call have heard from the whole team.
+    pub(crate) arrivals: Mutex<Arrivals>,
 }
 
 impl<T: Tagged> Cluster<T> {
+    pub(crate) fn new(transport: T, rank: usize, config: ClusterConfig) -> Self {
+        Self { transport, rank, config, arrivals: Mutex::default() }
+    }
+
     /// Runs a checked step, by `libucc` between hosts if that is given. Any verdict but `Run` means
     /// that the agreement stopped it.
     pub(super) async fn run(
@@ -46,9 +55,8 @@ impl<T: Tagged> Cluster<T> {
     ) -> Result<Verdict> {
         let (hosts, mine) = (&*self.config.hosts, Summary::of(step, signature));
         if algorithm == Hier::Flat && hosts.is_one_rank_each() {
-            return self
-                .run_internode(Exchanges::new(self.world(), mine), libucc, step, step.shape())
-                .await;
+            let exchanges = Exchanges::new(self.world(), self.alone(slots, mine));
+            return self.run_internode(exchanges, libucc, step, step.shape()).await;
         }
         // Boxed, so that the case above does not pay for the room that these need.
         Box::pin(self.run_on_two_levels(slots, libucc, algorithm, step, mine)).await
@@ -99,7 +107,7 @@ impl<T: Tagged> Cluster<T> {
     }
 
     pub(super) fn world(&self) -> Subgroup<'_, T> {
-        let Self { transport, rank, config } = self;
+        let Self { transport, rank, config, .. } = self;
         Subgroup { transport, class: TagClass::Data, members: &config.hosts.everyone, rank: *rank }
     }
 

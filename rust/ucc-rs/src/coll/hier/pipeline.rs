@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use futures_lite::future::try_zip;
 
-use super::Cluster;
+use super::{Cluster, LEADER};
 use crate::base::error::Result;
 use crate::call::lower::{Lowered, Shape};
 use crate::call::signature::Signature;
@@ -20,6 +20,7 @@ use crate::coll::libucc::adapter::Libucc;
 use crate::coll::select::Chunks;
 use crate::memory::bounce::BounceBuffer;
 use crate::memory::buffer::{Buffer, Buffers};
+use crate::transport::shm::rounds::Rounds;
 use crate::transport::shm::slots::Slots;
 use crate::transport::ucx::tagged::Tagged;
 
@@ -63,6 +64,8 @@ impl<T: Tagged> Cluster<T> {
         }
         let scratch = |chunk: usize| dry_buffer(scratch).unwrap_or(memory[chunk % 3].buffer());
         for turn in 0..count + 2 {
+            let unagreed = signature.filter(|_| turn == 1);
+            let host = unagreed.map(|signature| self.for_host(slots, Summary::new(signature, 0)));
             let local = async {
                 if is_dry_run() {
                     return barrier(slots).await;
@@ -90,8 +93,8 @@ impl<T: Tagged> Cluster<T> {
                 let lens = || blocks.iter().map(|block| block.len() * schedule.stripes());
                 let (longest, total) = (lens().max().unwrap_or(0), lens().sum());
                 let shape = Shape { longest, total, ..step.shape() };
-                let exchanges = match signature.filter(|_| turn == 1) {
-                    Some(signature) => Exchanges::new(group, Summary::new(signature, 0)),
+                let exchanges = match host {
+                    Some(host) => Exchanges::new(group, host),
                     None => Exchanges::agreed(group, 0),
                 };
                 self.run_internode(exchanges, libucc.as_deref_mut(), &step, shape).await
@@ -104,6 +107,12 @@ impl<T: Tagged> Cluster<T> {
                 }
                 (_, Break(verdict)) => return Ok(verdict),
             }
+            if host.is_some() && group.is_some() {
+                slots.shm().team_arrivals(slots.rank()).write(&*self.arrivals.lock());
+            }
+        }
+        if signature.is_some() && group.is_none() {
+            self.arrivals.lock().merge(slots.shm().team_arrivals(LEADER).read());
         }
         Ok(Verdict::Run)
     }

@@ -1,6 +1,6 @@
 //! The agreement between hosts: the signatures are reduced along the [`Pattern`].
 //!
-//! Each step adds one header to a message. Its 64 bytes stand for all ranks that the sender has
+//! Each step adds one header to a message. Its 80 bytes stand for all ranks that the sender has
 //! heard from, and after the last step every rank has heard from all.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};

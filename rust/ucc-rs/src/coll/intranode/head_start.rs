@@ -38,9 +38,8 @@ pub(crate) fn finish(
     spins: u32,
 ) -> bool {
     let kernel = step.op.map(|_| step.kernel());
-    if !slots.spin(spins).is_some_and(|round| matches!(judge(slots, round), Continue(false))) {
-        return false;
-    }
+    let is_last = |round: &_| matches!(judge(slots, *round), Continue(false));
+    let Some(round) = slots.spin(spins).filter(is_last) else { return false };
     let (send_to, recv_from) = (|to| step.send_to(to), |from| step.recv_from(from));
     match (algorithm, kernel) {
         (Intranode::Broadcast { chunk_bytes }, _) => broadcast::read(slots, step, chunk_bytes, 0),
@@ -52,6 +51,6 @@ pub(crate) fn finish(
         (Intranode::AllToAll, _) => all_to_all::read(slots, recv_from, 0),
         _ => {}
     }
-    slots.end_round();
+    slots.end_round(round);
     true
 }

@@ -89,6 +89,7 @@ impl<I: Io> Rendezvous<'_, I> {
             return Ok(());
         }
         self.checked = now;
+        self.report_stall(awaited);
         // The store's host may have its team by now, and be gone. So its errors are none of ours.
         if self.stage != Stage::Meeting
             && let Ok(Some(State::Stopping(limit))) = self.get(Key::State)

@@ -13,6 +13,7 @@ use super::tables::Processes;
 use crate::base::error::{Error, Result};
 use crate::base::id::{ProcessId, TeamId};
 use crate::context::directory::{Process, UcxAddress};
+use crate::fault::control::Purpose;
 use crate::transport::local::listener::Address;
 
 /// What came of trying a process's Unix socket.
@@ -98,4 +99,17 @@ pub(super) trait Io {
 
     /// A member that will never form the team, as the live teams or another rank's `report` show.
     fn find_death(&mut self, report: Option<Suspect>) -> Option<(Suspect, Error)>;
+
+    /// How long forming lasts until its ranks warn, unless they never do or leave that to a live team.
+    fn stall_time(&mut self) -> Option<Duration>;
+
+    fn warn(&mut self, warning: &str);
+
+    /// Has those of `ranks` that a live team knows print their stacks. For a timeout, waits for that.
+    fn show_stacks(&mut self, ranks: &[usize], purpose: Purpose);
+
+    /// Whether `ucc-rs status` waits for [`Io::tell_who_is_absent`]. This rank has joined `epoch`.
+    fn is_asked_who_is_absent(&mut self, epoch: Option<&str>) -> bool;
+
+    fn tell_who_is_absent(&mut self, ranks: Vec<usize>);
 }

@@ -24,6 +24,8 @@ pub(super) struct LiveTeams {
     teams: Vec<Arc<dyn TeamHandle>>,
     /// The other members that they know, with their global ranks.
     members: HashMap<ProcessId, usize>,
+    /// By rank in the new team.
+    pub(super) processes: Vec<Option<ProcessId>>,
     /// Those of them that are this rank's neighbours in the tree.
     neighbours: Vec<ProcessId>,
     /// Whether every member must hold one of `teams` to come here. If not, it may have closed all
@@ -55,6 +57,7 @@ impl LiveTeams {
         let others = (0..globals.len()).filter(|&rank| rank != spec.rank);
         Self {
             members: others.filter_map(|rank| Some((process(rank)?, globals[rank]))).collect(),
+            processes: (0..spec.size).map(process).collect(),
             neighbours: Vec::from_iter(
                 tree::neighbours(spec.rank, spec.size).into_iter().filter_map(process),
             ),

@@ -11,6 +11,7 @@ mod pieces;
 mod protocol;
 mod rendezvous;
 mod segments;
+mod stall;
 pub(crate) mod store;
 mod system;
 mod tables;
@@ -118,7 +119,9 @@ impl<'a> Bootstrap<'a> {
             entry.clone().and_then(|(context, id)| own(spec, options, &identity, &context, id));
         let is_deterministic = own.as_ref().is_ok_and(|own| own.terms.config.is_deterministic);
 
-        let system = System::new(store, spec, options, entry);
+        // A bad value is in `own`, which ends forming on every rank.
+        let stall_time = Settings::from_env().ok().and_then(|settings| settings.stall_time);
+        let system = System::new(store, spec, options, entry, &identity, stall_time);
         let replaces_gloo = options.replaces_gloo;
         let mut bootstrap =
             Self(Rendezvous { replaces_gloo, ..Rendezvous::new(system, spec, identity) });
@@ -186,8 +189,12 @@ impl<'a> Bootstrap<'a> {
 
     /// What has come for the team so far. What comes later is left to the progress thread.
     pub(super) fn take_inbox(&mut self) -> Vec<Delivery> {
-        self.0.io.is_attached = true;
+        (self.0.io.is_attached, self.0.io.forming) = (true, None);
         std::mem::take(&mut self.0.io.inbox)
+    }
+
+    pub(super) fn stall_time(&self) -> Option<Duration> {
+        self.0.io.stall_time
     }
 
     /// For the team's first barrier: an error if another rank will never enter it.
@@ -266,6 +273,6 @@ fn dispatcher(
     let libucc = library.map(|library| Libucc::new(library, chosen.libucc_traffic.clone()).into());
     let (is_deterministic, has_libucc) = (chosen.is_deterministic, libucc.is_some());
     let config = ClusterConfig { hosts, is_deterministic, has_libucc, chunk_bytes: None };
-    let cluster = Some(Box::new(Cluster { transport, rank: control.rank, config }));
+    let cluster = Some(Box::new(Cluster::new(transport, control.rank, config)));
     Ok(Dispatcher::new(CpuCollectives { slots, cluster, libucc }))
 }

@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 
 use super::engine_choice::EngineConfig;
 use super::io::Io;
+use super::stall::Election;
 use super::store::{
     Card, EPOCH_KEY, Key, Preamble, State, Terms, decode, encode, garbled, store_failed,
 };
@@ -47,6 +48,7 @@ pub(super) struct Rendezvous<'a, I> {
     pub(super) remote: Vec<usize>,
     /// Why it has given up.
     pub(super) failure: Option<Error>,
+    pub(super) election: Election,
 }
 
 /// What a rank knows of the epoch that it has joined.
@@ -73,6 +75,7 @@ impl<'a, I: Io> Rendezvous<'a, I> {
             death_found,
             remote,
             failure,
+            election: Election::default(),
         }
     }
 
@@ -249,6 +252,16 @@ impl<'a, I: Io> Rendezvous<'a, I> {
         }
     }
 
+    /// The ranks that have not arrived. Until rank 0 has, nothing is known of the others.
+    pub(super) fn absent(&self) -> Result<Vec<usize>> {
+        let Some(epoch) = &self.epoch else { return Ok(vec![0]) };
+        let has_no_card = |&rank: &usize| self.read_under(epoch, Key::Card(rank)) == Ok(None);
+        Ok(match self.read_under(epoch, Key::Arrivals)? {
+            Some(arrivals) => missing(&arrivals, self.spec.size),
+            None => (0..self.spec.size).filter(has_no_card).collect(),
+        })
+    }
+
     /// `seen` is the latest epoch, whether or not this rank could join it.
     async fn explain_timeout(
         &mut self,
@@ -266,12 +279,7 @@ impl<'a, I: Io> Rendezvous<'a, I> {
         }
         let (missing, note) = match joined {
             Some(joined) => {
-                let missing = match read(Key::Arrivals)? {
-                    Some(arrivals) => missing(&arrivals, self.spec.size),
-                    None => Vec::from_iter(
-                        (0..self.spec.size).filter(|&rank| read(Key::Card(rank)) == Ok(None)),
-                    ),
-                };
+                let missing = self.absent()?;
                 if missing.is_empty() {
                     return Ok(self.call_roll(joined.awaited()).await);
                 }
@@ -279,6 +287,7 @@ impl<'a, I: Io> Rendezvous<'a, I> {
             }
             None => (vec![0], read(Key::Failure)?.map(|error| ("Its last attempt failed:", error))),
         };
+        self.await_stacks(&missing).await;
         let missing = Ranks(missing.into_iter().map(|rank| self.spec.global(rank)).collect());
         let mut cure =
             "Every member must make the group, and make its groups in the same order.".to_owned();

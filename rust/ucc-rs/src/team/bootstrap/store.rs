@@ -47,7 +47,7 @@ pub(super) enum Key {
     Terms,
     /// The error of some rank that differs from rank 0, or cannot take part.
     Objection,
-    /// Each rank appends its number. It is read only to say who never arrived.
+    /// Each rank appends its number. It is read only to say who has not arrived.
     Arrivals,
     Card(usize),
     State,
@@ -55,6 +55,10 @@ pub(super) enum Key {
     Failure,
     /// A rank's answer to a roll call: the ranks that it waits for over UCX.
     Answer(usize),
+    /// The rank that warns of a stall.
+    Stall,
+    /// Whether the absent ranks have printed their stacks for the timeout.
+    StacksShown,
     /// Where ucc_rs put its ranks' entries before it had a tree. Each began with a version and a rank.
     OldEntries,
 }
@@ -69,6 +73,8 @@ impl Key {
             Self::Arrivals => "arrivals",
             Self::State => "state",
             Self::Failure => "failure",
+            Self::Stall => "stall",
+            Self::StacksShown => "stacks",
             Self::OldEntries => "1/open",
         };
         format!("ucc_rs/{epoch}/{name}")

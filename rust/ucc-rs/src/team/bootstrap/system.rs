@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::time::{Duration, Instant};
 
 use super::engine_choice::EngineConfig;
@@ -13,7 +14,12 @@ use super::tables::Processes;
 use crate::base::error::{Error, Result};
 use crate::base::id::{ProcessId, TeamId};
 use crate::context::Context;
+use crate::context::coverage::Coverage;
 use crate::context::directory::{Process, UcxAddress};
+use crate::context::forming::FormingTeam;
+use crate::fault::control::Purpose;
+use crate::fault::roster::{Identity, MOST_NAMED};
+use crate::fault::timing::{CHECK_INTERVAL, STACK_TIME};
 use crate::team::{TeamOptions, TeamSpec};
 use crate::transport::control::{Delivery, TeamMessage};
 use crate::transport::local::connection::{Connection, Packet};
@@ -45,6 +51,9 @@ pub(super) struct System<'a> {
     pub(super) is_attached: bool,
     /// Looked up when a wait first grows long.
     live_teams: Option<LiveTeams>,
+    pub(super) stall_time: Option<Duration>,
+    /// Until the team is attached.
+    pub(super) forming: Option<Arc<FormingTeam>>,
 }
 
 impl<'a> System<'a> {
@@ -53,7 +62,26 @@ impl<'a> System<'a> {
         spec: &'a TeamSpec,
         options: &'a TeamOptions,
         entry: Result<(Arc<Context>, TeamId)>,
+        identity: &Identity,
+        stall_time: Option<Duration>,
     ) -> Self {
+        let former = Some(&options.former_ranks).filter(|ranks| !ranks.contains(&usize::MAX));
+        let global = |rank| former.and_then(|r| r.get(rank).copied()).unwrap_or(spec.global(rank));
+        let forming = entry.as_ref().ok().map(|(context, _)| {
+            let (processes, absent, is_asked, epoch) = Default::default();
+            context.add_forming(FormingTeam {
+                name: spec.name.clone(),
+                rank: spec.rank,
+                identity: identity.clone(),
+                members: (0..spec.size).map(global).collect(),
+                began: Instant::now(),
+                stall_time,
+                processes,
+                absent,
+                is_asked,
+                epoch,
+            })
+        });
         Self {
             store,
             spec,
@@ -68,11 +96,24 @@ impl<'a> System<'a> {
             inbox: Vec::new(),
             is_attached: false,
             live_teams: None,
+            stall_time,
+            forming,
         }
     }
 
     fn context(&self) -> Result<&Arc<Context>> {
         self.entry.as_ref().map(|(context, _)| context).map_err(Error::clone)
+    }
+
+    fn live_teams(&mut self) -> Option<&mut LiveTeams> {
+        let (context, _) = self.entry.as_ref().ok()?;
+        Some(self.live_teams.get_or_insert_with(|| {
+            let live = LiveTeams::new(context.clone(), self.spec, self.options);
+            let all: Option<Vec<_>> = live.processes.iter().copied().collect();
+            let covered = all.filter(|all| Coverage::new(&context.teams).of(all).is_some());
+            self.forming.iter().zip(covered).for_each(|(team, all)| _ = team.processes.set(all));
+            live
+        }))
     }
 
     fn network(&mut self) -> Result<Arc<Network>> {
@@ -223,12 +264,47 @@ impl Io for System<'_> {
     }
 
     fn shares_a_live_team(&mut self) -> bool {
-        let Ok((context, _)) = &self.entry else { return false };
-        let look_up = || LiveTeams::new(context.clone(), self.spec, self.options);
-        self.live_teams.get_or_insert_with(look_up).knows_a_member()
+        self.live_teams().is_some_and(|live| live.knows_a_member())
     }
 
     fn find_death(&mut self, report: Option<Suspect>) -> Option<(Suspect, Error)> {
         self.live_teams.as_mut()?.find_death(report)
+    }
+
+    fn stall_time(&mut self) -> Option<Duration> {
+        self.live_teams();
+        self.stall_time
+            .filter(|_| self.forming.as_ref().is_some_and(|f| f.processes.get().is_none()))
+    }
+
+    fn warn(&mut self, warning: &str) {
+        log::warn!("{warning}");
+    }
+
+    fn show_stacks(&mut self, ranks: &[usize], purpose: Purpose) {
+        let (Ok((context, _)), Some(live)) = (&self.entry, &self.live_teams) else { return };
+        let known = ranks.iter().filter_map(|&rank| *live.processes.get(rank)?).take(MOST_NAMED);
+        let asked = Vec::from_iter(known.filter_map(|id| context.teams.ask_for_stack(id, purpose)));
+        let end =
+            Instant::now() + if purpose == Purpose::Timeout { STACK_TIME } else { Duration::ZERO };
+        for (team, rank) in asked {
+            let is_shown = || team.monitor().with(|detector, _| detector.has_shown_stack(rank));
+            while Instant::now() < end && !is_shown() {
+                std::thread::sleep(CHECK_INTERVAL);
+            }
+        }
+    }
+
+    fn is_asked_who_is_absent(&mut self, epoch: Option<&str>) -> bool {
+        let Some(forming) = &self.forming else { return false };
+        *forming.epoch.lock() = epoch.map(str::to_owned);
+        forming.is_asked.load(Relaxed)
+    }
+
+    fn tell_who_is_absent(&mut self, ranks: Vec<usize>) {
+        let Some(forming) = &self.forming else { return };
+        *forming.absent.lock() = ranks.into_iter().collect();
+        // Pairs with the load in the inspector's survey.
+        forming.is_asked.store(false, Release);
     }
 }

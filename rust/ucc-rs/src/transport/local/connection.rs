@@ -27,6 +27,8 @@ pub(crate) enum Packet {
     Team { team_id: TeamId, from: usize, message: Vec<u8> },
     /// Comes with the descriptor of the sender's heap of shared tensors.
     Heap,
+    /// A request of `ucc-rs status`, or a piece of the response.
+    Inspect(Vec<u8>),
 }
 
 #[derive(Default)]
@@ -50,7 +52,7 @@ struct Socket {
     awaits_room: bool,
 }
 
-fn encode(packet: &Packet) -> Vec<u8> {
+pub(super) fn encode(packet: &Packet) -> Vec<u8> {
     postcard::to_stdvec(packet).expect("packets hold only plain data")
 }
 

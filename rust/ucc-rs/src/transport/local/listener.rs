@@ -36,7 +36,14 @@ pub(crate) struct Address {
 pub(crate) enum Incoming {
     Connected,
     Disconnected(ProcessId),
-    Message { team_id: TeamId, from: usize, message: Vec<u8>, fd: Option<OwnedFd> },
+    Message {
+        team_id: TeamId,
+        from: usize,
+        message: Vec<u8>,
+        fd: Option<OwnedFd>,
+    },
+    /// A request of `ucc-rs status`.
+    Inspection(Arc<Connection>, Vec<u8>),
 }
 
 /// The connections by key, each with the time at which it was made.
@@ -170,6 +177,9 @@ impl Listener {
                 (Ok(Packet::Hello { caller, token }), None) if token == self.address.token => {
                     peer.id.get_or_init(|| caller);
                     report(Incoming::Connected);
+                }
+                (Ok(Packet::Inspect(request)), None) => {
+                    report(Incoming::Inspection(peer.clone(), request))
                 }
                 (_, None) => return self.disconnect(key, &peer, report),
                 (Ok(Packet::Team { team_id, from, message }), _) => {

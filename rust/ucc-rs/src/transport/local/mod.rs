@@ -2,6 +2,7 @@
 //! and wake-ups, and its closing reports a peer's death.
 
 pub(crate) mod connection;
+pub(crate) mod inspection;
 pub(crate) mod listener;
 mod peer_heap;
 pub(crate) mod socket;

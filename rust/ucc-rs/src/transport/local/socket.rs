@@ -17,6 +17,9 @@ use crate::base::id::ProcessId;
 /// The largest packet. Only a piece of a table, or the text of an error, comes near it.
 pub(crate) const MAX_PACKET: usize = 64 << 10;
 
+/// A socket's name is this, and its process's id in hexadecimal.
+pub(super) const NAME_PREFIX: &str = "ucc_rs/";
+
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 pub(crate) enum Received {
@@ -52,19 +55,23 @@ impl Domain {
 
 fn open(id: ProcessId) -> Result<(PrivateFd, SocketAddrUnix)> {
     let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?;
-    let name = SocketAddrUnix::new_abstract_name(format!("ucc_rs/{id:032x}").as_bytes())?;
+    let name = SocketAddrUnix::new_abstract_name(format!("{NAME_PREFIX}{id:032x}").as_bytes())?;
     Ok((PrivateFd::new(socket), name))
 }
 
 /// rustix's `socket_peercred` cannot hold the pid 0, which a peer outside our PID namespace has.
-fn is_same_user(socket: &PrivateFd) -> bool {
+pub(super) fn peer_credentials(socket: &PrivateFd) -> Option<libc::ucred> {
     let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
     let (fd, mut len) = (socket.as_fd().as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
     // SAFETY: the kernel writes at most `len` bytes, which is the size of `peer`.
     let status = unsafe {
         libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut len)
     };
-    status == 0 && peer.uid == rustix::process::geteuid().as_raw()
+    (status == 0).then_some(peer)
+}
+
+fn is_same_user(socket: &PrivateFd) -> bool {
+    peer_credentials(socket).is_some_and(|peer| peer.uid == rustix::process::geteuid().as_raw())
 }
 
 pub(super) fn listen(id: ProcessId) -> Result<PrivateFd> {

@@ -1,5 +1,6 @@
 //! The interface that the algorithms within a host are written against.
 
+use crate::call::arrivals::Arrivals;
 use crate::call::signature::Signature;
 use crate::memory::buffer::Buffer;
 
@@ -12,6 +13,7 @@ pub(crate) struct Round {
     pub(crate) has_more: bool,
     pub(crate) has_export: bool,
     pub(crate) has_data: bool,
+    pub(crate) arrivals: Arrivals,
 }
 
 /// A transport on which, in each round, every rank publishes one send slot for all to read.

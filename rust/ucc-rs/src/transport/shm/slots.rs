@@ -12,7 +12,8 @@ use std::task::Poll;
 use futures_lite::future::yield_now;
 
 use super::rounds::{Round, Rounds};
-use super::team::{HostConfig, SLOT_HEADER, ShmTeam};
+use super::team::{HostConfig, MOST_CAPACITY, SLOT_HEADER, ShmTeam};
+use crate::call::arrivals::{Arrivals, Gap};
 use crate::call::signature::Signature;
 use crate::memory::buffer::Buffer;
 use crate::memory::one_way_copy::OneWayCopy;
@@ -32,25 +33,29 @@ const BYTES_PER_POLL: usize = 256 << 10;
 /// What a slot's flag says.
 #[derive(Clone, Copy, Default)]
 struct SlotHeader {
-    round: u32,
+    round: u8,
     has_more: bool,
     /// Whether the send slot says where the data lies, instead of holding it.
     is_export: bool,
     len: usize,
+    gap: Gap,
 }
+
+const _: () = assert!(MOST_CAPACITY < 1 << 22);
 
 impl SlotHeader {
     fn pack(self) -> u64 {
         let bits = u64::from(self.has_more) << 31 | u64::from(self.is_export) << 30;
-        u64::from(self.round) << 32 | bits | self.len as u64
+        u64::from(self.gap.0) << 32 | bits | (self.len as u64) << 8 | u64::from(self.round)
     }
 
     fn unpack(word: u64) -> Self {
         Self {
-            round: (word >> 32) as u32,
+            round: word as u8,
             has_more: word & 1 << 31 != 0,
             is_export: word & 1 << 30 != 0,
-            len: (word & 0x3fff_ffff) as usize,
+            len: (word >> 8 & 0x3f_ffff) as usize,
+            gap: Gap((word >> 32) as u32),
         }
     }
 }
@@ -58,7 +63,7 @@ impl SlotHeader {
 pub(crate) struct Slots {
     shm: Arc<ShmTeam>,
     /// The last round published. It may wrap, since ranks are never two rounds apart.
-    round: u32,
+    round: u8,
     published: SlotHeader,
     send_len: AtomicUsize,
     /// This step's signature, and whether its first round, which carries that, is still to come.
@@ -68,6 +73,9 @@ pub(crate) struct Slots {
     /// The most bytes that the rounds have moved since one last ended its poll.
     unyielded: usize,
     copier: OneWayCopy,
+    /// What this rank's flags tell of its arrival, and what all told in the last round.
+    pub(crate) gap: Gap,
+    pub(crate) arrivals: Arrivals,
 }
 
 impl Slots {
@@ -84,6 +92,8 @@ impl Slots {
             has_head_start,
             unyielded: 0,
             copier,
+            gap: Gap::default(),
+            arrivals: Arrivals::default(),
         }
     }
 
@@ -122,6 +132,7 @@ impl Slots {
             round.has_more |= header.has_more;
             round.has_export |= header.is_export;
             round.has_data |= !header.is_export && header.len > 0;
+            round.arrivals.merge(Arrivals::of(*next, header.gap));
             *next += 1;
         }
         true
@@ -129,8 +140,8 @@ impl Slots {
 
     /// Every rank has published the round.
     #[inline]
-    pub(crate) fn end_round(&mut self) {
-        (self.is_first_round, self.has_head_start) = (false, false);
+    pub(crate) fn end_round(&mut self, round: Round) {
+        (self.is_first_round, self.has_head_start, self.arrivals) = (false, false, round.arrivals);
         // So all have finished with the other slot, and the next round starts by writing there.
         let next_slot = self.slot(self.round.wrapping_add(1));
         self.shm.segment(self.rank()).buffer(next_slot, 8).expect_write();
@@ -156,13 +167,13 @@ impl Slots {
             self.signature_bytes(self.rank()).write(signature);
         }
         let len = take(self.send_len.get_mut());
-        let header = SlotHeader { round: self.round, has_more, is_export, len };
+        let header = SlotHeader { round: self.round, has_more, is_export, len, gap: self.gap };
         self.shm.segment(self.rank()).flag(self.slot(self.round)).publish(header.pack());
         self.published = header;
         self.shm.wake(LaneKind::Collectives, 0..self.size());
     }
 
-    fn slot(&self, round: u32) -> usize {
+    fn slot(&self, round: u8) -> usize {
         self.shm.layout.slot(round as usize % 2)
     }
 
@@ -172,7 +183,7 @@ impl Slots {
     }
 
     #[inline(always)]
-    fn payload(&self, rank: usize, round: u32, len: usize) -> Buffer<'_> {
+    fn payload(&self, rank: usize, round: u8, len: usize) -> Buffer<'_> {
         assert!(len <= self.capacity());
         let (owner, at) = match self.size() {
             _ if INLINE_AT + len <= SLOT_HEADER => (rank, self.slot(round) + INLINE_AT),
@@ -256,7 +267,7 @@ impl Rounds for Slots {
             if is_published { Poll::Ready(()) } else { Poll::Pending }
         })
         .await;
-        self.end_round();
+        self.end_round(round);
         round
     }
 

@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
 use super::flag::Doorbell;
+use crate::call::arrivals::Arrivals;
+use crate::memory::buffer::Buffer;
 use crate::memory::segment::Segment;
 use crate::progress::sleep_word::SleepWord;
 use crate::transport::LaneKind;
@@ -17,6 +19,9 @@ const PAGE: usize = 64 << 10;
 
 /// The cache line in front of a slot's data, which holds the flag and the signature.
 pub(super) const SLOT_HEADER: usize = 64;
+
+/// The most bytes that a slot holds.
+pub(super) const MOST_CAPACITY: usize = 2 << 20;
 
 /// The bytes for each rank in a lane's signal pad, through which GPUs synchronise.
 pub(crate) const DEVICE_ENTRY: usize = 1024;
@@ -65,7 +70,7 @@ impl Layout {
             _ => 2,
         };
         let capacity = (host.chunk() * chunks).max(size * (16 << 10));
-        Self { size, capacity: (capacity * host.threads).min(2 << 20), host }
+        Self { size, capacity: (capacity * host.threads).min(MOST_CAPACITY), host }
     }
 
     #[cfg(all(test, not(loom)))]
@@ -90,6 +95,11 @@ impl Layout {
     /// One more than the CPU on which the owner last drove `lane`.
     fn last_cpu(self, lane: LaneKind) -> usize {
         self.doorbell(lane) + 24
+    }
+
+    /// Where a host's leader leaves the whole team's [`Arrivals`], in a line of their own.
+    fn arrivals(self) -> usize {
+        self.doorbell(LaneKind::Collectives) + APART / 2
     }
 
     /// Set once the owner has allocated its ring to `peer`.
@@ -153,6 +163,12 @@ impl ShmTeam {
     #[inline]
     pub(super) fn segment(&self, rank: usize) -> &Segment {
         &self.members[rank].segment
+    }
+
+    /// The team's [`Arrivals`] as `rank` has heard them. It writes them between two rounds of a
+    /// call, and the others read them between the last and their next call.
+    pub(crate) fn team_arrivals(&self, rank: usize) -> Buffer<'_> {
+        self.segment(rank).buffer(self.layout.arrivals(), size_of::<Arrivals>())
     }
 
     /// Tells the peers that the memory exported for this call is the user's again.

@@ -190,7 +190,7 @@ impl World {
                 has_libucc: false,
                 chunk_bytes: self.chunk_bytes,
             };
-            (Cluster { transport: transport(rank), rank, config }, slots)
+            (Cluster::new(transport(rank), rank, config), slots)
         });
         ranks.collect()
     }
