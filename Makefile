@@ -156,6 +156,12 @@ bench: $(RIVALS) $(LIBRARIES) .venv/.plot-tools ## Race the engine against Open 
 	cargo build --release --package race
 	PYTHONPATH=benchmarks $(TOOLS)/python -m race $(ARGS)
 
+bench-counting: .venv/.build-tools ## Time what counting stragglers adds to an 8-byte call from Rust
+	cargo build --release --package race
+	RUSTFLAGS='--cfg uncounted' cargo build --release --package race --target-dir target/uncounted
+	PYTHONPATH=benchmarks $(TOOLS)/python benchmarks/counting.py target/release/race \
+		target/uncounted/release/race $(ARGS)
+
 bench-gloo: develop ## Time every collective on ucc_rs and on Gloo
 	$(VENV)/bin/ucc-rs bench --backend ucc_rs,gloo --f 8 \
 		--collective $(BENCH_COLLECTIVES) $(ARGS)

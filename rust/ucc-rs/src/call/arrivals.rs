@@ -1,63 +1,77 @@
-//! Which rank came last to a collective, as the agreement tells every rank.
+//! Which rank came last to a collective, as the agreement of the next one tells every rank.
 //!
-//! Hosts share no clock. But a collective ends at about the same time everywhere, so the rank with
-//! the longest gap since then is the last to reach the next.
+//! A rank that finds its peers there reads no clock, which would add a sixth to a short call. So on
+//! one host each rank tells how long it has waited, and the last has not. Between hosts the news of
+//! the last arrival takes a different time to reach each rank. But a collective ends at about the
+//! same time everywhere, so there each tells its gap since the previous one, and the last has the
+//! longest. Neither needs a common clock.
 
 use std::time::Duration;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// The time from the end of a rank's collective to the start of its next, or zero before the first.
+/// How late a rank came, from an instant that is the same for all ranks.
 ///
-/// These are the bits of an `f32` of nanoseconds, which sort as the numbers do.
+/// It holds a sign, times the bits of an `f32` of seconds, and so sorts as the number does.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Gap(pub(crate) u32);
+pub(crate) struct Lateness(pub(crate) i32);
 
-impl Gap {
-    #[inline]
-    pub(crate) fn new(time: Duration) -> Self {
-        Self((time.as_nanos() as i64 as f32).max(1.0).to_bits())
+impl Lateness {
+    pub(crate) fn of_gap(gap: Duration) -> Self {
+        Self(gap.as_secs_f32().to_bits() as i32)
     }
 
-    #[inline]
-    pub(crate) fn seconds(self) -> f64 {
-        f64::from(f32::from_bits(self.0)) * 1e-9
+    pub(crate) fn of_wait(wait: Duration) -> Self {
+        Self(-Self::of_gap(wait).0)
+    }
+
+    pub(crate) fn seconds_after(self, other: Self) -> f64 {
+        let seconds =
+            |Self(bits)| f64::from(f32::from_bits(bits.unsigned_abs())).copysign(bits.into());
+        seconds(self) - seconds(other)
     }
 }
 
-/// The longest and the shortest gap of some ranks. All zeros stand for no rank, and a rank may be
-/// merged in any number of times.
+/// The latest and the earliest of some ranks. All zeros stand for no rank, and a rank may be merged
+/// in any number of times.
 #[derive(Clone, Copy, Debug, Default, PartialEq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct Arrivals {
-    /// The gap, and below it the rank.
-    longest: u64,
-    /// Inverted.
-    shortest: u64,
+    /// The lateness, counted from the least, and below it the rank.
+    latest: u64,
+    /// Counted from the greatest.
+    earliest: u64,
 }
 
 impl Arrivals {
-    #[inline(always)]
-    pub(crate) fn of(rank: usize, gap: Gap) -> Self {
-        Self { longest: u64::from(gap.0) << 32 | rank as u64, shortest: u64::from(!gap.0) }
+    pub(crate) fn of(rank: usize, Lateness(bits): Lateness) -> Self {
+        let latest = u64::from(bits.abs_diff(i32::MIN)) << 32 | rank as u64;
+        Self { latest, earliest: bits.abs_diff(i32::MAX).into() }
     }
 
     #[inline(always)]
     pub(crate) fn merge(&mut self, other: Self) {
-        self.longest = self.longest.max(other.longest);
-        self.shortest = self.shortest.max(other.shortest);
+        self.latest = self.latest.max(other.latest);
+        self.earliest = self.earliest.max(other.earliest);
     }
 
     /// From the numbers of a host to those of its team, where the host has `ranks`.
     pub(crate) fn renumber(self, ranks: &[usize]) -> Self {
-        let rank = ranks[self.longest as u32 as usize];
-        Self { longest: self.longest >> 32 << 32 | rank as u64, ..self }
+        let rank = ranks[self.latest as u32 as usize];
+        Self { latest: self.latest >> 32 << 32 | rank as u64, ..self }
     }
 
-    /// The rank that came last, its gap, and the gap of the first.
-    #[inline]
-    pub(crate) fn last(self) -> Option<(usize, Gap, Gap)> {
-        let (longest, shortest) = (Gap((self.longest >> 32) as u32), Gap(!(self.shortest as u32)));
-        (longest.0 > 0).then_some((self.longest as u32 as usize, longest, shortest))
+    /// The rank that came last, its lateness and that of the first, unless all came together.
+    pub(crate) fn last(self) -> Option<(usize, Lateness, Lateness)> {
+        let latest = i32::MIN.wrapping_add_unsigned((self.latest >> 32) as u32);
+        let earliest = i32::MAX.wrapping_sub_unsigned(self.earliest as u32);
+        (latest > earliest).then_some((
+            self.latest as u32 as usize,
+            Lateness(latest),
+            Lateness(earliest),
+        ))
     }
 }
+
+/// False only in the build that `make bench-counting` compares with.
+pub(crate) const ARE_COUNTED: bool = cfg!(not(uncounted));

@@ -14,7 +14,6 @@ use super::libucc::adapter::Libucc;
 use super::select::{Cpu, Intranode, Selection, select};
 use crate::base::counter::TrafficCounter;
 use crate::base::error::Result;
-use crate::call::arrivals::Arrivals;
 use crate::call::lower::Lowered;
 use crate::call::signature::{CallId, Signature};
 use crate::fault::blame;
@@ -33,15 +32,6 @@ pub(crate) struct CpuCollectives {
 }
 
 impl CpuCollectives {
-    /// What the last call has heard of all ranks' arrivals. Asking again gives none.
-    #[inline]
-    pub(crate) fn take_arrivals(&mut self) -> Arrivals {
-        std::mem::take(match &mut self.cluster {
-            Some(cluster) => cluster.arrivals.get_mut(),
-            None => &mut self.slots.arrivals,
-        })
-    }
-
     /// Publishes the first round of a checked step on one host, if that may be its only one. Gives
     /// the algorithm for [`Self::finish_at_once`].
     #[inline(always)]

@@ -293,15 +293,7 @@ impl<'a> Inspector<'a> {
 
 /// By rank, once the team's survey has ended.
 fn surveyed(team: &dyn TeamHandle) -> Option<Vec<Member>> {
-    let decode = |standing: Standing<&[u8]>| match standing {
-        Standing::Answered(bytes) => {
-            postcard::from_bytes(bytes).map_or(Standing::Silent, Standing::Answered)
-        }
-        Standing::Died => Standing::Died,
-        Standing::Left => Standing::Left,
-        Standing::Silent => Standing::Silent,
-        Standing::NotAsked => Standing::NotAsked,
-    };
+    let decode = |standing: Standing<&[u8]>| standing.map(|b| postcard::from_bytes(b).ok());
     let standings = team
         .monitor()
         .with(|d, now| Some(Vec::from_iter(d.surveyed(now)?.into_iter().map(decode))))?;

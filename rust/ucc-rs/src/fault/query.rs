@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
+use serde::{Deserialize, Serialize};
+
 use super::control::{Connections, ControlMessage, LossReason, Purpose, Status};
 use super::detector::Detector;
 use super::timing::{ANSWER_TIME, CHAIN_TIME, MOST_ASKED, QUERY_TIME, RELAY_TIME};
@@ -23,7 +25,7 @@ pub(super) struct Query {
 }
 
 /// What a survey has found of a rank.
-#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Standing<R> {
     Answered(R),
     Died,
@@ -31,6 +33,19 @@ pub(crate) enum Standing<R> {
     Silent,
     /// It lies behind a silent rank, or in a team that the survey did not cover.
     NotAsked,
+}
+
+impl<R> Standing<R> {
+    /// An answer that cannot be read counts as none.
+    pub(crate) fn map<T>(self, read: impl FnOnce(R) -> Option<T>) -> Standing<T> {
+        match self {
+            Self::Answered(report) => read(report).map_or(Standing::Silent, Standing::Answered),
+            Self::Died => Standing::Died,
+            Self::Left => Standing::Left,
+            Self::Silent => Standing::Silent,
+            Self::NotAsked => Standing::NotAsked,
+        }
+    }
 }
 
 impl Query {

@@ -5,8 +5,9 @@
 //! most one loser. Nobody knows how long a step is, so there are windows of every power of two.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Instant;
 
-use crate::call::arrivals::{Arrivals, Gap};
+use crate::call::arrivals::{Arrivals, Lateness};
 
 /// In seconds. Ranks that arrive closer together than this have held nobody up.
 const TIE: f64 = 2e-6;
@@ -27,7 +28,6 @@ const LENGTHS: usize = 20;
 const FEWEST_LOSSES: usize = 8;
 const CHANCE: f64 = 1e-4;
 
-#[derive(Default)]
 struct Window {
     seconds: f64,
     /// By rank: the time from the first arrival to its own, in the calls to which it came last.
@@ -55,38 +55,39 @@ pub(crate) struct Stragglers {
     pub(crate) ranks: Vec<(u64, f64)>,
     /// How many seconds this rank came before the last.
     pub(crate) waited: f64,
-    open: Window,
+    /// The start and the delays of the shortest window that is still open.
+    opened: Instant,
+    delays: BTreeMap<usize, f64>,
     series: Vec<Series>,
 }
 
 impl Stragglers {
-    pub(crate) fn new(size: usize) -> Self {
-        let (waited, open, series) = Default::default();
-        Self { ranks: vec![(0, 0.0); size], waited, open, series }
+    pub(crate) fn new(size: usize, now: Instant) -> Self {
+        let (waited, delays, series) = Default::default();
+        Self { ranks: vec![(0, 0.0); size], waited, opened: now, delays, series }
     }
 
-    /// Counts a collective to which this rank came after the gap `own`.
-    #[inline]
-    pub(crate) fn count(&mut self, arrivals: Arrivals, own: Gap) {
-        let Some((rank, longest, shortest)) = arrivals.last() else { return };
+    /// Counts a collective to which this rank came with the lateness `own`.
+    pub(crate) fn count(&mut self, arrivals: Arrivals, own: Lateness, now: impl Fn() -> Instant) {
+        let Some((rank, latest, earliest)) = arrivals.last() else { return };
         let Some((calls, delays)) = self.ranks.get_mut(rank) else { return };
-        let (longest, delay) = (longest.seconds(), longest.seconds() - shortest.seconds());
+        let delay = latest.seconds_after(earliest);
         *calls += 1;
         *delays += delay;
-        self.waited += longest - own.seconds();
-        self.open.seconds += longest;
+        self.waited += latest.seconds_after(own);
         if delay >= TIE {
-            self.count_delay(rank, delay);
+            *self.delays.entry(rank).or_default() += delay;
+            self.close_window(now());
         }
     }
 
-    #[inline(never)]
-    fn count_delay(&mut self, rank: usize, delay: f64) {
-        *self.open.delays.entry(rank).or_default() += delay;
-        if self.open.seconds < SHORTEST_WINDOW {
+    fn close_window(&mut self, now: Instant) {
+        let seconds = (now - self.opened).as_secs_f64();
+        if seconds < SHORTEST_WINDOW {
             return;
         }
-        let mut window = std::mem::take(&mut self.open);
+        self.opened = now;
+        let mut window = Window { seconds, delays: std::mem::take(&mut self.delays) };
         for length in 0..LENGTHS {
             self.series.resize_with(self.series.len().max(length + 1), Series::default);
             let Series { losers, half } = &mut self.series[length];
@@ -100,7 +101,7 @@ impl Stragglers {
         }
     }
 
-    /// The stragglers, ascending. Every rank of the team finds the same.
+    /// The stragglers, ascending.
     pub(crate) fn named(&self) -> Vec<usize> {
         let size = self.ranks.len() as f64;
         let mut named = BTreeSet::new();

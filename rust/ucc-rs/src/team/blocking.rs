@@ -29,10 +29,6 @@ use crate::progress::task::Task;
 /// How long a call waits before it asks [`BlockingCaller::is_interrupted`] again.
 const WAIT_SLICE: Duration = Duration::from_millis(100);
 
-/// A call that ends within so many looks at its peers' flags, or about a microsecond, does not read
-/// the clock again. Trades the time of the shortest calls against an error in the next gap.
-const UNTIMED_LOOKS: u32 = 2048;
-
 /// The thread that makes a blocking call, and the threads that it lends.
 pub trait BlockingCaller: ThreadPool {
     /// Whether it has stopped waiting, as after Ctrl-C. The team is then aborted.
@@ -77,18 +73,18 @@ impl Team {
         let at_once = catch_unwind(AssertUnwindSafe(|| {
             let is_short = bytes < intra_op::SHORTEST_CALL;
             let algorithm = is_short.then(|| dispatcher.cpu.head_start(&lowered, call)).flatten();
-            driver.count_skipped(&mut dispatcher.cpu, name, bytes);
-            let algorithm = algorithm?;
-            let looks = if driver.is_cpu_shared() { 0 } else { lane.wait_policy.looks() };
-            let mut tries = [looks.min(UNTIMED_LOOKS), looks].into_iter();
-            tries.position(|looks| dispatcher.cpu.finish_at_once(algorithm, &lowered, looks))
+            driver.count_skipped(name, bytes);
+            algorithm.is_some_and(|algorithm| {
+                let looks = if driver.is_cpu_shared() { 0 } else { lane.wait_policy.looks() };
+                dispatcher.cpu.finish_at_once(algorithm, &lowered, looks)
+            })
         }));
         let result = match at_once {
-            Ok(Some(nth_try)) => {
-                driver.end_skipped(dispatcher, nth_try > 0);
+            Ok(true) => {
+                driver.end_skipped(dispatcher);
                 Ok(())
             }
-            Ok(None) => {
+            Ok(false) => {
                 let task = dispatcher.run(state, &lowered, call);
                 self.run_task(driver, (name, bytes), task, timeout, caller)
             }
@@ -128,7 +124,7 @@ impl Team {
         }));
         let rest: Task<Ended> = match polled {
             Ok(Some((dispatcher, Ok(())))) => {
-                driver.end_skipped(dispatcher, true);
+                driver.end_skipped(dispatcher);
                 return Ok(());
             }
             // The lane knows how to fail a team.

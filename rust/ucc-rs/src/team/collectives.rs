@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
-use super::arrival_clock::ArrivalClock;
+use super::arrivals::ArrivalCounter;
 use super::dispatch::{Dispatcher, Ended};
 use super::queue::{CallQueue, call_of};
 use crate::base::dtype::DType;
@@ -15,7 +15,6 @@ use crate::call::origin::Origin;
 use crate::call::owner::{NoOwner, Plan};
 use crate::call::signature::CallId;
 use crate::call::{Collective, Step};
-use crate::coll::cpu::CpuCollectives;
 use crate::coll::device::resources::DeviceResources;
 use crate::fault::roster::CallName;
 use crate::fault::verdict::{Awaited, Wait};
@@ -66,9 +65,7 @@ pub(super) struct Collectives {
     poller: Poller,
     /// Whether any collective goes through shared memory.
     uses_shm: bool,
-    clock: ArrivalClock,
-    /// Whether a step of the first call has started.
-    is_in_call: bool,
+    arrivals: ArrivalCounter,
 }
 
 impl Collectives {
@@ -81,8 +78,7 @@ impl Collectives {
         Self {
             doorbell: state.monitor.control.ucx.as_deref().map(NetworkDoorbell::new),
             devices: Some(Arc::new(DeviceResources::new(state.cuda.clone(), shm.clone()))),
-            clock: ArrivalClock::new(state.roster.size()),
-            is_in_call: false,
+            arrivals: ArrivalCounter::new(state.roster.size()),
             state,
             uses_shm: dispatcher.uses_shm(),
             dispatcher: Some(dispatcher),
@@ -111,22 +107,16 @@ impl Collectives {
 
     /// The accounts of the call that skips the queue. They can wait until its data is on the way.
     #[inline]
-    pub(super) fn count_skipped(
-        &mut self,
-        cpu: &mut CpuCollectives,
-        name: &'static str,
-        bytes: usize,
-    ) {
-        self.clock.start(cpu);
+    pub(super) fn count_skipped(&mut self, name: &'static str, bytes: usize) {
         let sequence = self.queue.number(name);
         self.state.stats.shm_collectives.count_alone(bytes);
         self.state.monitor.record_started(CallName::Collective { name, sequence });
     }
 
     /// That call has succeeded.
-    #[inline]
-    pub(super) fn end_skipped(&mut self, mut dispatcher: Box<Dispatcher>, has_waited: bool) {
-        self.clock.end(&mut dispatcher.cpu, has_waited);
+    #[inline(always)]
+    pub(super) fn end_skipped(&mut self, mut dispatcher: Box<Dispatcher>) {
+        self.arrivals.end_call(&mut dispatcher.cpu);
         self.dispatcher = Some(dispatcher);
         self.state.monitor.record_completed(self.queue.numbered());
     }
@@ -134,7 +124,6 @@ impl Collectives {
     /// Takes over that call.
     pub(super) fn adopt(&mut self, call: Posted, task: Task<Ended>) {
         self.queue.push_numbered(call);
-        self.is_in_call = true;
         self.running =
             Some(Running { task, is_last: true, has_started: true, blocked_since: None });
     }
@@ -154,11 +143,8 @@ impl Collectives {
         }
     }
 
-    pub(super) fn stragglers(&mut self) -> &Stragglers {
-        if let (false, Some(dispatcher)) = (self.is_in_call, &mut self.dispatcher) {
-            self.clock.count_last(&mut dispatcher.cpu);
-        }
-        &self.clock.stragglers
+    pub(super) fn stragglers(&self) -> &Stragglers {
+        &self.arrivals.stragglers
     }
 
     pub(super) fn shared_bytes(&self) -> usize {
@@ -211,9 +197,7 @@ impl Collectives {
         }
         let is_last = step.as_ref().is_none_or(|step| step.remaining == 0);
         let (mut dispatcher, state) = (self.dispatcher.take()?, self.state.clone());
-        if !std::mem::replace(&mut self.is_in_call, true) && call.sequence > 0 {
-            self.clock.start(&mut dispatcher.cpu);
-        }
+        self.arrivals.start_step(&mut dispatcher.cpu, call.sequence);
         // Two tasks, so that a call on the CPU does not allocate room for the device's future.
         let task: Task<Ended> = match stream.and_then(|stream| Some((stream, step.take()?))) {
             Some((stream, step)) => {
@@ -234,8 +218,9 @@ impl Collectives {
     /// Ends the first call, all of whose steps have succeeded.
     fn complete(&mut self) {
         let Some(head) = self.queue.calls.front_mut() else { return };
-        self.is_in_call = false;
-        self.dispatcher.iter_mut().for_each(|dispatcher| self.clock.end(&mut dispatcher.cpu, true));
+        self.dispatcher
+            .iter_mut()
+            .for_each(|dispatcher| self.arrivals.end_call(&mut dispatcher.cpu));
         self.state.monitor.record_started(call_of(head));
         self.state.monitor.record_completed(head.completion.sequence());
         let long = head.plan.take_if(|plan| plan.has_long_work());

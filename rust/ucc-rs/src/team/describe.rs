@@ -103,7 +103,7 @@ impl Team {
     }
 
     fn waiting(&self) -> Waiting {
-        let mut collectives = self.core.collectives.lock();
+        let collectives = self.core.collectives.lock();
         let counted = collectives.stragglers();
         let (came_last, delay_seconds) = counted.ranks.iter().copied().unzip();
         Waiting {

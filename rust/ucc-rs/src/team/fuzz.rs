@@ -7,12 +7,13 @@ use fastrand::Rng;
 
 use crate::base::error::{Error, ErrorKind};
 use crate::base::host_map::HostMap;
-use crate::fault::control::{Connections, ControlMessage, Departure, LossReason, Status};
+use crate::fault::control::{
+    Connections, ControlMessage, Departure, LossReason, PendingCall, Purpose, Status,
+};
 use crate::fault::detector::FaultEvent;
 use crate::fault::roster::{Identity, Roster};
 use crate::fault::verdict::{Awaited, Wait};
 use crate::fuzz::{damage, run};
-use crate::progress::lane::PendingCall;
 use crate::transport::control::{ControlChannel, Delivery, TeamMessage};
 use crate::transport::local::connection::Packet;
 use crate::transport::team::TeamState;
@@ -41,12 +42,14 @@ fn any_packet(rng: &mut Rng) -> Packet {
     let reason =
         rng.choice([LossReason::Died, left, LossReason::Unreachable("no".into())]).unwrap();
     let waiting_in = Some(PendingCall { call: "recv".into(), peer: Some(rng.usize(..SIZE)) });
-    let status = Status { posted: rng.u64(..4), last_call: None, waiting_in };
+    let status =
+        Status { posted: rng.u64(..4), waiting_in, has_stack: rng.bool(), ..Status::default() };
     let connections = Connections { present: vec![rng.usize(..SIZE)], has_seen_exit: rng.bool() };
     let messages = [
         ControlMessage::Subscribe,
         ControlMessage::LeaveAck,
-        ControlMessage::StatusQuery,
+        ControlMessage::StatusQuery(Purpose::Timeout),
+        ControlMessage::Stack("stack".into()),
         ControlMessage::Leave(departure),
         ControlMessage::OtherTeamFailed(cause),
         ControlMessage::RelayedFault { rank: rng.usize(..SIZE), reason },

@@ -1,6 +1,6 @@
 //! A group of processes that communicate.
 
-mod arrival_clock;
+mod arrivals;
 pub(crate) mod blocking;
 pub(crate) mod bootstrap;
 mod collectives;

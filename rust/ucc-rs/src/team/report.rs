@@ -24,7 +24,7 @@ impl Core {
 
     pub(super) fn group_report(&self, now: Instant) -> Group {
         let (roster, stats) = (&self.state.roster, &self.state.stats);
-        let mut collectives = self.collectives.lock();
+        let collectives = self.collectives.lock();
         let (posted, mut last_call) = (collectives.entered(), collectives.queue.last_numbered);
         let counted = collectives.stragglers();
         let (came_last, delay_seconds) = counted.ranks[roster.rank];

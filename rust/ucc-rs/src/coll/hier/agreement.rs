@@ -33,12 +33,12 @@ impl<T: Tagged> Cluster<T> {
 
     /// Adds the arrival of a rank that is alone on its host.
     pub(super) fn alone(&self, slots: &Slots, mine: Summary) -> Summary {
-        Summary { arrivals: Arrivals::of(self.rank, slots.gap), ..mine }
+        Summary { arrivals: Arrivals::of(self.rank, slots.lateness), ..mine }
     }
 
-    /// Adds the arrivals of this host's ranks, which have taken a round of this call.
+    /// Adds the arrivals of this host's ranks, which have taken the first round of a step.
     pub(super) fn for_host(&self, slots: &Slots, summary: Summary) -> Summary {
-        let arrivals = slots.arrivals.renumber(self.config.hosts.local_ranks(self.rank));
+        let arrivals = slots.timing.arrivals.renumber(self.config.hosts.local_ranks(self.rank));
         Summary { arrivals, ..summary }
     }
 

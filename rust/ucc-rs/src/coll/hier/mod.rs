@@ -38,11 +38,13 @@ pub(crate) struct Cluster<T> {
     pub(crate) arrivals: Mutex<Arrivals>,
 }
 
-impl<T: Tagged> Cluster<T> {
+impl<T> Cluster<T> {
     pub(crate) fn new(transport: T, rank: usize, config: ClusterConfig) -> Self {
         Self { transport, rank, config, arrivals: Mutex::default() }
     }
+}
 
+impl<T: Tagged> Cluster<T> {
     /// Runs a checked step, by `libucc` between hosts if that is given. Any verdict but `Run` means
     /// that the agreement stopped it.
     pub(super) async fn run(

@@ -38,8 +38,11 @@ pub(crate) fn finish(
     spins: u32,
 ) -> bool {
     let kernel = step.op.map(|_| step.kernel());
-    let is_last = |round: &_| matches!(judge(slots, *round), Continue(false));
-    let Some(round) = slots.spin(spins).filter(is_last) else { return false };
+    let Some(round) =
+        slots.spin(spins).filter(|&round| matches!(judge(slots, round), Continue(false)))
+    else {
+        return false;
+    };
     let (send_to, recv_from) = (|to| step.send_to(to), |from| step.recv_from(from));
     match (algorithm, kernel) {
         (Intranode::Broadcast { chunk_bytes }, _) => broadcast::read(slots, step, chunk_bytes, 0),

@@ -10,12 +10,11 @@ use fastrand::Rng;
 use super::network::{MS, Network, Packet, Payload, Time};
 use super::program::{Program, Step};
 use crate::base::error::{Error, ErrorKind};
-use crate::fault::control::{ControlMessage, Status};
+use crate::fault::control::{ControlMessage, PendingCall, Purpose, Status};
 use crate::fault::detector::{Detector, FaultEvent};
 use crate::fault::roster::CallName;
 use crate::fault::timing::PROGRESS_TICK;
 use crate::fault::verdict::{Awaited, Wait};
-use crate::progress::lane::PendingCall;
 
 /// The programs start once the leaders have connected.
 pub(super) const START: Time = 200 * MS;
@@ -262,7 +261,7 @@ impl<'a> Job<'a> {
             Payload::Wake => return self.poll(process),
             Payload::Accept => {}
             Payload::Data(tag) => _ = self.processes[process].received.insert(tag),
-            Payload::Control(team, ControlMessage::StatusQuery) => {
+            Payload::Control(team, ControlMessage::StatusQuery(_)) => {
                 self.answer(process, team, sender(team).unwrap());
             }
             Payload::Control(team, message) => {
@@ -305,8 +304,8 @@ impl<'a> Job<'a> {
         });
         let roster = &self.program.teams[team].rosters[0];
         let last_call = member.last_call.map(|call| roster.call_name(call));
-        let status = Status { posted: member.posted, last_call, waiting_in };
-        self.handle(process, team, FaultEvent::Asked(asker, status));
+        let status = Status { posted: member.posted, last_call, waiting_in, ..Status::default() };
+        self.handle(process, team, FaultEvent::Asked(asker, Purpose::Timeout, status));
     }
 
     fn poll(&mut self, process: usize) {

@@ -8,10 +8,11 @@ use std::time::{Duration, Instant};
 use super::rosters;
 use crate::base::error::{Error, ErrorKind};
 use crate::base::host_map::HostMap;
-use crate::fault::control::{Connections, ControlMessage, Departure, LossReason, Status};
+use crate::fault::control::{
+    Connections, ControlMessage, Departure, LossReason, PendingCall, Purpose, Status,
+};
 use crate::fault::detector::{Detector, FaultEvent};
 use crate::fault::verdict::{Awaited, Wait};
-use crate::progress::lane::PendingCall;
 
 const TIMEOUT: u64 = 100_000;
 
@@ -46,7 +47,7 @@ impl Rank {
 
     fn answer(&mut self, time: u64, from: usize, waiting_in: Option<&str>) {
         let waiting_in = waiting_in.map(|call| PendingCall { call: call.to_owned(), peer: None });
-        let status = Status { posted: 0, last_call: None, waiting_in };
+        let status = Status { waiting_in, ..Status::default() };
         self.receive(time, from, ControlMessage::Status(status, Connections::default()));
     }
 
@@ -68,7 +69,7 @@ impl Rank {
 
     fn queried(&mut self) -> Vec<usize> {
         let messages = self.detector.take_messages().into_iter();
-        let queries = messages.filter(|(_, m)| matches!(m, ControlMessage::StatusQuery));
+        let queries = messages.filter(|(_, m)| matches!(m, ControlMessage::StatusQuery(_)));
         queries.map(|(rank, _)| rank).collect()
     }
 }
@@ -207,4 +208,33 @@ fn a_leaving_rank_waits_up_to_one_second_for_other_hosts_to_confirm() {
     assert_eq!(linger(&rank, 1000), None);
     rank.receive(400, 3, ControlMessage::LeaveAck);
     assert_eq!(linger(&rank, 400), None);
+}
+
+#[test]
+fn a_timeout_waits_for_the_late_ranks_stack_but_at_most_1200_ms() {
+    for stack_comes in [Some(30), None] {
+        let mut rank = Rank::new(0, &[0, 0]);
+        assert_eq!(rank.verdict(TIMEOUT, FIRST_CALL), None);
+        let status = Status { has_stack: true, ..Status::default() };
+        rank.receive(TIMEOUT, 1, ControlMessage::Status(status, Connections::default()));
+        assert_eq!(rank.verdict(TIMEOUT, FIRST_CALL), None);
+        let last = rank.detector.take_messages().pop();
+        assert!(matches!(last, Some((1, ControlMessage::StackQuery(Purpose::Timeout)))));
+        let at = TIMEOUT + stack_comes.unwrap_or(1200);
+        assert_eq!(rank.verdict(at - 1, FIRST_CALL), None);
+        stack_comes.inspect(|_| rank.receive(at, 1, ControlMessage::Stack(String::new())));
+        assert!(rank.verdict(at, FIRST_CALL).unwrap().contains("rank 1 is late"));
+    }
+}
+
+#[test]
+fn surveys_neither_lend_a_timeout_their_old_answers_nor_put_it_off() {
+    let mut rank = Rank::new(0, &[0, 0]);
+    assert!(rank.detector.survey(Purpose::Inspection, rank.at(TIMEOUT - 100)));
+    rank.answer(TIMEOUT - 99, 1, None);
+    assert_eq!(rank.verdict(TIMEOUT, FIRST_CALL), None);
+    for purpose in [Purpose::Inspection, Purpose::Stall] {
+        assert!(!rank.detector.survey(purpose, rank.at(TIMEOUT + 400)));
+    }
+    rank.first_fails_at(TIMEOUT + 500, FIRST_CALL, "rank 1 does not answer");
 }

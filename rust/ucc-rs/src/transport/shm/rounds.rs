@@ -1,6 +1,5 @@
 //! The interface that the algorithms within a host are written against.
 
-use crate::call::arrivals::Arrivals;
 use crate::call::signature::Signature;
 use crate::memory::buffer::Buffer;
 
@@ -13,7 +12,8 @@ pub(crate) struct Round {
     pub(crate) has_more: bool,
     pub(crate) has_export: bool,
     pub(crate) has_data: bool,
-    pub(crate) arrivals: Arrivals,
+    /// Whether any has told a lateness other than zero.
+    pub(crate) has_lateness: bool,
 }
 
 /// A transport on which, in each round, every rank publishes one send slot for all to read.

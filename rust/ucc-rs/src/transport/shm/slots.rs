@@ -8,12 +8,13 @@ use std::mem::take;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::Poll;
+use std::time::{Duration, Instant};
 
 use futures_lite::future::yield_now;
 
 use super::rounds::{Round, Rounds};
 use super::team::{HostConfig, MOST_CAPACITY, SLOT_HEADER, ShmTeam};
-use crate::call::arrivals::{Arrivals, Gap};
+use crate::call::arrivals::{ARE_COUNTED, Arrivals, Lateness};
 use crate::call::signature::Signature;
 use crate::memory::buffer::Buffer;
 use crate::memory::one_way_copy::OneWayCopy;
@@ -27,6 +28,10 @@ const INLINE_AT: usize = SIGNATURE_AT + size_of::<Signature>();
 /// take about as long as such a poll.
 const SPINS_PER_POLL: u32 = 128;
 
+/// A wait that ends within so many looks, or about a microsecond, is not timed. Trades the cost of
+/// the clock to the shortest calls against knowing who came last to them.
+const UNTIMED_SPINS: u32 = 2048;
+
 /// Keeps one poll short, however long the collective. A poll costs as much as copying 4 KiB.
 const BYTES_PER_POLL: usize = 256 << 10;
 
@@ -38,7 +43,7 @@ struct SlotHeader {
     /// Whether the send slot says where the data lies, instead of holding it.
     is_export: bool,
     len: usize,
-    gap: Gap,
+    lateness: Lateness,
 }
 
 const _: () = assert!(MOST_CAPACITY < 1 << 22);
@@ -46,7 +51,10 @@ const _: () = assert!(MOST_CAPACITY < 1 << 22);
 impl SlotHeader {
     fn pack(self) -> u64 {
         let bits = u64::from(self.has_more) << 31 | u64::from(self.is_export) << 30;
-        u64::from(self.gap.0) << 32 | bits | (self.len as u64) << 8 | u64::from(self.round)
+        u64::from(self.lateness.0 as u32) << 32
+            | bits
+            | (self.len as u64) << 8
+            | u64::from(self.round)
     }
 
     fn unpack(word: u64) -> Self {
@@ -55,9 +63,21 @@ impl SlotHeader {
             has_more: word & 1 << 31 != 0,
             is_export: word & 1 << 30 != 0,
             len: (word >> 8 & 0x3f_ffff) as usize,
-            gap: Gap((word >> 32) as u32),
+            lateness: Lateness((word >> 32) as i32),
         }
     }
+}
+
+/// What the rounds of one call have found of the ranks' arrivals.
+#[derive(Default)]
+pub(crate) struct CallTiming {
+    /// Whether there is anything to count, or to tell in the next call.
+    pub(crate) has_news: bool,
+    /// What all have told of the previous call.
+    pub(crate) arrivals: Arrivals,
+    /// For the first round of each step, in a team on one host.
+    pub(crate) waited: Duration,
+    waiting_since: Option<Instant>,
 }
 
 pub(crate) struct Slots {
@@ -73,9 +93,9 @@ pub(crate) struct Slots {
     /// The most bytes that the rounds have moved since one last ended its poll.
     unyielded: usize,
     copier: OneWayCopy,
-    /// What this rank's flags tell of its arrival, and what all told in the last round.
-    pub(crate) gap: Gap,
-    pub(crate) arrivals: Arrivals,
+    /// What this rank's flags tell of its arrival at the previous call.
+    pub(crate) lateness: Lateness,
+    pub(crate) timing: CallTiming,
 }
 
 impl Slots {
@@ -92,8 +112,8 @@ impl Slots {
             has_head_start,
             unyielded: 0,
             copier,
-            gap: Gap::default(),
-            arrivals: Arrivals::default(),
+            lateness: Lateness::default(),
+            timing: CallTiming::default(),
         }
     }
 
@@ -109,9 +129,37 @@ impl Slots {
 
     /// What the flags say, if every rank has published by the last of `spins` more looks.
     #[inline(always)]
-    pub(crate) fn spin(&self, spins: u32) -> Option<Round> {
+    pub(crate) fn spin(&mut self, spins: u32) -> Option<Round> {
         let mut round = Round { has_signatures: self.is_first_round, ..Round::default() };
-        self.read_flags(&mut 0, &mut round, spins).then_some(round)
+        let (mut next, mut now) = (0, spins.min(UNTIMED_SPINS));
+        let mut later = spins - now;
+        while !self.read_flags(&mut next, &mut round, now) {
+            self.start_waiting();
+            if later == 0 {
+                return None;
+            }
+            now = take(&mut later);
+        }
+        Some(round)
+    }
+
+    #[cold]
+    fn start_waiting(&mut self) {
+        if ARE_COUNTED && self.is_first_round && !self.host().uses_network {
+            self.timing.has_news = true;
+            self.timing.waiting_since.get_or_insert_with(Instant::now);
+        }
+    }
+
+    #[cold]
+    fn time_round(&mut self) {
+        let told = |rank| if rank == self.rank() { self.published } else { self.header(rank) };
+        let mut arrivals = Arrivals::default();
+        (0..self.size()).for_each(|rank| arrivals.merge(Arrivals::of(rank, told(rank).lateness)));
+        let timing = &mut self.timing;
+        timing.waited +=
+            timing.waiting_since.take().map_or(Duration::ZERO, |since| since.elapsed());
+        (timing.has_news, timing.arrivals) = (true, arrivals);
     }
 
     /// Adds to `round` the flags from rank `next` on, as far as they are published.
@@ -132,16 +180,19 @@ impl Slots {
             round.has_more |= header.has_more;
             round.has_export |= header.is_export;
             round.has_data |= !header.is_export && header.len > 0;
-            round.arrivals.merge(Arrivals::of(*next, header.gap));
+            round.has_lateness |= header.lateness.0 != 0;
             *next += 1;
         }
         true
     }
 
     /// Every rank has published the round.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn end_round(&mut self, round: Round) {
-        (self.is_first_round, self.has_head_start, self.arrivals) = (false, false, round.arrivals);
+        if ARE_COUNTED && (round.has_lateness || self.timing.has_news) && self.is_first_round {
+            self.time_round();
+        }
+        (self.is_first_round, self.has_head_start) = (false, false);
         // So all have finished with the other slot, and the next round starts by writing there.
         let next_slot = self.slot(self.round.wrapping_add(1));
         self.shm.segment(self.rank()).buffer(next_slot, 8).expect_write();
@@ -167,7 +218,8 @@ impl Slots {
             self.signature_bytes(self.rank()).write(signature);
         }
         let len = take(self.send_len.get_mut());
-        let header = SlotHeader { round: self.round, has_more, is_export, len, gap: self.gap };
+        let header =
+            SlotHeader { round: self.round, has_more, is_export, len, lateness: self.lateness };
         self.shm.segment(self.rank()).flag(self.slot(self.round)).publish(header.pack());
         self.published = header;
         self.shm.wake(LaneKind::Collectives, 0..self.size());
@@ -263,8 +315,11 @@ impl Rounds for Slots {
             if take(&mut has_advanced) {
                 context.waker().wake_by_ref();
             }
-            let is_published = self.read_flags(&mut next, &mut round, SPINS_PER_POLL);
-            if is_published { Poll::Ready(()) } else { Poll::Pending }
+            if self.read_flags(&mut next, &mut round, SPINS_PER_POLL) {
+                return Poll::Ready(());
+            }
+            self.start_waiting();
+            Poll::Pending
         })
         .await;
         self.end_round(round);

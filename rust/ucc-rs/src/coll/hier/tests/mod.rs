@@ -375,7 +375,7 @@ mod at_1024_ranks {
     const LOG: usize = 7;
 
     /// What the signatures take in each step of the agreement.
-    const HEADER: usize = 64;
+    const HEADER: usize = 80;
 
     /// The steps, and the bytes per host beyond the agreement's.
     fn cost(operation: &'static str, count: usize) -> (usize, usize) {

@@ -113,6 +113,10 @@ pub(super) struct Cluster {
     pub(super) damages: bool,
     /// Whether all processes are in a live team.
     pub(super) has_live_team: bool,
+    pub(super) stall_time: Option<Duration>,
+    pub(super) warnings: Vec<String>,
+    /// The ranks that were asked for their stacks, at each asking.
+    pub(super) stacks_shown: Vec<Vec<usize>>,
     /// The sizes of the shared tables, by address.
     pub(super) sizes: HashMap<usize, (Weak<dyn Any + Send + Sync>, usize)>,
     /// By time, and then by age.

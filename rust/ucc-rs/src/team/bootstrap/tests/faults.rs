@@ -208,3 +208,19 @@ fn damaged_values_and_tables_form_a_team_or_give_an_error() {
         formed == 3
     });
 }
+
+#[test]
+fn of_1000_ranks_that_wait_for_a_host_one_warns_and_one_asks_for_its_stacks_at_the_timeout() {
+    for (host, finding) in [(0, "rank 0 has not arrived"), (70, "ranks 560-567 have not arrived")] {
+        let mut cluster = Cluster::new((0..1000).map(|rank| rank / 8), SPREAD, 1);
+        (cluster.stall_time, cluster.has_live_team) = (Some(Duration::from_secs(3)), true);
+        cluster.nodes.iter_mut().filter(|node| node.host == host).for_each(|n| n.arrival = None);
+        let everyone = Vec::from_iter(0..1000);
+        let outcomes = cluster.form_among(&everyone, |spec| spec.timeout = Duration::from_secs(6));
+        assert_all_say(outcomes, 992, "never arrived");
+        let [warning] = &cluster.warnings[..] else { panic!("{:?}", cluster.warnings) };
+        assert!(warning.contains(&format!("{finding} for forming group \"dp\"")), "{warning}");
+        let absent = if host == 0 { vec![0] } else { Vec::from_iter(560..568) };
+        assert_eq!(cluster.stacks_shown, [absent.clone(), absent]);
+    }
+}

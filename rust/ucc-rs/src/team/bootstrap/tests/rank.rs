@@ -15,6 +15,7 @@ use crate::base::id::{ProcessId, TeamId};
 use crate::base::settings::Engine;
 use crate::context::directory::{Process, UcxAddress};
 use crate::fault::blame::died;
+use crate::fault::control::Purpose;
 use crate::fuzz::damage;
 use crate::team::TeamSpec;
 use crate::team::bootstrap::cores::Cores;
@@ -308,4 +309,22 @@ impl Io for Simulated<'_> {
         let dead = process(&cluster, self.members[rank]);
         Some(((Evidence::Died, dead.address.id), died(&dead.identity(rank).to_string())))
     }
+
+    fn stall_time(&mut self) -> Option<Duration> {
+        self.cluster.borrow().stall_time
+    }
+
+    fn warn(&mut self, warning: &str) {
+        self.cluster.borrow_mut().warnings.push(warning.to_owned());
+    }
+
+    fn show_stacks(&mut self, ranks: &[usize], _: Purpose) {
+        self.cluster.borrow_mut().stacks_shown.push(ranks.to_vec());
+    }
+
+    fn is_asked_who_is_absent(&mut self, _: Option<&str>) -> bool {
+        false
+    }
+
+    fn tell_who_is_absent(&mut self, _: Vec<usize>) {}
 }
