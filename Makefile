@@ -162,6 +162,9 @@ bench-counting: .venv/.build-tools ## Time what counting stragglers adds to an 8
 	PYTHONPATH=benchmarks $(TOOLS)/python benchmarks/counting.py target/release/race \
 		target/uncounted/release/race $(ARGS)
 
+bench-status: develop $(LIBRARIES) ## Time `ucc-rs status` on jobs that hang (as root)
+	PYTHONPATH=tests $(VENV)/bin/python benchmarks/status_time.py
+
 bench-gloo: develop ## Time every collective on ucc_rs and on Gloo
 	$(VENV)/bin/ucc-rs bench --backend ucc_rs,gloo --f 8 \
 		--collective $(BENCH_COLLECTIVES) $(ARGS)

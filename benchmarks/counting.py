@@ -1,7 +1,7 @@
 """What counting stragglers adds to an 8-byte call from Rust.
 
-It times the race's driver beside one that was built with `--cfg uncounted`. Where a process's memory
-lands moves its times by more than the counting does, so each round starts new ranks.
+It times the race's driver beside one that was built with `--cfg uncounted`. Where a process's
+memory lands moves its times by more than the counting does, so each round starts new ranks.
 """
 
 import argparse
@@ -34,12 +34,15 @@ def main() -> None:
                     times[operation][which].append(1000 * statistics.median(repeats))
 
     print("| 8 bytes | Counting, ns | Not counting, ns | Ratio |\n|---|--:|--:|--:|")
+    ratios = []
     for operation, (counting, uncounted) in times.items():
         # A clock may tick only every 10 ns, which a mean resolves and a median does not.
         pairs = sorted(zip(counting, uncounted, strict=True), key=lambda pair: pair[0] / pair[1])
         middle = pairs[len(pairs) // 10 : len(pairs) - len(pairs) // 10]
         ours, other = (statistics.fmean(side) for side in zip(*middle, strict=True))
-        print(f"| {operation} | {ours:.0f} | {other:.0f} | {ours / other:.3f} |")
+        ratios.append(ours / other)
+        print(f"| {operation} | {ours:.0f} | {other:.0f} | {ratios[-1]:.3f} |")
+    print(f"| Geometric mean | | | {statistics.geometric_mean(ratios):.3f} |")
 
 
 if __name__ == "__main__":

@@ -31,8 +31,8 @@ def dump() -> None:
     path = Path(f"{prefix}{dist.get_rank()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        # The launcher may end this rank at any moment. The analyser skips a name without the prefix.
-        partial = path.with_name(f".{dist.get_rank()}.part")
+        # The launcher may end this rank at any moment. The analyser skips this name.
+        partial = path.with_name(f".{dist.get_rank()}.{os.getpid()}.part")
         partial.write_bytes(pickle.dumps(_recorded()))
         partial.replace(path)
     except OSError as error:

@@ -3,6 +3,7 @@
 A fault lasts until FOLDER has the file `go`.
 """
 
+import ctypes
 import json
 import os
 import signal
@@ -67,6 +68,18 @@ def stuck_loader(rank):
 def stopped_rank(rank):
     dist.barrier()
     if rank == CULPRIT:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    dist.all_reduce(torch.ones(4))
+
+
+def stopped_and_gil(rank):
+    dist.barrier()
+    if rank == 3:
+        libc = ctypes.PyDLL(None)  # Its calls keep the GIL.
+        sys.setswitchinterval(1000)
+        while libc.access(bytes(FOLDER / "go"), os.F_OK):
+            libc.usleep(1000)
+    elif rank == CULPRIT:
         os.kill(os.getpid(), signal.SIGSTOP)
     dist.all_reduce(torch.ones(4))
 

@@ -51,7 +51,9 @@ def test_logs_errors_describe_and_status_use_pytorchs_name(fresh, join, make):
             assert ucc_rs.describe(group)["group"] == name and name in shown
             dist.destroy_process_group()
         log = "\n".join(lines)
-        joined, left = (re.findall(rf'has {verb} group "(.*?)"', log) for verb in ("joined", "left"))
+        joined, left = (
+            re.findall(rf'has {verb} group "(.*?)"', log) for verb in ("joined", "left")
+        )
         assert name in joined and sorted(joined) == sorted(left) == sorted(shown)
 
     fresh(on_hosts(0), join=False, UCC_RS_LOG="info").run(body, seconds=240)

@@ -1,7 +1,6 @@
 """What a user sees of real jobs under torchrun that hang or are slow."""
 
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -14,11 +13,14 @@ from torch._C import _distributed_c10d as c10d
 from harness.commands import run
 from harness.hosts import Network
 from harness.needs import need_hosts, need_ucx
+from harness.placement import on_hosts
 from harness.status import STALL, hung_job, stack_reports, status, status_json, until
 from harness.torchrun import started
 
 SCRIPT = Path(__file__).with_name("faulty_job.py")
-LAYOUTS = pytest.mark.parametrize("counts", [(4,), (2, 2)], ids=["one_host", "two_hosts"])
+LAYOUTS = pytest.mark.parametrize(
+    "placement", [on_hosts(0, 0, 0, 0), on_hosts(0, 0, 1, 1)], ids=lambda each: each.name
+)
 pytestmark = [LAYOUTS, pytest.mark.alone]
 
 
@@ -27,7 +29,7 @@ class Job:
         self.folder = folder
         network = stack.enter_context(Network(len(counts)))
         self.hosts = network.hosts
-        per_host = dict.fromkeys(range(len(counts)), {"UCC_RS_STALL_WARNING": "3", **variables})
+        per_host = {host: {"UCC_RS_STALL_WARNING": "3", **variables} for host in range(len(counts))}
         words = map(str, (SCRIPT, fault, folder, timeout))
         self._agents = stack.enter_context(started(network, counts, *words, per_host=per_host))
         # A stopped rank would not end on SIGTERM.
@@ -65,7 +67,8 @@ class Job:
 
 
 @pytest.fixture
-def start(counts, tmp_path):
+def start(placement, tmp_path):
+    counts = [4 // placement.host_count] * placement.host_count
     need_hosts()
     need_ucx()
     with ExitStack() as stack:
@@ -153,7 +156,7 @@ def test_pytorchs_analyser_finds_the_missing_rank_in_the_dumps_of_a_timeout(star
     if not hasattr(c10d, "FlightRecorderHook"):
         assert not dumps.exists()
         return
-    assert sorted(os.listdir(dumps)) == [f"rank_{rank}" for rank in range(4)]
+    assert sorted(dumps.iterdir()) == [dumps / f"rank_{rank}" for rank in range(4)]
     result = run(Path(sys.executable).with_name("torchfrtrace"), dumps)
     said = result.stdout + result.stderr
     assert "missing ranks: {2}" in said and "unrecognized" not in said, said

@@ -193,7 +193,7 @@ def test_a_rank_that_holds_the_gil_says_so_before_the_others_raise(fresh, placem
     output = output_of(fresh(placement, UCC_RS_STALL_WARNING="1"), body)
     for occasion in ("stall", "timeout"):
         [report] = stack_reports(output, 1, occasion)
-        assert report.startswith("No stack: it could not get the GIL within 1s")
+        assert report.startswith("No stack: it could not get the GIL within 1 s")
 
 
 @TWO_PLACES

@@ -64,7 +64,7 @@ def test_it_answers_while_one_rank_is_stopped_and_another_holds_the_gil(fresh):
     ]
     stacks = [rank["stack"] for rank in seen["ranks"]]
     assert stacks[1:3] == [None, None] and "in hung_job" in stacks[0] and "in wait_for" in stacks[4]
-    assert stacks[3].startswith("No stack: it could not get the GIL within 1s")
+    assert stacks[3].startswith("No stack: it could not get the GIL within 1 s")
 
 
 def test_a_stopped_rank_that_is_alone_on_its_host_is_listed_by_its_pid(fresh):

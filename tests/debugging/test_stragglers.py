@@ -41,7 +41,9 @@ def test_every_rank_learns_which_came_last_whatever_the_algorithm(world):
     for rank, found in enumerate(by_rank):
         for number, (before, after) in enumerate(found):
             late = number % world.size
-            counted = [new - old for new, old in zip(after["came_last"], before["came_last"], strict=True)]
+            counted = [
+                new - old for new, old in zip(after["came_last"], before["came_last"], strict=True)
+            ]
             assert counted == [int(each == late) for each in range(world.size)], cases[number]
             assert after["delay_seconds"][late] - before["delay_seconds"][late] > PAUSE / 2
             waited = after["collective_seconds"] - before["collective_seconds"]
@@ -75,7 +77,9 @@ def test_a_wait_for_a_message_counts_and_the_time_before_it_does_not(world):
 def test_ddp_names_its_slow_rank_and_else_nobody(world, slow):
     def body(rank, size):
         group = dist.new_group()
-        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4), process_group=group)
+        model = torch.nn.parallel.DistributedDataParallel(
+            torch.nn.Linear(4, 4), process_group=group
+        )
         for _ in range(100):
             time.sleep(0.063 if rank == slow else 0.06)
             model(torch.ones(4)).sum().backward()

@@ -216,7 +216,8 @@ class Backend : public c10d::Backend {
                    bool waits = false);
 
   // blocking.cpp
-  // False while the profiler, timing or a coalescing region must see each call's Work from its start.
+  // False while the profiler, timing or a coalescing region must see each call's Work from its
+  // start.
   bool may_skip_queue() const;
   // These do nothing, and give nothing, if the call has to be planned or queued.
   std::optional<Ending> try_step(TeamPtr team, const char* name, const bridge::Step& step,

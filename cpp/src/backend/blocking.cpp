@@ -8,7 +8,8 @@
 namespace ucc_rs {
 
 bool Backend::may_skip_queue() const {
-  return !region_open_.load(std::memory_order_relaxed) && !is_timed_.load(std::memory_order_relaxed) && !at::hasCallbacks();
+  return !region_open_.load(std::memory_order_relaxed) &&
+         !is_timed_.load(std::memory_order_relaxed) && !at::hasCallbacks();
 }
 
 std::optional<Ending> Backend::try_step(TeamPtr team, const char* name, const bridge::Step& step,

@@ -22,18 +22,19 @@ constexpr milliseconds kCallbackGrace{1000};
 TeamPtr form_team(const Membership& membership, const GroupOptions& options) {
   const auto& [store, rank, size, former_ranks] = membership;
   const auto& ranks = options.global_ranks_in_group;
-  bridge::Spec spec{.name = rust::String::lossy(group_label(options.coming_desc, options.group_name)),
-                    .rank = static_cast<size_t>(rank),
-                    .size = static_cast<size_t>(size),
-                    .global_ranks = {ranks.data(), ranks.size()},
-                    .former_ranks = {former_ranks.data(), former_ranks.size()},
-                    .is_standalone = options.is_standalone,
-                    .replaces_gloo = options.gloo_fallback != nullptr,
-                    .threads = static_cast<size_t>(at::get_num_threads()),
-                    .timeout_ms = options.timeout.count(),
-                    .engine = options.engine.value_or(""),
-                    .overrides_deterministic = options.deterministic.has_value(),
-                    .deterministic = options.deterministic.value_or(false)};
+  bridge::Spec spec{
+      .name = rust::String::lossy(group_label(options.coming_desc, options.group_name)),
+      .rank = static_cast<size_t>(rank),
+      .size = static_cast<size_t>(size),
+      .global_ranks = {ranks.data(), ranks.size()},
+      .former_ranks = {former_ranks.data(), former_ranks.size()},
+      .is_standalone = options.is_standalone,
+      .replaces_gloo = options.gloo_fallback != nullptr,
+      .threads = static_cast<size_t>(at::get_num_threads()),
+      .timeout_ms = options.timeout.count(),
+      .engine = options.engine.value_or(""),
+      .overrides_deterministic = options.deterministic.has_value(),
+      .deterministic = options.deterministic.value_or(false)};
   auto failure = bridge::Failure::Other;
   const WithoutGil released;
   InterruptibleStore interruptible(store, options.timeout);

@@ -54,9 +54,9 @@ GlooFallback gloo_fallback(py::object make) {
 
 c10::intrusive_ptr<c10d::Backend> create(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
                                          Seconds timeout, const GroupOptions* given,
-                                         std::string name, std::string description, std::vector<uint64_t> global_ranks,
-                                         bool is_standalone, bool enable_reconfigure,
-                                         py::object make_gloo) {
+                                         std::string name, std::string description,
+                                         std::vector<uint64_t> global_ranks, bool is_standalone,
+                                         bool enable_reconfigure, py::object make_gloo) {
   auto options = c10::make_intrusive<GroupOptions>(make_gloo.is_none() ? kBackendName : "gloo");
   if (given != nullptr) {
     options->engine = given->engine;
@@ -79,21 +79,23 @@ c10::intrusive_ptr<Backend> create_standalone(c10::intrusive_ptr<c10d::Store> st
                                               bool enable_reconfigure) {
   // The folder of a UCX wheel is known only to Python.
   py::module_::import("ucc_rs._ucx_wheel").attr("register_ucx_wheel")();
-  return c10::static_intrusive_pointer_cast<Backend>(create(
-      std::move(store), rank, size, timeout, given, given != nullptr ? given->group_name : "", "", {},
-      /*is_standalone=*/true, enable_reconfigure, py::none()));
+  return c10::static_intrusive_pointer_cast<Backend>(
+      create(std::move(store), rank, size, timeout, given,
+             given != nullptr ? given->group_name : "", "", {},
+             /*is_standalone=*/true, enable_reconfigure, py::none()));
 }
 
 void on_hang(py::object read_stacks, py::object dump) {
-  bridge::set_python_jobs(*new PythonJobs{
-      .read_stacks = [function = read_stacks.release()] {
-        const py::gil_scoped_acquire gil;
-        return function().cast<std::string>();
-      },
-      .dump_flight_recorder = [function = dump.release()] {
-        const py::gil_scoped_acquire gil;
-        function();
-      }});
+  bridge::set_python_jobs(*new PythonJobs{.read_stacks =
+                                              [function = read_stacks.release()] {
+                                                const py::gil_scoped_acquire gil;
+                                                return function().cast<std::string>();
+                                              },
+                                          .dump_flight_recorder =
+                                              [function = dump.release()] {
+                                                const py::gil_scoped_acquire gil;
+                                                function();
+                                              }});
 }
 
 // The first entry is the version of the format.
@@ -166,9 +168,9 @@ void bind(py::module_& module) {
   }
 
   module.def("create", &create, py::arg("store"), py::arg("rank"), py::arg("size"),
-             py::arg("timeout"), py::kw_only(), py::arg("options"), py::arg("name"), py::arg("description"),
-             py::arg("global_ranks"), py::arg("is_standalone"), py::arg("enable_reconfigure"),
-             py::arg("make_gloo"));
+             py::arg("timeout"), py::kw_only(), py::arg("options"), py::arg("name"),
+             py::arg("description"), py::arg("global_ranks"), py::arg("is_standalone"),
+             py::arg("enable_reconfigure"), py::arg("make_gloo"));
   module.def(
       "shared_like",
       [](const at::Tensor& like) {

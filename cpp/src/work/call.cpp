@@ -100,7 +100,8 @@ void Call::end(bridge::Failure failure, const rust::String& message, int sender)
 
 float Call::duration() const {
   TORCH_CHECK(stopwatch_, "This ", name_, kNotTimed);
-  TORCH_CHECK(ended(), "This ", name_, " has not completed. Call wait() before asking for its duration.");
+  TORCH_CHECK(ended(), "This ", name_,
+              " has not completed. Call wait() before asking for its duration.");
   return stopwatch_->milliseconds();
 }
 

@@ -20,7 +20,9 @@ _STATES = {
 
 
 def render(status: Json) -> str:
-    blocks = [f"pid {each['pid']} gave no answer: {each['reason']}." for each in status["unanswered"]]
+    blocks = [
+        f"pid {each['pid']} gave no answer: {each['reason']}." for each in status["unanswered"]
+    ]
     blocks += ["\n".join(_job(job)) for job in status["jobs"]]
     text = "\n\n".join(blocks) or "This user has no ucc_rs job on this host."
     # Names and stacks come from the job, and must not steer the terminal.
@@ -53,7 +55,8 @@ def _group(group: Json, states: dict[int, str], blamed: set[int]) -> Iterator[st
         yield f"  failed: {group['error']}"
     for call in group["pending"]:
         lacks = f", needs {_ranks(call['waits_for'])}" if call["waits_for"] else ""
-        yield f"  {call['call']}: pending on {_ranks(call['ranks'])} for {call['seconds']:.1f} s{lacks}"
+        pending = f"pending on {_ranks(call['ranks'])} for {call['seconds']:.1f} s"
+        yield f"  {call['call']}: {pending}{lacks}"
     if group["forming"] or not any(member["last_call"] for member in members):
         return
 

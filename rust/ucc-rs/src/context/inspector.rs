@@ -91,7 +91,9 @@ impl<'a> Inspector<'a> {
         if purpose != Purpose::Inspection {
             note_hang();
         }
-        let report = self.report((purpose == Purpose::Stall).then(|| team.id()), Instant::now());
+        let (stalled, now) = ((purpose == Purpose::Stall).then(|| team.id()), Instant::now());
+        stalled.inspect(|&id| self.rounds.entry(id).or_default().join(now));
+        let report = self.report(stalled, now);
         let own = report.groups.iter().find(|group| group.id == team.group_id());
         let (posted, last_call) = own.map_or((0, None), |own| (own.posted, own.last_call.clone()));
         let calls = report.groups.iter().flat_map(|g| g.calls.iter().map(move |call| (g, call)));
@@ -115,7 +117,7 @@ impl<'a> Inspector<'a> {
             Some(Request::Own) => {
                 let teams = coverage.teams().map(|team| team.group_id());
                 let teams = teams.chain(self.uncovered().map(|forming| forming.id())).collect();
-                client.respond(&encode(&Response::Own(self.own(None, began), teams)));
+                client.respond(&encode(&Response::Own(self.own(began), teams)));
             }
             Some(Request::Survey) => {
                 self.uncovered().for_each(|forming| forming.is_asked.store(true, Relaxed));
@@ -153,13 +155,12 @@ impl<'a> Inspector<'a> {
         formed.or_else(|| Some(self.context.forming().first()?.identity.clone()))
     }
 
-    fn own(&mut self, stalled: Option<TeamId>, now: Instant) -> Option<Member> {
-        let standing = Standing::Answered(self.report(stalled, now));
+    fn own(&mut self, now: Instant) -> Option<Member> {
+        let standing = Standing::Answered(self.report(None, now));
         Some(Member { id: self.id(), identity: self.identity()?, standing })
     }
 
-    /// For the survey of a stall on the team `stalled`, it joins the round and marks the waits that
-    /// this team covers.
+    /// For the survey of a stall on the team `stalled`, it marks the waits that this team covers.
     fn report(&mut self, stalled: Option<TeamId>, now: Instant) -> Report {
         let (teams, forming) = (self.context.teams.all(), self.context.forming());
         let mut report = Report {
@@ -170,7 +171,7 @@ impl<'a> Inspector<'a> {
         let Some(stalled) = stalled else { return report };
         let (rounds, coverage) =
             (self.rounds.entry(stalled).or_default(), Coverage::new(&self.context.teams));
-        report.is_surveying = rounds.join(now);
+        report.is_surveying = rounds.is_surveying;
         for (team, group) in teams.iter().zip(&mut report.groups) {
             if !group.calls.is_empty() && coverage.of(&team.processes()) == Some(stalled) {
                 let waits = group.calls.iter_mut().flat_map(|call| &mut call.wait);
@@ -251,7 +252,7 @@ impl<'a> Inspector<'a> {
                 {
                     return Some(task);
                 }
-                members.splice(..0, self.own(None, now));
+                members.splice(..0, self.own(now));
                 members.sort_by_key(|member| member.report().is_none());
                 let mut seen = HashSet::new();
                 members.retain(|member| seen.insert(member.id));

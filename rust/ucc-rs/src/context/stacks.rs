@@ -38,8 +38,9 @@ impl<A> StackReader<A> {
         let text = match self.reading.as_ref()?.try_recv() {
             Err(TryRecvError::Empty) if now - first_asked < GIL_TIME => return None,
             Err(TryRecvError::Empty) => format!(
-                "No stack: it could not get the GIL within {GIL_TIME:?}. A thread holds that in \
+                "No stack: it could not get the GIL within {} s. A thread holds that in \
                  native code, which `py-spy dump --native --pid {}` can show.",
+                GIL_TIME.as_secs(),
                 std::process::id()
             ),
             read => {

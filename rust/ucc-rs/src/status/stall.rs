@@ -18,7 +18,8 @@ use crate::fault::timing::{QUERY_TIME, TURN_TIME};
 pub(crate) struct Rounds {
     latest: Option<Instant>,
     before: Option<Instant>,
-    is_surveying: bool,
+    /// Whether this rank has started a survey in the latest round.
+    pub(crate) is_surveying: bool,
 }
 
 impl Rounds {
@@ -41,12 +42,11 @@ impl Rounds {
         self.is_surveying = true;
     }
 
-    /// A survey has reached this rank. Tells whether this rank has started one in the same round.
-    pub(crate) fn join(&mut self, now: Instant) -> bool {
+    /// A survey has reached this rank.
+    pub(crate) fn join(&mut self, now: Instant) {
         if self.latest.is_none_or(|at| now - at >= QUERY_TIME) {
             *self = Self { latest: Some(now), before: self.latest, is_surveying: false };
         }
-        self.is_surveying
     }
 
     /// What this round says of a wait.

@@ -131,7 +131,7 @@ impl Job<'_> {
 
     /// The verdict on a job in which no rank is held up for long.
     fn without_hang(&self) -> String {
-        let mut findings = vec![format!("no rank has been held up for {SHORTEST_WAIT:?}")];
+        let mut findings = vec![format!("no wait has lasted {} s", SHORTEST_WAIT.as_secs())];
         let silent =
             (0..self.processes.len()).filter(|&p| self.processes[p].state() == State::Silent);
         let silent = Vec::from_iter(silent);

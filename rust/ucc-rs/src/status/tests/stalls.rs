@@ -21,6 +21,9 @@ const SIZE: usize = 1000;
 const SECOND: Duration = Duration::from_secs(1);
 const TICK: Duration = Duration::from_millis(100);
 
+/// For a rank: a message with its sender, or a tick.
+type Event = (usize, Option<(usize, ControlMessage)>);
+
 struct Rank {
     detector: Detector,
     rounds: Rounds,
@@ -35,8 +38,7 @@ struct Cluster {
     stopped: Option<usize>,
     epoch: Instant,
     now: Duration,
-    /// A message with its sender, or a tick, for a rank.
-    events: BTreeMap<(Duration, u64), (usize, Option<(usize, ControlMessage)>)>,
+    events: BTreeMap<(Duration, u64), Event>,
     sent: u64,
     surveys: usize,
     warnings: Vec<(Duration, String)>,
@@ -57,7 +59,7 @@ impl Cluster {
     fn marked_report(&mut self, rank: usize) -> Report {
         let (mut report, now) = (self.report(rank), self.epoch + self.now);
         let rounds = &mut self.ranks[rank].rounds;
-        report.is_surveying = rounds.join(now);
+        report.is_surveying = rounds.is_surveying;
         let calls = report.groups.iter_mut().flat_map(|group| &mut group.calls);
         calls.flat_map(|call| &mut call.wait).for_each(|wait| rounds.mark(wait, now));
         report
@@ -67,6 +69,7 @@ impl Cluster {
         let now = self.epoch + self.now;
         match message {
             Some((from, ControlMessage::StatusQuery(purpose))) => {
+                self.ranks[rank].rounds.join(now);
                 let status =
                     Status { report: self.marked_report(rank).encode(), ..Status::default() };
                 self.ranks[rank].detector.handle(FaultEvent::Asked(from, purpose, status), now);
