@@ -42,7 +42,9 @@ def dump() -> None:
 def _recorded() -> dict[str, Any]:
     from torch._C import _distributed_c10d as c10d
 
-    record: dict[str, Any] = pickle.loads(c10d._dump_fr_trace(backend=NAME))
+    # For the calls' stacks PyTorch would import its compiler, which takes seconds.
+    dumped = c10d._dump_fr_trace(includeStackTraces=False, backend=NAME)
+    record: dict[str, Any] = pickle.loads(dumped)
     for entry in record["entries"]:
         # The analyser warns of every entry whose library it does not know, and takes this for any.
         entry["profiling_name"] = entry["profiling_name"].replace(f"{NAME}:", "c10d:", 1)

@@ -151,6 +151,8 @@ def test_watching_a_busy_job_changes_none_of_its_results(fresh):
     def body(rank, size):
         words = [UCC_RS, "status", "--json", "--stacks", "--watch", "0.01"]
         if rank == 0:
+            # A job in the background would pass on that it ignores the signal.
+            signal.signal(signal.SIGINT, signal.default_int_handler)
             watcher = subprocess.Popen(words, stdout=subprocess.PIPE, text=True)
             os.set_blocking(watcher.stdout.fileno(), False)
         text = ""

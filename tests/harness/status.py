@@ -33,9 +33,8 @@ def hung_job(host, *flags, waiting):
 
     def look():
         jobs = status_json(host, *flags)["jobs"]
-        assert len(jobs) <= 1, jobs
         held_up = {rank for job in jobs for cause in job["causes"] for rank in cause["waiting"]}
-        return len(held_up) == waiting and jobs[0]
+        return len(jobs) == 1 and len(held_up) == waiting and jobs[0]
 
     return until(look)
 

@@ -7,7 +7,6 @@ pub(crate) mod directory;
 pub(crate) mod forming;
 mod inspector;
 mod progress_thread;
-mod stacks;
 pub(crate) mod team_table;
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};

@@ -42,6 +42,9 @@ pub(crate) trait TeamHandle: Send + Sync {
 
     fn numbering(&self) -> Numbering;
 
+    /// How long a wait on it lasts until a rank warns.
+    fn stall_time(&self) -> Option<Duration>;
+
     /// The pending calls of its [`Self::report`].
     fn calls(&self, now: Instant) -> Vec<Call>;
 

@@ -70,10 +70,6 @@ pub(crate) const GIL_TIME: Duration = Duration::from_secs(1);
 /// How long the rank that has asked for them waits.
 pub(crate) const STACK_TIME: Duration = Duration::from_millis(1200);
 
-/// How often the progress thread looks for waits that are about to stall. Trades the search against
-/// a late warning, if `UCC_RS_STALL_WARNING` is shorter than this.
-pub(crate) const STALL_CHECK: Duration = Duration::from_millis(500);
-
 /// How long a closing rank waits to hear that other hosts have all that it sent. Trades a slow exit
 /// beside a stopped rank against losing a completed send in an outage.
 pub(super) const LEAVE_ACK_TIME: Duration = Duration::from_secs(1);

@@ -410,6 +410,10 @@ impl TeamHandle for Core {
         self.numbering
     }
 
+    fn stall_time(&self) -> Option<Duration> {
+        self.stall_time
+    }
+
     fn calls(&self, now: Instant) -> Vec<Call> {
         self.pending_calls(MOST_CALLS, now)
     }
