@@ -28,9 +28,9 @@ const INLINE_AT: usize = SIGNATURE_AT + size_of::<Signature>();
 /// take about as long as such a poll.
 const SPINS_PER_POLL: u32 = 128;
 
-/// A wait that ends within so many looks, or about a microsecond, is not timed. Trades the cost of
+/// A wait that ends within so many looks, or a few microseconds, is not timed. Trades the cost of
 /// the clock to the shortest calls against knowing who came last to them.
-const UNTIMED_SPINS: u32 = 2048;
+const UNTIMED_SPINS: u32 = 8192;
 
 /// Keeps one poll short, however long the collective. A poll costs as much as copying 4 KiB.
 const BYTES_PER_POLL: usize = 256 << 10;
