@@ -45,6 +45,8 @@ def _recorded() -> dict[str, Any]:
     # For the calls' stacks PyTorch would import its compiler, which takes seconds.
     dumped = c10d._dump_fr_trace(includeStackTraces=False, backend=NAME)
     record: dict[str, Any] = pickle.loads(dumped)
+    # The analyser takes sends and receives that have ended well for mismatches, and gives up.
+    record["entries"] = [entry for entry in record["entries"] if not entry["is_p2p"]]
     for entry in record["entries"]:
         # The analyser warns of every entry whose library it does not know, and takes this for any.
         entry["profiling_name"] = entry["profiling_name"].replace(f"{NAME}:", "c10d:", 1)

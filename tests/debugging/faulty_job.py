@@ -33,6 +33,7 @@ def save_checkpoint():
 
 
 def skipped_call(rank):
+    (dist.recv if rank % 2 else dist.send)(torch.ones(4), rank ^ 1)
     for step in range(5):
         if (rank, step) != (CULPRIT, 4):
             dist.all_reduce(torch.ones(4))

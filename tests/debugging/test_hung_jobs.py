@@ -1,6 +1,7 @@
 """What a user sees of real jobs under torchrun that hang or are slow."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -159,4 +160,4 @@ def test_pytorchs_analyser_finds_the_missing_rank_in_the_dumps_of_a_timeout(star
     assert sorted(dumps.iterdir()) == [dumps / f"rank_{rank}" for rank in range(4)]
     result = run(Path(sys.executable).with_name("torchfrtrace"), dumps)
     said = result.stdout + result.stderr
-    assert "missing ranks: {2}" in said and "unrecognized" not in said, said
+    assert re.findall("missing ranks: (.*)", said) == ["{2}"] and "unrecognized" not in said, said

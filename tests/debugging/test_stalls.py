@@ -213,6 +213,26 @@ def test_a_rank_that_never_makes_a_group_prints_its_stack_before_the_others_rais
     assert "in wait_for" in stack
 
 
+@TWO_PLACES
+def test_a_timeout_on_a_rank_that_waits_in_another_group_shows_who_holds_that_up(fresh, placement):
+    def body(rank):
+        dp = dist.new_group([0, 1], timeout=timedelta(seconds=2))
+        tp = dist.new_group([1, 2], group_desc="tp")
+        if rank == 0:
+            with raises_naming(dist.DistBackendError, "rank 1", "is itself waiting"):
+                dist.barrier(dp)
+            reach("raised")
+            return
+        if rank == 2:
+            wait_for("raised")
+        dist.barrier(tp)
+
+    output = output_of(fresh(placement), body)
+    assert 'which waits too: rank 2 (…) is late for barrier #1 on group "tp"' in output
+    [stack] = stack_reports(output, 2, "timeout")
+    assert "in wait_for" in stack
+
+
 def test_a_bad_time_is_refused(fresh):
     def body(rank, size):
         with raises_naming(ValueError, "UCC_RS_STALL_WARNING", "seconds"):

@@ -86,7 +86,7 @@ def test_a_dead_rank_and_the_failed_group_are_shown(fresh):
 
     text = fresh(on_hosts(0, 0)).run(body, dying=[1])[0]
     assert "  failed: rank 1 (host node0" in text and "has died" in text
-    assert text.endswith('group "default_pg" has failed.\n')
+    assert 'Verdict: group "default_pg" has failed: rank 1 (host node0' in text
 
 
 def test_two_jobs_on_one_host_are_told_apart(fresh, tmp_path):

@@ -64,7 +64,7 @@ def _group(group: Json, states: dict[int, str], blamed: set[int]) -> Iterator[st
         return member["rank"] not in blamed, -(member["waiting"] or {}).get("delay_seconds", 0)
 
     shown = sorted(sorted(members, key=says_most)[:_MOST_ROWS], key=lambda member: member["rank"])
-    rows = [["rank", "host", "pid", "last call", "waited", "came last", "by", ""]]
+    rows = [["rank", "host", "pid", "last call", "waited", "came last", "delay", ""]]
     rows += [_row(member, states[member["rank"]], group["stragglers"]) for member in shown]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:

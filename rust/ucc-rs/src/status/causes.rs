@@ -13,7 +13,7 @@ use crate::progress::lane::Needs;
 
 /// A shorter wait is no sign of a hang. Reports are not taken at one instant, so shorter ones could
 /// also show a cycle that never was.
-pub(super) const SHORTEST_WAIT: Duration = Duration::from_secs(1);
+const SHORTEST_WAIT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -60,7 +60,7 @@ impl Poster {
 
 impl Pending {
     /// A program may poll a collective, or wait for it in a way that we do not see.
-    fn waiters(&self) -> impl Iterator<Item = &Poster> {
+    pub(super) fn waiters(&self) -> impl Iterator<Item = &Poster> {
         let is_old = |poster: &Poster| poster.is_head && poster.length() >= SHORTEST_WAIT;
         self.posters.iter().filter(move |p| p.is_blocked() || is_old(p) && !self.missing.is_empty())
     }

@@ -9,8 +9,9 @@ use std::time::Instant;
 
 use crate::call::arrivals::{Arrivals, Lateness};
 
-/// In seconds. Ranks that arrive closer together than this have held nobody up.
-const TIE: f64 = 2e-6;
+/// In seconds. Ranks that arrive closer together than this have held nobody up. In a loop of calls
+/// and nothing else, the algorithms themselves keep ranks a few microseconds apart.
+const TIE: f64 = 2e-5;
 
 /// In seconds. It keeps calls that follow each other at once from filling windows of their own.
 const SHORTEST_WINDOW: f64 = 5e-4;

@@ -1,13 +1,14 @@
 //! What `ucc-rs status --json` prints. `docs/debugging.md` describes the format.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use serde::Serialize;
 
-use super::causes::{Cause, Kind, SHORTEST_WAIT};
+use super::causes::{Cause, Kind};
 use super::job::{Job, Pending, ProcessIndex, State, Team};
 use super::report::Timing;
 use crate::base::id::ProcessId;
+use crate::progress::lane::Needs;
 
 /// It changes only if a key goes, or changes its meaning.
 pub(super) const VERSION: u32 = 1;
@@ -32,7 +33,7 @@ pub(super) struct JobView {
     ranks: Vec<RankView>,
     groups: Vec<GroupView>,
     causes: Vec<CauseView>,
-    verdict: String,
+    pub(super) verdict: String,
 }
 
 #[derive(Serialize)]
@@ -122,37 +123,61 @@ impl Job<'_> {
         GroupView {
             name: team.name.to_owned(),
             forming: team.is_forming,
-            error: team.members.iter().find_map(|(_, group)| (*group)?.error.clone()),
+            error: error(team).cloned(),
             members: members.collect(),
             pending: self.calls[team.calls.clone()].iter().map(call_view).collect(),
             stragglers: self.ranks(stragglers(team)),
         }
     }
 
-    /// The verdict on a job in which no rank is held up for long.
+    /// The verdict on a job in which no rank holds another up for long.
     fn without_hang(&self) -> String {
-        let mut findings = vec![format!("no wait has lasted {} s", SHORTEST_WAIT.as_secs())];
-        let silent =
-            (0..self.processes.len()).filter(|&p| self.processes[p].state() == State::Silent);
-        let silent = Vec::from_iter(silent);
+        let is_silent = |&process: &usize| self.processes[process].state() == State::Silent;
+        let silent = Vec::from_iter((0..self.processes.len()).filter(is_silent));
+        let open = self.calls.iter().filter(|call| call.needs == Needs::AnyPeer);
+        let receivers = open.flat_map(Pending::waiters).map(|poster| poster.process);
+        let receivers = Vec::from_iter(BTreeSet::from_iter(receivers));
+        let mut findings = Vec::new();
         if !silent.is_empty() {
             findings
                 .push(format!("no answer came from {} (stopped, or cut off)", self.label(&silent)));
         }
-        let has_failed =
-            |team: &&Team| team.members.iter().flat_map(|m| m.1).any(|g| g.error.is_some());
-        let failed =
-            BTreeSet::from_iter(self.teams.iter().filter(has_failed).map(|team| team.name));
-        findings.extend(failed.into_iter().map(|name| format!("group {name:?} has failed")));
-        let mut named = BTreeSet::new();
-        for team in &self.teams {
-            for straggler in stragglers(team).filter(|&straggler| named.insert(straggler)) {
-                let who = self.label(&[straggler]);
-                findings.push(format!("{who} is a straggler on group {:?}", team.name));
-            }
+        if !receivers.is_empty() {
+            findings
+                .push(format!("a receive from any rank is waiting on {}", self.label(&receivers)));
         }
+        if let Some((team, error)) = self.teams.iter().find_map(|team| Some((team, error(team)?))) {
+            findings.push(format!(
+                "group {:?} has failed: {}",
+                team.name,
+                error.trim_end_matches('.')
+            ));
+        }
+        findings.extend(findings.is_empty().then(|| "nothing is stuck".to_owned()));
+        findings.extend(self.straggler_findings());
         findings.join("; ")
     }
+
+    /// A straggler of one group that waits for another on a second group is left out.
+    fn straggler_findings(&self) -> impl Iterator<Item = String> {
+        let (mut named, mut held_up) = (BTreeMap::<_, BTreeSet<_>>::new(), BTreeSet::new());
+        for team in self.teams.iter().filter(|team| stragglers(team).next().is_some()) {
+            let slow = BTreeSet::from_iter(stragglers(team));
+            slow.iter().for_each(|&rank| _ = named.entry(rank).or_default().insert(team.name));
+            held_up.extend(team.members.iter().map(|m| m.0).filter(|rank| !slow.contains(rank)));
+        }
+        if named.keys().any(|rank| !held_up.contains(rank)) {
+            named.retain(|rank, _| !held_up.contains(rank));
+        }
+        named.into_iter().map(|(rank, groups)| {
+            let groups = Vec::from_iter(groups.iter().map(|name| format!("group {name:?}")));
+            format!("{} is a straggler on {}", self.label(&[rank]), groups.join(" and "))
+        })
+    }
+}
+
+fn error<'a>(team: &Team<'a>) -> Option<&'a String> {
+    team.members.iter().find_map(|&(_, group)| group?.error.as_ref())
 }
 
 fn stragglers(team: &Team<'_>) -> impl Iterator<Item = ProcessIndex> {

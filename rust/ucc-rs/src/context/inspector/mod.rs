@@ -1,5 +1,6 @@
 //! The progress thread's part in looking inside a job. This file answers other ranks' queries.
 
+mod chains;
 mod clients;
 mod stacks;
 mod stalls;
@@ -7,6 +8,7 @@ mod stalls;
 use std::sync::Arc;
 use std::time::Instant;
 
+use self::chains::Chain;
 use self::clients::ClientTask;
 use self::stacks::StackReader;
 use self::stalls::Stalls;
@@ -37,22 +39,27 @@ pub(super) struct Inspector<'a> {
     stacks: StackReader<Asker>,
     /// When it last printed its stacks for a timeout, which many ranks may have at once.
     last_timeout: Option<Instant>,
+    chain: Option<Chain>,
+    last_chain: Option<Instant>,
 }
 
 impl<'a> Inspector<'a> {
     pub(super) fn new(context: &'a Context) -> Self {
         let (stalls, stacks) = (Stalls::new(), StackReader::new());
-        Self { context, stalls, client_tasks: Vec::new(), stacks, last_timeout: None }
+        let (client_tasks, last_timeout, chain, last_chain) = Default::default();
+        Self { context, stalls, client_tasks, stacks, last_timeout, chain, last_chain }
     }
 
     /// Whether it waits for something that does not wake the thread.
     pub(super) fn is_busy(&self) -> bool {
         !(self.stalls.surveys.is_empty() && self.client_tasks.is_empty() && self.stacks.is_idle())
+            || self.chain.is_some()
     }
 
     pub(super) fn poll(&mut self, now: Instant) {
         self.poll_stalls(now);
         self.poll_clients(now);
+        self.poll_chain(now);
         if let Some((askers, stack)) = self.stacks.poll(now) {
             askers.into_iter().for_each(|asker| self.deliver_stack(asker, &stack, now));
         }
@@ -68,7 +75,11 @@ impl<'a> Inspector<'a> {
                 team.monitor().handle(FaultEvent::Asked(from, purpose, status));
             }
             ControlMessage::StackQuery(purpose) => {
-                self.stacks.ask(Asker::Rank(team.id(), from, purpose), Instant::now());
+                let (asker, now) = (Asker::Rank(team.id(), from, purpose), Instant::now());
+                match purpose {
+                    Purpose::Timeout => self.follow_chain(asker, now),
+                    _ => self.stacks.ask(asker, now),
+                }
             }
             _ => {}
         }

@@ -70,6 +70,21 @@ fn a_call_that_all_have_posted_blames_no_rank() {
 }
 
 #[test]
+fn with_no_cause_the_verdict_tells_of_open_receives_and_of_the_straggler_behind_the_others() {
+    let groups = Groups(vec![vec![0, 1, 2, 3], vec![0, 2], vec![1, 3], vec![2, 3]]);
+    let mut members = members(&groups, &[Some(Receive(None)), None, None, None], &[], LIMIT);
+    for member in &mut members {
+        let Standing::Answered(report) = &mut member.standing else { unreachable!() };
+        report.groups[1..].iter_mut().for_each(|group| group.stragglers = vec![1]);
+    }
+    assert_eq!(
+        Job::new(&members).view(&[], &Default::default()).verdict,
+        "a receive from any rank is waiting on rank 0 (host n00, pid 5000); rank 3 (host n00, pid \
+         5003) is a straggler on group \"g2\" and group \"g3\""
+    );
+}
+
+#[test]
 fn short_waits_have_no_cause() {
     let (groups, waits) = (Groups(vec![vec![0, 1]]), [Some(Collective(0)), Some(Receive(Some(0)))]);
     let members = members(&groups, &waits, &[], Duration::from_millis(900));
