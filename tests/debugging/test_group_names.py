@@ -37,6 +37,7 @@ def split():
     return dist.split_group(split_ranks=[[0]], group_desc="half")
 
 
+@pytest.mark.deadline
 @pytest.mark.parametrize("join", [join_world, join_as_gloo])
 @pytest.mark.parametrize("make", [world, described, plain, mesh, split])
 def test_logs_errors_describe_and_status_use_pytorchs_name(fresh, join, make):

@@ -139,7 +139,7 @@ def test_each_stall_of_a_job_has_its_own_warning(fresh):
 def test_a_stall_that_spreads_through_groups_and_hosts_is_one_warning(fresh):
     def body(rank):
         pairs = [dist.new_group([first, first + 1], group_desc="tp") for first in (0, 2, 4)]
-        dawdle([0.3, 0, 2, 0.6, 0, 8][rank])
+        dawdle([0.3, 0, 1, 0.6, 0, 8][rank])
         if rank in (0, 2):
             dist.recv(torch.ones(1), rank + 2)
         dist.all_reduce(torch.ones(1), group=pairs[rank // 2])
