@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::Core;
 use crate::context::team_table::TeamHandle;
 use crate::progress::lane::Pending;
-use crate::status::report::{Call, Group, MOST_CALLS, Timing, Wait};
+use crate::status::report::{Call, Group, Timing, Wait};
 
 impl Core {
     /// The first `count` pending calls of each lane.
@@ -41,7 +41,7 @@ impl Core {
             members: roster.members.iter().map(|member| member.global_rank).collect(),
             posted,
             last_call: last_call.map(|call| roster.call_name(call)),
-            calls: self.pending_calls(MOST_CALLS, now),
+            calls: self.calls(now),
             is_closing: self.drain_began.get().is_some(),
             error: self.monitor().failure().map(ToString::to_string),
             timing: Timing { collective_seconds, message_seconds, came_last, delay_seconds },

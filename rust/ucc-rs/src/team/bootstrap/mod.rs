@@ -115,12 +115,12 @@ impl<'a> Bootstrap<'a> {
         let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
         let identity =
             Identity { global_rank: spec.global(spec.rank), host, pid: std::process::id() };
-        let own =
-            entry.clone().and_then(|(context, id)| own(spec, options, &identity, &context, id));
+        let settings = Settings::from_env();
+        let stall_time = settings.as_ref().ok().and_then(|settings| settings.stall_time);
+        let own = (entry.clone())
+            .and_then(|(context, id)| own(spec, options, &settings?, &identity, &context, id));
         let is_deterministic = own.as_ref().is_ok_and(|own| own.terms.config.is_deterministic);
 
-        // A bad value is in `own`, which ends forming on every rank.
-        let stall_time = Settings::from_env().ok().and_then(|settings| settings.stall_time);
         let system = System::new(store, spec, options, entry, &identity, stall_time);
         let replaces_gloo = options.replaces_gloo;
         let mut bootstrap =
@@ -228,11 +228,11 @@ pub(super) fn state(
 fn own(
     spec: &TeamSpec,
     options: &TeamOptions,
+    settings: &Settings,
     identity: &Identity,
     context: &Context,
     team_id: TeamId,
 ) -> Result<Own> {
-    let settings = Settings::from_env()?;
     let config = EngineConfig {
         engine: spec.engine.unwrap_or(settings.engine),
         is_deterministic: spec.deterministic.unwrap_or(settings.deterministic),
