@@ -37,7 +37,8 @@ def test_with_no_job_it_says_so_and_never_imports_pytorch():
 
 @pytest.mark.parametrize("pause", ["0", "-1", "nan", "1e300", "soon"])
 def test_a_bad_pause_is_refused(pause):
-    assert "Use seconds" in refusal("status", f"--watch={pause}", status=2)
+    line = refusal("status", f"--watch={pause}", status=2)
+    assert line.endswith(f"{pause!r} is not a number of seconds from 0 to 86400")
 
 
 def test_it_answers_while_one_rank_is_stopped_and_another_holds_the_gil(fresh):

@@ -1,6 +1,7 @@
-"""The argparse type of a flag that takes a count."""
+"""The argparse types of flags that take a count, or a number of seconds."""
 
 import argparse
+import math
 from collections.abc import Callable
 
 _MAX_COUNT = 2**31 - 1
@@ -15,3 +16,13 @@ def at_least(lowest: int) -> Callable[[str], int]:
         return int(text)
 
     return count
+
+
+def duration(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds <= 86_400:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds from 0 to 86400")
+    return seconds

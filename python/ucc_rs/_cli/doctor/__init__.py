@@ -5,8 +5,8 @@ prints each link's route, latency and bandwidth. The status is 1 if something do
 """
 
 import argparse
-import math
 
+from ..counts import duration
 from ..errors import CommandError
 from ..launcher import read_launcher
 
@@ -14,7 +14,7 @@ from ..launcher import read_launcher
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--timeout",
-        type=_seconds,
+        type=duration,
         default=20.0,
         metavar="SECONDS",
         help="how long to wait for a link that does not answer (default: %(default)s)",
@@ -37,13 +37,3 @@ def run(arguments: argparse.Namespace) -> None:
         print(text, flush=True)
     if problems:
         raise CommandError("; ".join(problems))
-
-
-def _seconds(text: str) -> float:
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds <= 86_400:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds from 0 to 86400")
-    return seconds

@@ -4,36 +4,23 @@ calls, who waits for whom, and who is slow. It ends with a verdict on each job.
 
 import argparse
 import json
-import math
 import signal
 import sys
 import time
 
 from ... import _native
+from ..counts import duration
 from ..errors import CommandError
 from .text import render
 
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
-_LONGEST_PAUSE = 86400
-
-
-def _seconds(text: str) -> float:
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds <= _LONGEST_PAUSE:
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is not valid. Use seconds, more than 0 and at most {_LONGEST_PAUSE}"
-        )
-    return seconds
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--stacks", action="store_true", help="add the late ranks' Python stacks")
     parser.add_argument(
         "--watch",
-        type=_seconds,
+        type=duration,
         nargs="?",
         const=2.0,
         metavar="SECONDS",
