@@ -12,8 +12,8 @@ FRAMEWORKS := .venv-frameworks
 WHEEL_FOR ?= .venv $(OLDEST)
 # Slow tests of the engine and the tools, on which the version of PyTorch has no bearing.
 ENGINE_ONLY := callback_faults cluster cluster_commands cluster_setups containers exec_command \
-	faults_callers faults_deaths faults_silence faults_soak interference limits numbers \
-	prove_gpu sizes topo_command topology_samples
+	faults_callers faults_deaths faults_silence faults_soak interference launchers limits numbers \
+	prove_gpu recorded_traces sizes topo_command topology_samples trace_samples
 # The same for single tests. `make oldest` builds that PyTorch's shim, and `make test-install` runs its demo.
 NEWEST_ONLY := not hundreds_of_groups and not a_bad_flag and not cold_cache_build_once and not damaged_shim \
 	and not larger_than_all_buffers and not no_rank_outlives and not the_demo and not the_doctor
@@ -40,7 +40,8 @@ CUDA_HEADER := .deps/cuda
 # QEMU and a kernel with Soft-RoCE.
 RDMA_MACHINE := .deps/rdma-machine
 IN_RDMA_MACHINE = $(PYTHON) $(abspath tests/rdma/machine.py) run $(abspath $(RDMA_MACHINE))
-TEST_LIBRARIES = $(LIBRARIES) $(OLD_LIBRARIES) $(UCX_WHEEL)/.installed $(CUDA_HEADER)/.installed
+TEST_LIBRARIES = $(LIBRARIES) $(OLD_LIBRARIES) $(UCX_WHEEL)/.installed $(CUDA_HEADER)/.installed \
+	.deps/openmpi/.installed
 CARGO_TEST = CUDA_HEADER_PREFIX=$(abspath $(CUDA_HEADER))/nvidia/cu13 cargo test --workspace $(CARGO_ARGS)
 # With no bytecode on disk, every rank would compile the harness and its test's file again.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(VENV)/bin/python -m pytest --numprocesses auto --dist loadgroup

@@ -1,4 +1,4 @@
-"""`ucc-rs bench` and `ucc-rs param` under srun and mpirun, as far as their variables go."""
+"""`ucc-rs bench` and `ucc-rs param` under launchers, as far as their variables go."""
 
 import os
 from pathlib import Path
@@ -49,6 +49,17 @@ def hydra(rank):
     return {name: str(value) for name, value in names.items()}
 
 
+def flux_inside_srun(rank):
+    names = {"TASK_RANK": rank, "TASK_LOCAL_ID": rank, "JOB_SIZE": 2, "JOB_NNODES": 1}
+    inner = {f"FLUX_{name}": str(value) for name, value in names.items()}
+    return srun(0, "1", 1) | inner | {"PMI_RANK": str(rank), "PMI_SIZE": "2"}
+
+
+def pals(rank):
+    names = {"PALS_RANKID": rank, "PALS_LOCAL_RANKID": rank, "PALS_LOCAL_SIZE": 2, "WORLD_SIZE": 2}
+    return {name: str(value) for name, value in names.items()}
+
+
 def torchrun_inside_srun(rank):
     outer = {"PMI_RANK": "0", "PMI_SIZE": "1", **srun(0, "1", 1)}
     return {**outer, "RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
@@ -77,12 +88,18 @@ def checkout():
     return Path("my-copy")
 
 
-@pytest.mark.parametrize("launcher", [srun, open_mpi, hydra])
+@pytest.mark.parametrize("launcher", [srun, open_mpi, hydra, flux_inside_srun, pals])
 def test_bench_joins_the_ranks_of_a_launcher(command, launcher):
     first, second = command.together("bench --e 16 --n 2 --csv a.csv", two_ranks(launcher))
     assert (first.status, second.status) == (0, 0), first.stderr + second.stderr
     assert first.stdout.startswith("Ranks: 2") and second.stdout == ""
     assert len(Path("a.csv").read_text().splitlines()) == 5
+
+
+def test_a_gpu_is_not_chosen_by_a_guessed_local_rank(command):
+    variables = {"PMIX_RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
+    [result] = command.together("bench --device cuda", [variables])
+    assert "Set LOCAL_RANK" in result.error()
 
 
 def test_np_is_refused_under_a_launcher(command):

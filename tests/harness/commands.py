@@ -14,7 +14,9 @@ def environment(**variables):
     inherited = {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith(("SLURM_", "OMPI_", "PMI_"))
+        if not name.startswith(
+            ("SLURM_", "OMPI_", "PMI", "PRTE_", "FLUX_", "PALS_", "MV2_", "JSM_")
+        )
         and not name.endswith(("RANK", "WORLD_SIZE", "_VISIBLE_DEVICES"))
     }
     return inherited | {name: str(value) for name, value in variables.items()}

@@ -99,6 +99,15 @@ def test_a_bound_command_prefers_the_memory_of_its_node():
     assert policy.split()[1] == f"prefer:{node['id']}"
 
 
+def test_binding_prints_the_plans_warnings():
+    cores = len(topo_json()["cores"])
+    result = run(*EXEC, "--bind", "--", "true", LOCAL_RANK=1, LOCAL_WORLD_SIZE=cores + 1)
+    assert (
+        f"ucc-rs exec: warning: the plan has {cores} cores for {cores + 1} ranks" in result.stderr
+    )
+    assert run(*EXEC, "--bind", "--", "true", CUDA_VISIBLE_DEVICES="").stderr == ""
+
+
 def test_a_mesh_sets_two_variables_for_each_dimension():
     assert added("--mesh", "pp=2,dp=-1,cp=1,tp=2", RANK=9, WORLD_SIZE=12) == {
         *("PP_RANK=1", "PP_WORLD_SIZE=2", "DP_RANK=1", "DP_WORLD_SIZE=3"),

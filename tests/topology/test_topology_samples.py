@@ -19,6 +19,8 @@ SYSFS = [
     "nvidiagpunumanodes",
     "128arm-2pa2n8cluster4co",
 ]
+# These two are not in the tables.
+FORMAT_1, NO_PACKAGE_IDS = "coral-lassen-hwloc1", "20s390-2g6s4c"
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +33,8 @@ def every_gpu_visible(monkeypatch):
 def machines(tmp_path_factory):
     samples = need_topology_samples()
     paths = {name: samples / "hwloc-xml" / f"{name}.xml" for name in XML}
-    for name in SYSFS:
+    paths[FORMAT_1] = samples / "hwloc-xml" / f"{FORMAT_1}.xml"
+    for name in [*SYSFS, NO_PACKAGE_IDS]:
         folder = tmp_path_factory.mktemp("sysfs")
         subprocess.run(["tar", "-C", folder, "-xf", samples / f"sysfs/{name}.tar.bz2"], check=True)
         [paths[name]] = folder.iterdir()
@@ -62,7 +65,7 @@ def devices(text):
 @pytest.mark.parametrize("name", XML + SYSFS)
 def test_each_machine_has_its_known_facts(machines, name):
     counts = {row[0]: row[1:] for row in table("Machine", "CPUs")}
-    assert counts.keys() == machines.keys()
+    assert counts.keys() == {*XML, *SYSFS}
     cpus, cpu_ids, cores, packages, nodes, l3_regions, gpus, nics = counts[name]
     found = topo_json("--from", machines[name])
     kinds = ["cpus", "cores", "packages", "l3_regions", "gpus", "nics"]
@@ -76,11 +79,42 @@ def test_each_machine_has_its_known_facts(machines, name):
         assert [(each["index"], each["pci"], each["numa"]) for each in found[kind]] == devices(text)
 
 
+def test_format_1_gives_the_machine_that_format_2_does(machines):
+    old, new = (topo_json("--from", machines[name]) for name in (FORMAT_1, "coral-lassen"))
+    kinds = ["cpus", "cores", "packages", "l3_regions"]
+    assert [len(old[kind]) for kind in kinds] == [160, 40, 2, 20]
+    assert [node["id"] for node in old["numa_nodes"]] == [0, 8, 252, 253, 254, 255]
+    assert old["numa_nodes"][0]["distances"]["8"] == 40
+    for kind in ("gpus", "nics"):
+        assert [(d["pci"], d["numa"]) for d in old[kind]] == [
+            (d["pci"], d["numa"]) for d in new[kind]
+        ]
+
+
+def test_packages_with_no_ids_are_found(machines):
+    packages = topo_json("--from", machines[NO_PACKAGE_IDS])["packages"]
+    assert [package["id"] for package in packages] == list(range(8))
+    assert sorted(cpu for package in packages for cpu in package["cpus"]) == list(range(20))
+
+
+@pytest.mark.parametrize("flags", [[], ["--plan", 8], ["--plan", 8, "--brief"]])
+def test_another_machines_text_says_nothing_of_this_process(machines, flags):
+    result = run(UCC_RS, "topo", "--from", machines["eas-tioga"], *flags)
+    assert result.stderr == "" and not re.search(r"PID|process|\*", result.stdout)
+    last = "7 7 40-47,104-111 0000:dd:00.0 (hsi3)"
+    assert (result.stdout.splitlines()[-1].split() == last.split()) == bool(flags)
+    saved = topo_json("--from", machines["eas-tioga"], *flags[:2])
+    assert saved["suggested_gpu"] == 0 and "span the regions" in saved["warnings"][0]
+
+
 def test_tioga_gives_olcfs_whole_table(machines):
     rows = table("NUMA node", "Cores")
     assert [int(row[-1]) for row in rows] == [4, 5, 2, 3, 6, 7, 0, 1]
-    plan = topo_json("--from", machines["eas-tioga"], "--plan", 8)["plan"]
+    found = topo_json("--from", machines["eas-tioga"], "--plan", 8)
+    plan = found["plan"]
     for node, _, cpus, pci, gpu in rows:
+        nic = found["nics"][plan[int(gpu)].pop("nic")]
+        assert nic["numa"] == int(node) and nic["interfaces"][0].startswith("hsi")
         assert plan[int(gpu)] == {"rank": int(gpu), "cpus": ids(cpus), "gpu": int(gpu)}
         for cpu in ids(cpus):
             seen = topology.read(machines["eas-tioga"], cpus=[cpu])
@@ -165,6 +199,7 @@ def test_the_picture_has_each_rank_on_its_cores_and_gpu(machines, tmp_path):
     run(UCC_RS, "topo", "--from", machines["eas-tioga"], "--plan", 8, "--svg", tmp_path / "a.svg")
     titles = {each.text for each in ElementTree.parse(tmp_path / "a.svg").iterfind(".//{*}title")}
     assert {"CPUs 41,105: rank 7", "GPU 7: 0000:de:00.0 (AMD), rank 7"} <= titles
+    assert "NIC 4: 0000:dd:00.0 (hsi3), ranks 6-7" in titles
 
 
 def test_names_in_a_file_stay_text_in_the_picture(machines, tmp_path):
@@ -178,4 +213,6 @@ def test_a_plan_that_the_cpuset_spoils_says_so(machines):
     plan = ["--from", machines["eas-tioga"], "--plan", 8]
     crowded, far = topo_json(*plan, "--cpus", "1-7")["warnings"]
     assert "7 cores for 8 ranks" in crowded and "ranks 0-3,6-7" in far
+    printed = run(UCC_RS, "topo", *plan, "--cpus", "1-7").stderr.splitlines()
+    assert printed == [f"ucc-rs topo: warning: {warning}" for warning in (crowded, far)]
     assert not any("plan" in warning for warning in topo_json(*plan)["warnings"])

@@ -1,8 +1,8 @@
-"""Run a command as one rank of a job, under torchrun --no-python, srun or mpirun.
+"""Run a command as one rank of a job, under torchrun --no-python, srun, mpirun or the like.
 
 The command replaces this process, so its exit status and signals pass through. It gets NAME_RANK
-and NAME_WORLD_SIZE for each dimension of the mesh, and under Slurm or MPI also RANK, WORLD_SIZE
-and LOCAL_RANK where they are unset.
+and NAME_WORLD_SIZE for each dimension of the mesh, and also RANK, WORLD_SIZE and LOCAL_RANK where
+the launcher has other names for them and they are unset.
 """
 
 import argparse
@@ -38,15 +38,15 @@ def run(arguments: argparse.Namespace) -> None:
     if not command or not command[0]:
         raise CommandError("name the command to run, as in `ucc-rs exec -- python train.py`")
     try:
-        _, world_size, added, _ = _native.launch()
-        stale = []
-        if arguments.mesh is not None or not has_mesh_for(world_size):
+        launch = _native.Launch()
+        added, stale = launch.torch_variables, []
+        if arguments.mesh is not None or not has_mesh_for(launch.world_size):
             stale = current_mesh_variables()
             added |= mesh_variables("dp=-1" if arguments.mesh is None else arguments.mesh)
         if arguments.bind:
             from ..topology._bind import bind_process
 
-            if warning := bind_process()[1]:
+            for warning in bind_process()[1]:
                 sys.stderr.write(f"ucc-rs exec: warning: {warning}\n")
     except ValueError as error:
         raise CommandError(str(error)) from error

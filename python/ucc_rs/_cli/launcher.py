@@ -1,9 +1,9 @@
-"""What torchrun, mpirun or srun has told this process."""
+"""Where the ranks that a launcher has started are, and where they meet."""
 
 import os
 import re
 import zlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from .. import _native
 from .errors import CommandError
@@ -12,9 +12,10 @@ _LOOPBACK = "127.0.0.1"
 # Below the range from which Linux picks ports for outgoing connections.
 _PORTS = range(20_000, 29_000)
 # The ranks of one job agree on these, and two jobs on one host seldom do.
-_JOB_NAMES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE")
-# Open MPI sets the first, and MPICH and Intel MPI the second.
-_MPI_NAMES = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
+_JOB_NAMES = ("SLURM_JOB_ID", "PMIX_NAMESPACE", "FLUX_JOB_ID", "PALS_APID", "LSB_JOBID")
+# The number of a rank's host and the count of hosts: torchrun's and DeepSpeed's, and Slurm's.
+_HOST_NAMES = [("GROUP_RANK", "GROUP_WORLD_SIZE"), ("CROSS_RANK", "CROSS_SIZE")]
+_SLURM_HOST_NAMES = [("SLURM_NODEID", "SLURM_STEP_NUM_NODES")]
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,8 @@ class Launcher:
     name: str
     rank: int
     size: int
-    local_rank: int
+    # None if the launcher does not say.
+    local_rank: int | None
     local_size: int
     # If the launcher does not number its hosts, each rank counts as a host of its own.
     host: int
@@ -36,25 +38,40 @@ class Launcher:
         return {
             "RANK": str(self.rank),
             "WORLD_SIZE": str(self.size),
-            "LOCAL_RANK": str(self.local_rank),
+            "LOCAL_RANK": str(self.local_rank or 0),
             "MASTER_ADDR": self.master_address,
             "MASTER_PORT": str(self.master_port),
         }
 
 
 def read_launcher() -> Launcher | None:
-    """None if this process was started on its own.
+    """None if this process was started on its own."""
+    if not _native.Launch.has_launcher():
+        return None
+    has_rank = bool(os.environ.get("RANK"))
+    for name in ("WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT") if has_rank else ():
+        if not os.environ.get(name):
+            raise CommandError(f"RANK is set but {name} is not. Use torchrun, or unset RANK.")
+    try:
+        launch = _native.Launch()
+    except ValueError as error:
+        raise CommandError(str(error)) from error
+    name, rank, size = launch.launchers[0], launch.rank, launch.world_size
+    # A scheduler's lone task is usually a shell, and Slurm also sets its variables outside a step.
+    is_lone = size == 1 and not has_rank and name not in ("mpirun", "mpiexec")
+    if is_lone or (name == "srun" and "SLURM_STEP_NUM_TASKS" not in os.environ):
+        return None
 
-    The innermost launcher counts: srun may start mpirun's daemons, and either may start torchrun.
-    """
-    if "RANK" in os.environ:
-        return _read_torchrun()
-    if any(name in os.environ for name in _MPI_NAMES):
-        return _read_mpirun()
-    # SLURM_PROCID is also set in a batch script, and a step of one task is usually a shell.
-    if _number("SLURM_STEP_NUM_TASKS", 1) > 1:
-        return _read_srun()
-    return None
+    is_step = not has_rank and "srun" in launch.launchers
+    is_on_one_host = not has_rank and launch.local_size == size
+    pairs = _HOST_NAMES if has_rank else _SLURM_HOST_NAMES if is_step else []
+    numbered = ((_number(host), _number(hosts)) for host, hosts in pairs if hosts in os.environ)
+    known = (0, 1) if is_on_one_host else next(numbered, None)
+    host, hosts = known or (rank, size)
+    is_first = known is None or launch.local_rank == 0
+    address = os.environ.get("MASTER_ADDR") or _rank_0_host(name, is_on_one_host, is_step)
+    local = launch.local_rank, launch.local_size or 1
+    return Launcher(name, rank, size, *local, host, hosts, is_first, address, _port(is_step))
 
 
 def count_ranks(launcher: Launcher | None, asked: int | None) -> tuple[int, int]:
@@ -66,60 +83,22 @@ def count_ranks(launcher: Launcher | None, asked: int | None) -> tuple[int, int]
     return launcher.size, launcher.local_size
 
 
-def _read_ranks(name: str) -> Launcher:
-    """Reads the variables that every launcher sets. Each rank counts as a host of its own."""
-    try:
-        rank, size, _, (local_rank, local_size) = _native.launch()
-    except ValueError as error:
-        raise CommandError(str(error)) from error
-    address = os.environ.get("MASTER_ADDR") or _LOOPBACK
-    return Launcher(
-        name, rank, size, local_rank or 0, local_size or 1, rank, size, True, address, _port()
+def _rank_0_host(launcher: str, is_on_one_host: bool, is_step: bool) -> str:
+    if is_on_one_host:
+        return _LOOPBACK
+    if is_step:
+        # The first name in a list such as "rack[2-3]n[07-09,12],login".
+        return re.sub(r"\[(\d+)[^]]*]", r"\1", _text("SLURM_STEP_NODELIST")).partition(",")[0]
+    raise CommandError(
+        f"{launcher} does not say where rank 0 is. Give every rank its host in MASTER_ADDR, as "
+        "with `-x MASTER_ADDR=HOST` (Open MPI, prterun) or `-genv MASTER_ADDR HOST` (mpiexec)."
     )
 
 
-def _with_host(launcher: Launcher, host: int, hosts: int) -> Launcher:
-    return replace(launcher, host=host, hosts=hosts, is_first_on_host=launcher.local_rank == 0)
-
-
-def _read_torchrun() -> Launcher:
-    for name in ("WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
-        if not os.environ.get(name):
-            raise CommandError(f"RANK is set but {name} is not. Use torchrun, or unset RANK.")
-    launcher = _read_ranks("the launcher that set RANK")
-    if "GROUP_WORLD_SIZE" not in os.environ:
-        return launcher
-    return _with_host(launcher, _number("GROUP_RANK"), _number("GROUP_WORLD_SIZE"))
-
-
-def _read_mpirun() -> Launcher:
-    launcher = _read_ranks("mpirun")
-    if launcher.local_size == launcher.size:
-        return _with_host(launcher, 0, 1)
-    if not os.environ.get("MASTER_ADDR"):
-        raise CommandError(
-            "mpirun does not say where rank 0 is. Name its host with `-x MASTER_ADDR=HOST` "
-            "(Open MPI) or `-genv MASTER_ADDR HOST` (MPICH, Intel MPI)."
-        )
-    return launcher
-
-
-def _read_srun() -> Launcher:
-    launcher = _read_ranks("srun")
-    if launcher.local_size == launcher.size:
-        return _with_host(launcher, 0, 1)
-    address = os.environ.get("MASTER_ADDR") or _first_host(_text("SLURM_STEP_NODELIST"))
-    launcher = replace(launcher, master_address=address)
-    return _with_host(launcher, _number("SLURM_NODEID"), _number("SLURM_STEP_NUM_NODES"))
-
-
-def _first_host(hosts: str) -> str:
-    """The first name in a Slurm host list such as "rack[2-3]n[07-09,12],login"."""
-    return re.sub(r"\[(\d+)[^]]*]", r"\1", hosts).partition(",")[0]
-
-
-def _port() -> int:
-    job = " ".join(os.environ.get(name, "") for name in _JOB_NAMES)
+def _port(is_step: bool) -> int:
+    # Inside Slurm, mpirun starts a step for its daemons on the other hosts, and none on its own.
+    names = (*_JOB_NAMES, "SLURM_STEP_ID") if is_step else _JOB_NAMES
+    job = " ".join(os.environ.get(name, "") for name in names)
     return _number("MASTER_PORT", _PORTS[zlib.crc32(os.fsencode(job)) % len(_PORTS)])
 
 

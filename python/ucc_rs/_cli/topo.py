@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 
-from ..topology._machine import read_view, with_plan
+from ..topology._machine import has_process, read_view, with_plan
 from .errors import CommandError
 
 
@@ -38,8 +38,18 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.svg is not None:
         _save_svg(view.svg(), arguments.svg, arguments.source)
 
-    pid = arguments.pid or os.getpid()
-    blocks = ["" if arguments.brief else view.tree(), view.summary(pid), view.plan_table()]
+    if arguments.source is not None and arguments.plan is not None:
+        is_about_process = False
+    else:
+        is_about_process = arguments.brief or has_process(view, arguments.source, arguments.cpus)
+    if is_about_process:
+        pid = arguments.pid or os.getpid()
+        tree, summary = view.tree(), view.summary(pid)
+        warnings = [f"warning for PID {pid}: {warning}" for warning in view.warnings()]
+    else:
+        tree, summary = view.machine_tree(), ""
+        warnings = [f"warning: {warning}" for warning in view.plan_warnings()]
+    blocks = ["" if arguments.brief else tree, summary, view.plan_table()]
     text = view.to_json() if arguments.json else "\n\n".join(filter(None, blocks))
     # End quietly when the reader, such as `head`, closes the pipe.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
@@ -50,8 +60,8 @@ def run(arguments: argparse.Namespace) -> None:
     except OSError as error:
         raise CommandError(f"cannot write the output: {error.strerror}") from error
     if not arguments.json:
-        for warning in view.warnings():
-            sys.stderr.write(f"ucc-rs topo: warning for PID {pid}: {warning}\n")
+        for warning in warnings:
+            sys.stderr.write(f"ucc-rs topo: {warning}\n")
 
 
 def _save_svg(svg: str, name: str, source: str | None) -> None:

@@ -104,7 +104,8 @@ def _from_text(mesh: str) -> dict[str, Coordinate]:
     if dist is not None and dist.is_available() and dist.is_initialized():
         rank, size = dist.get_rank(), dist.get_world_size()
     else:
-        rank, size, *_ = _native.launch()
+        launch = _native.Launch()
+        rank, size = launch.rank, launch.world_size
     dimensions = _native.mesh_coordinates(mesh.encode(errors="replace").decode(), rank, size)
     return {name: Coordinate(index, length) for name, index, length in dimensions}
 

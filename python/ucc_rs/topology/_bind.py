@@ -19,18 +19,18 @@ def bind() -> Share:
     Raises:
         ValueError: if the launcher's variables do not tell the local rank and the local size.
     """
-    share, warning = bind_process()
-    if warning:
+    share, plan_warnings = bind_process()
+    for warning in plan_warnings:
         warnings.warn(warning, stacklevel=2)
     return share
 
 
-def bind_process() -> tuple[Share, str | None]:
-    """Bind. Also returns a warning if the runtime's numbering of the GPUs had to be guessed."""
+def bind_process() -> tuple[Share, list[str]]:
+    """Bind. Also returns the plan's warnings."""
     global _last_binding
     inherited = sorted(os.sched_getaffinity(0))
     if inherited == _last_binding[1]:
         inherited = _last_binding[0]
-    rank, cpus, gpu, reason = _native.bind(inherited)
+    rank, cpus, gpu, plan_warnings = _native.bind(inherited)
     _last_binding = (inherited, cpus)
-    return Share(rank, cpus, gpu), reason and f"the cores may be far from the GPU, as {reason}"
+    return Share(rank, cpus, gpu), plan_warnings

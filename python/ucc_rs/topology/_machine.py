@@ -73,7 +73,7 @@ class Share(NamedTuple):
 class Topology:
     """What `read` found. The attributes are named as in `ucc-rs topo --json`."""
 
-    def __init__(self, view: View, pid: int) -> None:
+    def __init__(self, view: View, pid: int | None) -> None:
         self._view, self._pid = view, pid
         record = json.loads(view.to_json())
         self.cpus: list[int] = record["cpus"]
@@ -102,7 +102,8 @@ class Topology:
 
     def plan(self, ranks: int) -> list[Share]:
         """What `bind` would give to each of `ranks` ranks that inherit this affinity."""
-        return [Share(**share) for share in json.loads(self.to_json(ranks))["plan"]]
+        plan = json.loads(self.to_json(ranks))["plan"]
+        return [Share(share["rank"], share["cpus"], share["gpu"]) for share in plan]
 
     def to_json(self, ranks: int | None = None) -> str:
         """JSON that `read` accepts, with the plan for `ranks` local ranks if given."""
@@ -113,6 +114,8 @@ class Topology:
         return with_plan(self._view, ranks).svg()
 
     def __str__(self) -> str:
+        if self._pid is None:
+            return self._view.machine_tree()
         lines = [self._view.tree(), "", self._view.summary(self._pid)]
         return "\n".join(lines + [f"warning: {warning}" for warning in self.warnings])
 
@@ -130,7 +133,8 @@ def read(
     Raises:
         ValueError: if the source cannot be read, or the process or a CPU does not exist.
     """
-    return Topology(read_view(source, pid, cpus), os.getpid() if pid is None else pid)
+    view = read_view(source, pid, cpus)
+    return Topology(view, (pid or os.getpid()) if has_process(view, source, cpus) else None)
 
 
 def suggested_device() -> int | None:
@@ -155,6 +159,11 @@ def read_view(
         cpus = cpus if isinstance(cpus, str) else ",".join(map(str, cpus))
         cpus = cpus.encode(errors="replace").decode()
     return View(None if source is None else os.fspath(source), pid, cpus)
+
+
+def has_process(view: View, source: object, cpus: object) -> bool:
+    """False for another machine's description, unless it or the caller puts a process there."""
+    return source is None or cpus is not None or view.is_confined()
 
 
 def with_plan(view: View, ranks: int | None) -> View:

@@ -13,7 +13,7 @@ mod _native {
     use crate::topology::value_error;
     #[pymodule_export]
     use crate::topology::{
-        View, bind, check_dimension_name, check_placements, launch, mesh_coordinates,
+        Launch, View, bind, check_dimension_name, check_placements, mesh_coordinates,
     };
 
     #[pymodule_export]

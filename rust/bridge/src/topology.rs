@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use ucc_rs_topology::{self as topology, CpuSet, Launch, Mesh, Placement, Variables, process};
+use ucc_rs_topology::{self as topology, CpuSet, Mesh, Placement, Variables, process};
 
 pub fn value_error(error: impl ToString) -> PyErr {
     PyValueError::new_err(error.to_string())
@@ -68,6 +68,18 @@ impl View {
         self.0.tree()
     }
 
+    fn machine_tree(&self) -> String {
+        self.0.machine_tree()
+    }
+
+    fn is_confined(&self) -> bool {
+        self.0.affinity != self.0.machine.cpus
+    }
+
+    fn plan_warnings(&self) -> Vec<String> {
+        self.0.plan_warnings()
+    }
+
     fn summary(&self, pid: u32) -> String {
         self.0.summary(pid)
     }
@@ -81,14 +93,14 @@ impl View {
     }
 }
 
-/// The local rank, its CPUs, its GPU, and why that GPU is a guess.
-type Binding = (usize, Vec<u32>, Option<usize>, Option<String>);
+/// The local rank, its CPUs, its GPU, and the plan's warnings.
+type Binding = (usize, Vec<u32>, Option<usize>, Vec<String>);
 
 /// Moves this process to its share of the machine.
 #[pyfunction]
 pub fn bind(inherited: Vec<u32>) -> PyResult<Binding> {
-    let (share, ambiguity) = process::bind(CpuSet::from_iter(inherited)).map_err(value_error)?;
-    Ok((share.rank, share.cpus.ids().collect(), share.gpu, ambiguity))
+    let (share, warnings) = process::bind(CpuSet::from_iter(inherited)).map_err(value_error)?;
+    Ok((share.rank, share.cpus.ids().collect(), share.gpu, warnings))
 }
 
 /// The table of what `View.placement` returned on each rank, and the findings as JSON.
@@ -101,12 +113,37 @@ pub fn check_placements(placements: Vec<String>) -> PyResult<(String, String)> {
     Ok((topology::table(&placements, &findings), json))
 }
 
-/// The rank and the world size, those of torch's variables that only Slurm or MPI gives, and the
-/// rank and the size on this host, where the launcher says.
-#[pyfunction]
-pub fn launch() -> PyResult<(usize, usize, Variables, [Option<usize>; 2])> {
-    let own = Launch::read(&process::environment()).map_err(value_error)?;
-    Ok((own.rank, own.world_size, own.torch_variables, [own.local_rank, own.local_size]))
+/// What its launchers have told this process.
+#[pyclass(frozen, get_all, module = "ucc_rs._native")]
+pub struct Launch {
+    rank: usize,
+    world_size: usize,
+    local_rank: Option<usize>,
+    local_size: Option<usize>,
+    torch_variables: Variables,
+    launchers: Vec<&'static str>,
+}
+
+#[pymethods]
+impl Launch {
+    #[new]
+    fn new() -> PyResult<Self> {
+        let topology::Launch {
+            rank,
+            world_size,
+            local_rank,
+            local_size,
+            torch_variables,
+            launchers,
+            ..
+        } = process::launch().map_err(value_error)?;
+        Ok(Self { rank, world_size, local_rank, local_size, torch_variables, launchers })
+    }
+
+    #[staticmethod]
+    fn has_launcher() -> bool {
+        topology::Launch::has_launcher(&process::environment())
+    }
 }
 
 /// The name, rank and size of each dimension.

@@ -13,7 +13,9 @@ use crate::machine::{Core, Machine, NumaNode};
 pub(crate) struct Region {
     /// Its share of its own NUMA node.
     pub(crate) local: CpuSet,
-    /// That, and its share of nearby nodes that have no GPU.
+    /// That, and its share of the nodes of its package that have no GPU.
+    pub(crate) near: CpuSet,
+    /// That, and its share of such nodes of other packages, to which no GPU is nearer.
     pub(crate) all: CpuSet,
 }
 
@@ -47,21 +49,25 @@ impl Machine {
             // GPUs of no known node are as near to one core as to another.
             let cores = if node.is_some() { &cores[node] } else { &all_cores };
             for (&gpu, cpus) in gpus.iter().zip(split_cores(cores, gpus.len())) {
-                regions[gpu] = Region { local: cpus.clone(), all: cpus };
+                regions[gpu] = Region { local: cpus.clone(), near: cpus.clone(), all: cpus };
             }
         }
         let mut assigned = BTreeMap::from_iter(gpus.keys().map(|&node| (node, 0)));
         let gpuless = cores.iter().filter(|(node, _)| !gpus.contains_key(node));
         for (&gpuless_node, its_cores) in gpuless.filter(|_| !gpus.contains_key(&None)) {
+            let is_other_package =
+                |node: &Option<u32>| cores[node][0].package != its_cores[0].package;
             // Of equally distant nodes, one in the same package wins, and then the least used.
             let nearest = assigned.iter_mut().min_by_key(|(node, count)| {
-                let is_other_package = cores[*node][0].package != its_cores[0].package;
-                (self.distance(gpuless_node, **node), is_other_package, **count)
+                (self.distance(gpuless_node, **node), is_other_package(node), **count)
             });
             let Some((node, count)) = nearest else { break };
             *count += 1;
             for (&gpu, cpus) in gpus[node].iter().zip(split_cores(its_cores, gpus[node].len())) {
                 regions[gpu].all.extend(cpus.ids());
+                if !is_other_package(node) {
+                    regions[gpu].near.extend(cpus.ids());
+                }
             }
         }
         regions

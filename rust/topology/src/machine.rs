@@ -19,7 +19,7 @@ const REMOTE: u32 = 20;
 /// A socket.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Package {
-    /// The kernel's id.
+    /// The kernel's id, or where it has none, one that no other package has.
     pub id: u32,
     /// Its online CPUs.
     pub cpus: CpuSet,

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::cpus::CpuSet;
+use crate::device::Nic;
 use crate::error::{Error, bail};
 use crate::launch::Launch;
 use crate::locality::{Region, part};
@@ -42,33 +43,56 @@ impl View {
         }
     }
 
-    /// This rank's share. Each rank works it out alone, from what all of them have in common.
-    pub fn share(&self, launch: &Launch) -> Result<Share, Error> {
+    /// This rank's share, and the warnings of the plan that it is from. Each rank works it out
+    /// alone, from what all of them have in common.
+    pub fn share(&self, launch: &Launch) -> Result<(Share, Vec<String>), Error> {
         let (machine, gpus, (rank, ranks)) = (&self.machine, self.visible().gpus, launch.local()?);
-        if let ([gpu], Some(job_gpus @ 2..)) = (&gpus[..], launch.gpus_on_host) {
+        let (mut plan, own) = match (&gpus[..], launch.gpus_on_host) {
             // Slurm shows each task only its own GPU, so the others' are unknown.
-            let (local, sharers) = (&machine.regions()[*gpu].local, ranks.div_ceil(job_gpus));
-            let cpus = match machine.cpuset.and(local) {
-                none if none.is_empty() => self.affinity.clone(),
-                near => machine.plan(&near, &[], sharers)?.swap_remove(rank % sharers).cpus,
-            };
-            return Ok(Share { rank, cpus, gpu: Some(*gpu) });
-        }
-        // srun and mpirun bind each rank differently, so only the cpuset is common to them.
-        let mut plan = match launch.has_common_affinity || ranks == 1 {
-            true => self.plan_for(ranks)?,
-            false => machine.plan(&machine.cpuset, &gpus, ranks)?,
+            (&[gpu], Some(job_gpus @ 2..)) => {
+                let sharers = ranks.div_ceil(job_gpus);
+                match machine.cpuset.and(&machine.regions()[gpu].local) {
+                    none if none.is_empty() => {
+                        (vec![Share { rank, cpus: self.affinity.clone(), gpu: Some(gpu) }], 0)
+                    }
+                    near => (machine.plan(&near, &[gpu], sharers)?, rank % sharers),
+                }
+            }
+            _ if launch.has_common_affinity || ranks == 1 => (self.plan_for(ranks)?, rank),
+            // srun and mpirun bind each rank differently, so only the cpuset is common to them.
+            _ => (machine.plan(&machine.cpuset, &gpus, ranks)?, rank),
         };
-        Ok(plan.swap_remove(rank))
+        let warnings = self.warnings_of(&plan);
+        Ok((Share { rank, ..plan.swap_remove(own) }, warnings))
+    }
+
+    /// What is wrong with the plan that this view shows, each with what to do.
+    pub fn plan_warnings(&self) -> Vec<String> {
+        if self.plan.is_empty() { Vec::new() } else { self.warnings_of(&self.plan) }
+    }
+
+    fn warnings_of(&self, plan: &[Share]) -> Vec<String> {
+        let guess = |reason| format!("the cores may be far from the GPU, as {reason}");
+        self.visible()
+            .ambiguity
+            .map(guess)
+            .into_iter()
+            .chain(self.machine.plan_warnings(plan))
+            .collect()
     }
 }
 
 impl Machine {
-    /// Whether most of `cpus` are outside both the GPU's NUMA node and its region.
+    /// Whether most of `cpus` are outside both the GPU's NUMA node and the near part of its region.
     pub(crate) fn is_far(&self, cpus: &CpuSet, gpu: usize, region: &Region) -> bool {
         let Some(node) = self.gpus[gpu].numa.and_then(|id| self.node(id)) else { return false };
-        let near = cpus.iter().filter(|cpu| node.cpus.contains(cpu) || region.all.contains(cpu));
+        let near = cpus.iter().filter(|cpu| node.cpus.contains(cpu) || region.near.contains(cpu));
         near.count() * 2 <= cpus.len()
+    }
+
+    /// The NIC that is nearest to a rank's cores, and then to its GPU.
+    pub(crate) fn nic_for(&self, share: &Share) -> Option<&Nic> {
+        self.nearest_nic(&share.cpus, share.gpu)
     }
 
     fn far_ranks(&self, plan: &[Share]) -> CpuSet {

@@ -74,12 +74,13 @@ impl View {
         let Some(gpu) = self.suggested_gpu() else { return warnings };
         let touches = |gpu: &usize| !regions[*gpu].all.is_disjoint(&self.affinity);
         let touched = CpuSet::from_iter(gpus.into_iter().filter(touches).map(|gpu| gpu as u32));
+        let is_beside = |gpu: u32| !regions[gpu as usize].near.is_disjoint(&self.affinity);
         if touched.len() > 1 && !self.affinity.is_subset(&regions[gpu].all) {
             warnings.push(format!(
                 "these cores span the regions of several GPUs ({touched}). Start each rank through \
                  `ucc-rs exec --bind`"
             ));
-        } else if touched.is_empty() {
+        } else if !touched.ids().any(is_beside) {
             warnings.push(format!(
                 "these cores are beside no GPU that the process sees. GPU {gpu} goes with CPUs {}",
                 regions[gpu].local

@@ -1,5 +1,7 @@
 //! Draws the machine with the ranks on it: a band for each NUMA node, and a box for each core.
 
+use std::collections::BTreeMap;
+
 use quick_xml::escape::escape;
 
 use crate::cpus::CpuSet;
@@ -47,20 +49,21 @@ impl View {
         body += &text_at(MARGIN, 2 * LINE, &legend);
         let mut y = 2 * LINE + MARGIN;
 
-        let cores = machine.cores_in_order();
+        let (cores, users) = (machine.cores_in_order(), self.nic_users());
         let mut drawn = Vec::new();
         for band in cores.chunk_by(|a, b| (a.package, a.node) == (b.package, b.node)) {
             let Core { package, node, .. } = band[0];
             let package = package.map(|nth| format!("Package {}", machine.packages[nth].id));
             let title = package.into_iter().chain(node.map(|id| format!("NUMA node {id}")));
             // A node that spans packages has several bands, and its devices go in the first.
-            let devices = if drawn.contains(&node) { Vec::new() } else { self.devices(node) };
+            let devices =
+                if drawn.contains(&node) { Vec::new() } else { self.devices(node, &users) };
             drawn.push(node);
             body += &self.band(&mut y, &Vec::from_iter(title).join(", "), band, &devices);
         }
         let others = machine.numa_nodes.iter().map(|node| Some(node.id)).chain([None]);
         for node in others.filter(|node| !drawn.contains(node)) {
-            let devices = self.devices(node);
+            let devices = self.devices(node, &users);
             let title = match node {
                 Some(id) => format!("NUMA node {id}: memory only"),
                 None if devices.is_empty() => continue,
@@ -126,19 +129,39 @@ impl View {
     }
 
     /// The label and colour of each GPU and NIC of a node.
-    fn devices(&self, node: Option<u32>) -> Vec<(String, &'static str)> {
+    fn devices(
+        &self,
+        node: Option<u32>,
+        users: &BTreeMap<usize, CpuSet>,
+    ) -> Vec<(String, &'static str)> {
         let (visible, suggested) = (self.visible().gpus, self.suggested_gpu());
+        let labelled = |label: String, ranks: &CpuSet| match ranks.is_empty() {
+            true => label,
+            false => format!("{label}, {}", ranks.named("rank")),
+        };
         let gpus = self.machine.gpus.iter().filter(|gpu| gpu.numa == node).map(|gpu| {
             let ranks = self.ranks_where(|share| share.gpu == Some(gpu.index));
-            let mut label = format!("GPU {}: {}", gpu.index, gpu.label());
-            if !ranks.is_empty() {
-                label += &format!(", {}", ranks.named("rank"));
-            }
-            (label, self.fill(&ranks, suggested == Some(gpu.index), visible.contains(&gpu.index)))
+            let fill =
+                self.fill(&ranks, suggested == Some(gpu.index), visible.contains(&gpu.index));
+            (labelled(format!("GPU {}: {}", gpu.index, gpu.label()), &ranks), fill)
         });
-        let nics = self.machine.nics.iter().filter(|nic| nic.numa == node);
-        gpus.chain(nics.map(|nic| (format!("NIC {}: {}", nic.index, nic.label()), UNUSED)))
-            .collect()
+        let nics = self.machine.nics.iter().filter(|nic| nic.numa == node).map(|nic| {
+            let ranks = users.get(&nic.index).cloned().unwrap_or_default();
+            let label = labelled(format!("NIC {}: {}", nic.index, nic.label()), &ranks);
+            (label, self.fill(&ranks, false, true))
+        });
+        gpus.chain(nics).collect()
+    }
+
+    /// The ranks to which each NIC is nearest, by its index.
+    fn nic_users(&self) -> BTreeMap<usize, CpuSet> {
+        let mut users = BTreeMap::<_, CpuSet>::new();
+        for share in &self.plan {
+            if let Some(nic) = self.machine.nic_for(share) {
+                users.entry(nic.index).or_default().extend([share.rank as u32]);
+            }
+        }
+        users
     }
 
     fn ranks_where(&self, is_here: impl Fn(&Share) -> bool) -> CpuSet {

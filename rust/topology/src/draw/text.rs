@@ -40,8 +40,23 @@ impl Branch {
 impl View {
     /// The machine as a tree, in which a star marks what the process may use.
     pub fn tree(&self) -> String {
+        let cpuset = self.machine.cpuset.named("CPU");
+        let tree = self.tree_with("*");
+        format!("{tree}\n* marks what this process may use. Its job's cpuset has {cpuset}.")
+    }
+
+    /// The same with no process in it.
+    pub fn machine_tree(&self) -> String {
+        let (machine, tree) = (&self.machine, self.tree_with(""));
+        match machine.cpuset == machine.cpus {
+            true => tree,
+            false => format!("{tree}\nThe job's cpuset has {}.", machine.cpuset.named("CPU")),
+        }
+    }
+
+    fn tree_with(&self, mark: &str) -> String {
         let machine = &self.machine;
-        let mut devices = self.device_branches();
+        let mut devices = self.device_branches(mark);
         let mut devices_of = |node: Option<u32>| {
             Vec::from_iter(devices.extract_if(.., |(at, _)| *at == node).map(|(_, branch)| branch))
         };
@@ -50,35 +65,32 @@ impl View {
             let mut nodes = Vec::new();
             for node in package.chunk_by(|a, b| a.node == b.node) {
                 let regions = node.chunk_by(|a, b| a.l3 == b.l3);
-                let mut parts = Vec::from_iter(regions.flat_map(|cores| self.l3_branch(cores)));
+                let mut parts =
+                    Vec::from_iter(regions.flat_map(|cores| self.l3_branch(cores, mark)));
                 let id = node[0].node;
                 parts.extend(id.map(|_| devices_of(id)).unwrap_or_default());
-                nodes.extend(Branch::level(id.map(|id| self.node_label(id)), parts));
+                nodes.extend(Branch::level(id.map(|id| self.node_label(id, mark)), parts));
             }
             let id = package[0].package.map(|nth| machine.packages[nth].id);
             top.extend(Branch::level(id.map(|id| format!("Package {id}")), nodes));
         }
         for node in machine.numa_nodes.iter().filter(|node| node.cpus.is_empty()) {
-            let label = format!("{}: memory only", self.node_label(node.id));
+            let label = format!("{}: memory only", self.node_label(node.id, mark));
             top.push(Branch { label, children: devices_of(Some(node.id)) });
         }
         top.extend(devices.into_iter().map(|(_, branch)| branch));
 
         let mut lines = vec![format!("Machine: {}", machine.headline())];
         Branch::draw(&top, "", &mut lines);
-        lines.push(format!(
-            "* marks what this process may use. Its job's cpuset has {}.",
-            machine.cpuset.named("CPU")
-        ));
         lines.join("\n")
     }
 
-    fn node_label(&self, id: u32) -> String {
-        format!("NUMA node {id}{}", star(self.machine.memory_nodes.contains(&id)))
+    fn node_label(&self, id: u32, mark: &str) -> String {
+        format!("NUMA node {id}{}", marked(mark, self.machine.memory_nodes.contains(&id)))
     }
 
-    fn l3_branch(&self, cores: &[Core<'_>]) -> Vec<Branch> {
-        let thread = |cpu: u32| format!("{cpu}{}", star(self.affinity.contains(&cpu)));
+    fn l3_branch(&self, cores: &[Core<'_>], mark: &str) -> Vec<Branch> {
+        let thread = |cpu: u32| format!("{cpu}{}", marked(mark, self.affinity.contains(&cpu)));
         let core = |core: &Core<'_>| Vec::from_iter(core.cpus.ids().map(thread)).join("+");
         let lines = cores.chunks((CPUS_PER_LINE / cores[0].cpus.len()).max(1));
         let lines = lines.map(|cores| Vec::from_iter(cores.iter().map(core)).join(" "));
@@ -89,10 +101,10 @@ impl View {
     }
 
     /// Each GPU and NIC, with its node.
-    fn device_branches(&self) -> Vec<(Option<u32>, Branch)> {
+    fn device_branches(&self, mark: &str) -> Vec<(Option<u32>, Branch)> {
         let (regions, visible) = (self.machine.regions(), self.visible().gpus);
         let gpus = self.machine.gpus.iter().zip(regions).map(|(gpu, region)| {
-            let mark = star(visible.contains(&gpu.index));
+            let mark = marked(mark, visible.contains(&gpu.index));
             let mut label = format!("GPU {}{mark}: {}", gpu.index, gpu.label());
             if !region.local.is_empty() {
                 label += &format!(", goes with {}", region.local.named("CPU"));
@@ -127,15 +139,16 @@ impl View {
         if self.plan.is_empty() {
             return String::new();
         }
-        let mut rows = vec![["local rank", "GPU", "CPUs"].map(str::to_owned)];
+        let mut rows = vec![["local rank", "GPU", "CPUs", "nearest NIC"].map(str::to_owned)];
         rows.extend(self.plan.iter().map(|share| {
             let gpu = share.gpu.map_or("-".into(), |gpu| gpu.to_string());
-            [share.rank.to_string(), gpu, share.cpus.to_string()]
+            let nic = self.machine.nic_for(share).map_or("-".into(), Nic::label);
+            [share.rank.to_string(), gpu, share.cpus.to_string(), nic]
         }));
         columns(&rows).join("\n")
     }
 }
 
-fn star(is_usable: bool) -> &'static str {
-    if is_usable { "*" } else { "" }
+fn marked(mark: &str, is_usable: bool) -> &str {
+    if is_usable { mark } else { "" }
 }

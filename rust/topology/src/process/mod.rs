@@ -23,6 +23,12 @@ pub fn environment() -> Variables {
     std::env::vars_os().filter_map(text).collect()
 }
 
+/// What its launchers have told this process.
+pub fn launch() -> Result<Launch, Error> {
+    let parent = Root::here().text(&format!("proc/{}/comm", std::os::unix::process::parent_id()));
+    Launch::read_under(&environment(), &parent.unwrap_or_default())
+}
+
 /// This machine, as this process sees it with these variables.
 pub fn view(variables: &Variables) -> Result<View, Error> {
     sysfs::view(&Root::here(), "self", variables)
@@ -58,15 +64,15 @@ fn torchrun_affinity(variables: &Variables) -> Option<CpuSet> {
 /// Moves every thread to this rank's share of the machine, and prefers its local memory.
 ///
 /// `inherited` is the affinity from before any call, so that a share is not divided again. The
-/// second result says why the runtime's numbering of the GPUs had to be guessed, if it had.
-pub fn bind(inherited: CpuSet) -> Result<(Share, Option<String>), Error> {
+/// second result is the plan's warnings.
+pub fn bind(inherited: CpuSet) -> Result<(Share, Vec<String>), Error> {
     let variables = environment();
-    let (launch, mut view) = (Launch::read(&variables)?, view(&variables)?);
+    let (launch, mut view) = (launch()?, view(&variables)?);
     // A container may hide its cgroup, but the kernel still applies it.
     view.machine.cpuset = restrict(&view.machine.cpuset, &syscall::widest_affinity());
     let inherited = torchrun_affinity(&variables).unwrap_or(inherited);
     view.affinity = restrict(&view.machine.cpus, &inherited);
-    let share = view.share(&launch)?;
+    let (share, warnings) = view.share(&launch)?;
 
     // A thread that starts meanwhile may inherit the old affinity, so look until none is new.
     let mut moved = CpuSet::default();
@@ -91,7 +97,7 @@ pub fn bind(inherited: CpuSet) -> Result<(Share, Option<String>), Error> {
     if let Some(node) = view.machine.memory_node_for(&share.cpus) {
         syscall::prefer_node(node);
     }
-    Ok((share, view.visible().ambiguity))
+    Ok((share, warnings))
 }
 
 /// Prefers the calling thread's NUMA node for a mapping's pages, whoever touches them first.

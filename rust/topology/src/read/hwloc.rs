@@ -1,4 +1,4 @@
-//! Reads the XML of hwloc 2 and 3, as `lstopo machine.xml` writes it.
+//! Reads the XML of hwloc 1, 2 and 3, as `lstopo machine.xml` writes it.
 
 use std::collections::HashMap;
 use std::rc::Rc;
@@ -9,7 +9,7 @@ use quick_xml::{Reader, XmlVersion};
 use crate::cpus::CpuSet;
 use crate::device::{PciAddress, PciType};
 use crate::error::{Error, bail, quoted, shortened};
-use crate::machine::{Machine, NumaNode, Package};
+use crate::machine::{Machine, NumaNode, Package, restrict};
 
 /// Real machines reach about 20.
 const MAX_DEPTH: usize = 128;
@@ -28,6 +28,8 @@ enum Owner {
     /// The text is a part of the distance matrix's node ids, or of its values.
     Ids,
     Values,
+    /// Format 1's matrix, whose values are multiples of this base.
+    Latencies(f64),
 }
 
 #[derive(Clone, Default)]
@@ -43,6 +45,11 @@ struct Parser {
     localities: HashMap<PciAddress, Rc<CpuSet>>,
     distance_ids: Vec<u32>,
     distance_values: Vec<u32>,
+    is_format_1: bool,
+    /// Format 1's matrices, which do not name the kind of object that they are about.
+    latencies: Vec<Vec<u32>>,
+    /// Format 1 may list CPUs that are offline.
+    online: CpuSet,
 }
 
 struct Attributes(HashMap<String, String>);
@@ -75,7 +82,10 @@ impl Parser {
                     open.push(match open.last() {
                         Some(parent) => self.enter(name, &attributes, parent)?,
                         None if has_root => bail!("a second document follows the first"),
-                        None => check_format(name, &attributes).map(|()| Scope::default())?,
+                        None => {
+                            self.is_format_1 = format(name, &attributes)? == 1;
+                            Scope::default()
+                        }
                     });
                     has_root = true;
                 }
@@ -112,6 +122,17 @@ impl Parser {
             {
                 Owner::NodeDistances
             }
+            ("distances", _) => {
+                self.latencies.push(Vec::new());
+                Owner::Latencies(element.decimal("latency_base")?)
+            }
+            ("latency", Owner::Latencies(base)) => {
+                let distance = (element.decimal("value")? * base).round() as u32;
+                if let Some(values) = self.latencies.last_mut() {
+                    values.push(distance);
+                }
+                Owner::Nothing
+            }
             ("indexes", Owner::NodeDistances) => Owner::Ids,
             ("u64values", Owner::NodeDistances) => Owner::Values,
             _ => Owner::Nothing,
@@ -131,8 +152,10 @@ impl Parser {
             "Machine" => {
                 machine.cpuset = mask("allowed_cpuset")?;
                 machine.memory_nodes = mask("allowed_nodeset")?;
+                self.online = mask("online_cpuset")?;
             }
-            "Package" => {
+            "System" => bail!("it describes several machines. Run `lstopo machine.xml` on one"),
+            "Package" | "Socket" => {
                 let id = object.id().unwrap_or(machine.packages.len() as u32);
                 machine.packages.push(Package { id, cpus: mask("cpuset")? });
             }
@@ -141,6 +164,7 @@ impl Parser {
                 machine.numa_nodes.push(NumaNode { id, cpus, distances: Default::default() });
             }
             "L3Cache" => machine.l3_regions.push(mask("cpuset")?),
+            "Cache" if object.text("depth") == "3" => machine.l3_regions.push(mask("cpuset")?),
             "Core" => machine.cores.push(mask("cpuset")?),
             "PU" => machine.cpus.extend([object.id()?]),
             "PCIDev" => owner = self.add_device(object, &cpus)?,
@@ -148,7 +172,7 @@ impl Parser {
                 owner = parent.owner;
                 if let Owner::Nic(nth) = owner {
                     let (nic, name) = (&mut machine.nics[nth], object.text("name").to_owned());
-                    // Format 2 has a code for each kind, and format 3 a bit.
+                    // Formats 1 and 2 have a code for each kind, and format 3 a bit.
                     match object.text("osdev_type") {
                         "3" | "32" | "48" => nic.rdma_devices.push(name),
                         _ => nic.interfaces.push(name),
@@ -200,7 +224,25 @@ impl Parser {
         Ok(())
     }
 
-    fn finish(self) -> Result<Machine, Error> {
+    /// Fills in what format 1 leaves unsaid.
+    fn upgrade(&mut self) {
+        let machine = &mut self.machine;
+        machine.cpus = restrict(&machine.cpus, &self.online);
+        if machine.numa_nodes.is_empty() {
+            let cpus = machine.cpus.clone();
+            machine.numa_nodes.push(NumaNode { id: 0, cpus, distances: Default::default() });
+        }
+        let cells = machine.numa_nodes.len().checked_pow(2);
+        if let Some(values) = self.latencies.drain(..).find(|values| Some(values.len()) == cells) {
+            self.distance_ids = machine.numa_nodes.iter().map(|node| node.id).collect();
+            self.distance_values = values;
+        }
+    }
+
+    fn finish(mut self) -> Result<Machine, Error> {
+        if self.is_format_1 {
+            self.upgrade();
+        }
         let (mut machine, ids) = (self.machine.normalize()?, self.distance_ids);
         if ids.len().checked_pow(2) != Some(self.distance_values.len()) {
             bail!("{} nodes cannot have {} distances", ids.len(), self.distance_values.len());
@@ -219,20 +261,26 @@ impl Parser {
     }
 }
 
-fn check_format(name: &str, root: &Attributes) -> Result<(), Error> {
-    if name != "topology" {
-        bail!("this is not hwloc XML: it starts with {}, not <topology>", quoted(name));
+/// The format's major version.
+fn format(name: &str, root: &Attributes) -> Result<u32, Error> {
+    match name {
+        "topology" => {}
+        "system" | "graphs" => bail!(
+            "this is NCCL's (or RCCL's) topology XML, which lists no cores. On that machine, run \
+             `ucc-rs topo --json > machine.json` or `lstopo machine.xml`, and name that file"
+        ),
+        _ => bail!("this is not hwloc XML: it starts with {}, not <topology>", quoted(name)),
     }
     // Format 1 states no version.
     let version = root.0.get("version").map_or("1", |version| version.trim());
-    if !matches!(version.split('.').next(), Some("2" | "3")) {
-        bail!(
-            "hwloc XML format {} is not supported. Convert it to format 2 or 3 with \
-             `lstopo -i old.xml new.xml`",
+    match version.split('.').next().map(str::parse) {
+        Some(Ok(major @ 1..=3)) => Ok(major),
+        _ => bail!(
+            "hwloc XML format {} is not supported. On that machine, run \
+             `ucc-rs topo --json > machine.json`, and name that file",
             quoted(version)
-        );
+        ),
     }
-    Ok(())
 }
 
 impl Attributes {
@@ -247,6 +295,12 @@ impl Attributes {
 
     fn text(&self, name: &str) -> &str {
         self.0.get(name).map_or("", |value| value.trim())
+    }
+
+    fn decimal(&self, name: &str) -> Result<f64, Error> {
+        let text = self.text(name);
+        let bad = |_| Error::new(format!("the distances hold {}, not a number", quoted(text)));
+        text.parse().map_err(bad)
     }
 
     fn id(&self) -> Result<u32, Error> {

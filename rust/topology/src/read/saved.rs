@@ -25,7 +25,7 @@ struct Saved {
     #[serde(default)]
     variables: Variables,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    plan: Vec<Share>,
+    plan: Vec<SavedShare>,
     // The rest follows from the above, so it is worked out again.
     #[serde(skip_deserializing)]
     suggested_gpu: Option<usize>,
@@ -37,10 +37,20 @@ struct Saved {
     warnings: Vec<String>,
 }
 
+#[derive(Serialize, Deserialize)]
+struct SavedShare {
+    #[serde(flatten)]
+    share: Share,
+    #[serde(skip_deserializing)]
+    nic: Option<usize>,
+}
+
 impl View {
     /// Everything that this view holds, on one line.
     pub fn to_json(&self) -> String {
         let Self { machine, affinity, variables, plan } = self.clone();
+        let nic = |share: &Share| machine.nic_for(share).map(|nic| nic.index);
+        let plan = plan.into_iter().map(|share| SavedShare { nic: nic(&share), share }).collect();
         let saved = Saved {
             version: VERSION,
             machine,
@@ -70,7 +80,8 @@ pub(crate) fn parse(text: &str) -> Result<View, Error> {
     let saved = Saved { machine, ..serde_json::from_str(text).map_err(explain)? };
     saved.check()?;
     let view = View::of_job(saved.machine.normalize()?, &saved.variables);
-    Ok(View { affinity: restrict(&view.machine.cpus, &saved.affinity), plan: saved.plan, ..view })
+    let plan = saved.plan.into_iter().map(|saved| saved.share).collect();
+    Ok(View { affinity: restrict(&view.machine.cpus, &saved.affinity), plan, ..view })
 }
 
 impl Saved {
@@ -111,7 +122,7 @@ impl Saved {
                 bail!("the \"vendor\" of the GPU {pci} must be {expected}");
             }
         }
-        for Share { rank, cpus, gpu } in plan {
+        for SavedShare { share: Share { rank, cpus, gpu }, .. } in plan {
             if !cpus.is_subset(&machine.cpus) || gpu.is_some_and(|gpu| gpu >= machine.gpus.len()) {
                 bail!("\"plan\" gives rank {rank} a CPU or a GPU that the machine lacks");
             }

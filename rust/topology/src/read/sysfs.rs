@@ -27,7 +27,7 @@ pub(crate) fn view(root: &Root, process: &str, variables: &Variables) -> Result<
         root.cpus(&format!("{CPUS}/cpu{cpu}/topology"), "thread_siblings_list", "thread_siblings")
     };
     let machine = Machine {
-        packages: packages(root, &cpus),
+        packages: packages(root, &cpus)?,
         cores: groups(&cpus, core)?,
         l3_regions: groups(&cpus, |cpu| l3_region(root, cpu))?,
         cpuset: cpuset(root, process, "cpus").unwrap_or_default(),
@@ -81,14 +81,20 @@ fn l3_region(root: &Root, cpu: u32) -> Result<CpuSet, Error> {
     }
 }
 
-fn packages(root: &Root, cpus: &CpuSet) -> Vec<Package> {
-    let mut packages = BTreeMap::<u32, CpuSet>::new();
+fn packages(root: &Root, cpus: &CpuSet) -> Result<Vec<Package>, Error> {
+    let folder = |cpu| format!("{CPUS}/cpu{cpu}/topology");
+    let (mut packages, mut unnumbered) = (BTreeMap::<u32, CpuSet>::new(), CpuSet::default());
     for cpu in cpus.ids() {
-        if let Some(id) = root.number(&format!("{CPUS}/cpu{cpu}/topology/physical_package_id")) {
-            packages.entry(id).or_default().extend([cpu]);
+        match root.number(&format!("{}/physical_package_id", folder(cpu))) {
+            Some(id) => packages.entry(id).or_default().extend([cpu]),
+            None => unnumbered.extend([cpu]),
         }
     }
-    packages.into_iter().map(|(id, cpus)| Package { id, cpus }).collect()
+    // The id is -1 where the firmware gives none, but the kernel still knows who shares a package.
+    let siblings = |cpu| root.cpus(&folder(cpu), "core_siblings_list", "core_siblings");
+    let free_ids = (0..).filter(|id| !packages.contains_key(id));
+    let numbered = Vec::from_iter(free_ids.zip(groups(&unnumbered, siblings)?));
+    Ok(packages.into_iter().chain(numbered).map(|(id, cpus)| Package { id, cpus }).collect())
 }
 
 pub(crate) fn numa_nodes(root: &Root) -> Result<Vec<NumaNode>, Error> {

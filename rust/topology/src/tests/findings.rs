@@ -45,6 +45,16 @@ fn a_rank_is_far_if_it_runs_mostly_outside_its_gpus_node() {
 }
 
 #[test]
+fn a_node_with_no_gpu_is_far_only_from_the_gpus_of_another_socket() {
+    let on = |cpus| {
+        let view = Shape { nodes: 2, gpus: vec![0], ..Shape::dgx() }.view(&Variables::new());
+        let view = View { affinity: set(cpus), ..view };
+        (check(&[view.placement(Some(0)).unwrap()]).len(), view.warnings().len())
+    };
+    assert_eq!(["0-7", "8-15", "16-23", "24-31"].map(on), [(0, 0), (0, 0), (1, 1), (1, 1)]);
+}
+
+#[test]
 fn the_cure_is_to_bind_only_if_the_job_has_the_cores() {
     let report = |cpuset| {
         let placements = placements(cpuset, &[("n07", "1", Some(4)), ("n07", "1", Some(0))]);

@@ -9,7 +9,7 @@ use fastrand::Rng;
 use quick_xml::Reader;
 use quick_xml::events::Event;
 
-use super::generate::{Shape, folder, sysfs, with, xml};
+use super::generate::{Shape, folder, sysfs, with, xml, xml_1};
 use super::variables;
 use crate::Variables;
 use crate::check::{check, table};
@@ -93,6 +93,7 @@ fn damage_file(text: &str) {
 #[test]
 fn hwloc_xml() {
     damage_file(&xml(&small().machine));
+    damage_file(&xml_1(&small().machine));
 }
 
 #[test]
@@ -153,7 +154,7 @@ fn variables_of_launchers_and_drivers() {
         }
         let view = View::of_job(small().machine, &variables);
         use_in_every_way(&view);
-        let share = view.share(&Launch::read(&variables)?)?;
+        let (share, _) = view.share(&Launch::read(&variables)?)?;
         assert!(!share.cpus.is_empty() && share.cpus.is_subset(&view.machine.cpuset));
         Ok(())
     });

@@ -195,7 +195,7 @@ pub(super) fn xml(machine: &Machine) -> String {
             let names = named(&nic.interfaces[0], 2, "") + &named(&nic.rdma_devices[0], 3, "");
             inside += &device(nic.pci, "0207", &nic.model, names);
         }
-        object("Group", 0, &node.cpus, inside)
+        object("Group", node.id, &node.cpus, inside)
     };
     let package = |package: &Package| {
         let nodes = machine.numa_nodes.iter().filter(|each| each.cpus.is_subset(&package.cpus));
@@ -210,6 +210,24 @@ pub(super) fn xml(machine: &Machine) -> String {
          <topology version=\"2.0\">\n{tree}<distances2 type=\"NUMANode\" indexing=\"os\">\n\
          <indexes>{ids}</indexes>\n<u64values>{values}</u64values>\n</distances2>\n</topology>"
     )
+}
+
+/// As hwloc 1.x writes it. A node is the ancestor of its CPUs and devices.
+pub(super) fn xml_1(machine: &Machine) -> String {
+    let values = machine.numa_nodes.iter().flat_map(|node| node.distances.values());
+    let values =
+        values.map(|&value| format!("<latency value=\"{:.6}\"/>", f64::from(value) / 10.0));
+    let matrix =
+        format!("<distances latency_base=\"10.000000\">{}</distances>", String::from_iter(values));
+    let newer = xml(machine);
+    let (objects, _) = newer.split_once("</object>\n<distances2").unwrap();
+    let objects = objects
+        .replace("<topology version=\"2.0\">", "<topology>")
+        .replace("\"L3Cache\"", "\"Cache\" depth=\"3\"")
+        .replace("\"Package\"", "\"Socket\"")
+        .replace("\"NUMANode\"", "\"Misc\"")
+        .replace("\"Group\"", "\"NUMANode\"");
+    format!("{objects}{matrix}</object></topology>")
 }
 
 pub(super) fn sysfs(machine: &Machine) -> Files {

@@ -12,32 +12,106 @@ const MPIRUN: &str = "OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_SIZE=8 \
                       OMPI_COMM_WORLD_LOCAL_RANK=1 OMPI_COMM_WORLD_LOCAL_SIZE=4";
 const HYDRA: &str = "PMI_RANK=2 PMI_SIZE=3 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=1";
 const TORCHRUN: &str = "RANK=11 WORLD_SIZE=16 LOCAL_RANK=3 LOCAL_WORLD_SIZE=8";
+const DEEPSPEED: &str = "RANK=3 WORLD_SIZE=4 LOCAL_RANK=1 LOCAL_SIZE=2 CROSS_RANK=1 CROSS_SIZE=2";
+const MVAPICH2: &str = "MV2_COMM_WORLD_RANK=4 MV2_COMM_WORLD_SIZE=6 MV2_COMM_WORLD_LOCAL_RANK=1 \
+                        MV2_COMM_WORLD_LOCAL_SIZE=3";
+const JSRUN: &str = "JSM_NAMESPACE_RANK=7 JSM_NAMESPACE_SIZE=12 JSM_NAMESPACE_LOCAL_RANK=1 \
+                     JSM_NAMESPACE_LOCAL_SIZE=6 PMIX_RANK=7";
+const FLUX: &str = "FLUX_TASK_RANK=2 FLUX_JOB_SIZE=4 FLUX_TASK_LOCAL_ID=2 FLUX_JOB_NNODES=1 \
+                    PMI_RANK=2 PMI_SIZE=4";
+const POLARIS: &str = "PALS_RANKID=5 PALS_LOCAL_RANKID=1 PALS_LOCAL_SIZE=4 PMI_RANK=5 PMI_SIZE=8 \
+                       PMI_LOCAL_RANK=1 PMI_LOCAL_SIZE=4";
+const AURORA: &str = "PALS_RANKID=13 PALS_LOCAL_RANKID=1 PALS_LOCAL_SIZE=12 PMIX_RANK=13";
+const PRTERUN: &str = "PMIX_RANK=6 PRTE_LAUNCHED=1";
+
+/// The rank, the size, the local rank and the local size.
+fn place(text: &str, parent: &str) -> [usize; 4] {
+    let launch = Launch::read_under(&variables(text), parent).unwrap();
+    let (local_rank, local_size) = launch.local().unwrap();
+    [launch.rank, launch.world_size, local_rank, local_size]
+}
 
 #[test]
-fn the_innermost_launcher_counts_and_only_unset_variables_are_filled_in() {
-    for (text, place, filled) in [
-        (String::new(), (0, 1, (0, 1)), ""),
-        ("SLURM_NTASKS=8 SLURM_TASKS_PER_NODE=8".into(), (0, 1, (0, 1)), ""),
-        (SRUN.into(), (6, 7, (0, 1)), "RANK=6 WORLD_SIZE=7 LOCAL_RANK=0"),
-        (HYDRA.into(), (2, 3, (0, 1)), "RANK=2 WORLD_SIZE=3 LOCAL_RANK=0"),
-        (format!("{SRUN} {MPIRUN}"), (5, 8, (1, 4)), "RANK=5 WORLD_SIZE=8 LOCAL_RANK=1"),
-        (format!("{MPIRUN} WORLD_SIZE=8 RANK="), (5, 8, (1, 4)), "RANK=5 LOCAL_RANK=1"),
-        (format!("{SRUN} {TORCHRUN}"), (11, 16, (3, 8)), ""),
+fn each_launcher_is_read_alone_and_inside_slurm() {
+    for (text, expected) in [
+        (TORCHRUN, [11, 16, 3, 8]),
+        (DEEPSPEED, [3, 4, 1, 2]),
+        (MPIRUN, [5, 8, 1, 4]),
+        (HYDRA, [2, 3, 0, 1]),
+        (MVAPICH2, [4, 6, 1, 3]),
+        (JSRUN, [7, 12, 1, 6]),
+        (FLUX, [2, 4, 2, 4]),
+        (POLARIS, [5, 8, 1, 4]),
+        (&format!("{AURORA} WORLD_SIZE=24"), [13, 24, 1, 12]),
+        (&format!("{PRTERUN} WORLD_SIZE=8 LOCAL_WORLD_SIZE=8"), [6, 8, 6, 8]),
+    ] {
+        assert_eq!(place(text, ""), expected, "{text}");
+        assert_eq!(place(&format!("{SRUN} {text}"), ""), expected, "{text}");
+        assert_eq!(place(&format!("{text} {TORCHRUN}"), ""), [11, 16, 3, 8], "{text}");
+    }
+}
+
+#[test]
+fn an_outer_launcher_with_the_same_rank_and_size_fills_the_gaps() {
+    for (text, expected) in [
+        (format!("{SRUN} PMIX_RANK=6"), [6, 7, 0, 1]),
+        (format!("{SRUN} PMI_RANK=6 PMI_SIZE=7"), [6, 7, 0, 1]),
+        (format!("{SRUN} RANK=6"), [6, 7, 0, 1]),
+        (format!("{AURORA} RANK=13 WORLD_SIZE=24"), [13, 24, 1, 12]),
+        (format!("{FLUX} RANK=2 WORLD_SIZE=4 LOCAL_RANK=2"), [2, 4, 2, 4]),
+    ] {
+        assert_eq!(place(&text, ""), expected, "{text}");
+    }
+}
+
+#[test]
+fn the_parent_process_shows_an_unusual_nesting() {
+    let text = format!("{MPIRUN} {HYDRA} {SRUN}");
+    let parents = ["bash", "prted", "hydra_pmi_proxy", "slurmstepd", "flux-shell"];
+    assert_eq!(parents.map(|parent| place(&text, parent)[0]), [5, 5, 2, 6, 5]);
+    assert_eq!(place(&format!("{HYDRA} {FLUX}"), "flux-shell"), [2, 4, 2, 4]);
+}
+
+#[test]
+fn only_torchs_unset_variables_are_filled_in() {
+    for (text, filled) in [
+        (SRUN.into(), "RANK=6 WORLD_SIZE=7 LOCAL_RANK=0"),
+        (format!("{MPIRUN} WORLD_SIZE=8 RANK="), "RANK=5 LOCAL_RANK=1"),
+        (format!("{PRTERUN} WORLD_SIZE=8"), "RANK=6"),
+        (format!("{SRUN} {TORCHRUN}"), ""),
+        (String::new(), ""),
     ] {
         let launch = Launch::read(&variables(&text)).unwrap();
-        assert_eq!((launch.rank, launch.world_size, launch.local().unwrap()), place, "{text}");
         assert_eq!(launch.torch_variables, variables(filled), "{text}");
     }
 }
 
 #[test]
-fn variables_that_make_no_sense_are_named() {
+fn a_process_that_no_launcher_started_is_alone() {
+    for text in ["", "SLURM_NTASKS=8 SLURM_TASKS_PER_NODE=8", "FLUX_URI=local:///run/flux"] {
+        assert_eq!(place(text, ""), [0, 1, 0, 1], "{text}");
+    }
+}
+
+#[test]
+fn a_variable_that_is_missing_or_makes_no_sense_is_named() {
     for (text, cause) in [
         ("RANK=x WORLD_SIZE=2", "RANK must be a whole number"),
         ("RANK=2 WORLD_SIZE=2", "RANK (2) must be less than WORLD_SIZE (2)"),
         ("RANK=0", "WORLD_SIZE is not"),
         ("WORLD_SIZE=2", "RANK is not"),
         ("RANK=1 WORLD_SIZE=2", "Set LOCAL_RANK and LOCAL_WORLD_SIZE"),
+        (
+            AURORA,
+            "PALS says that this is rank 13 (PALS_RANKID), but not of how many. Set WORLD_SIZE",
+        ),
+        ("PMIX_RANK=0", "Set WORLD_SIZE"),
+        (&format!("{SRUN} PMIX_RANK=2"), "Set WORLD_SIZE"),
+        (&format!("{SRUN} {PRTERUN}"), "Set WORLD_SIZE"),
+        (&format!("{SRUN} {PRTERUN} WORLD_SIZE=9"), "Set LOCAL_RANK and LOCAL_WORLD_SIZE"),
+        (&format!("{SRUN} RANK=2 WORLD_SIZE=7"), "Set LOCAL_RANK and LOCAL_WORLD_SIZE"),
+        (&format!("{SRUN} {FLUX} FLUX_JOB_NNODES=2"), "ranks this host has. Set LOCAL_WORLD_SIZE"),
+        ("MPI_LOCALRANKID=1", "MPI_LOCALRANKID is set, but PMI_RANK is not. Set RANK"),
         ("LOCAL_RANK=2 LOCAL_WORLD_SIZE=2", "the local rank is 2"),
         (&SRUN.replace("NODEID=3", "NODEID=4"), "no count for node 4"),
         (&SRUN.replace("(x3)", "(3)"), "SLURM_STEP_TASKS_PER_NODE"),

@@ -37,7 +37,7 @@ fn lists(plan: &[Share]) -> Vec<String> {
 }
 
 fn share(view: &View, text: &str) -> (String, Option<usize>) {
-    let share = view.share(&Launch::read(&variables(text)).unwrap()).unwrap();
+    let (share, _) = view.share(&Launch::read(&variables(text)).unwrap()).unwrap();
     (share.cpus.to_string(), share.gpu)
 }
 
@@ -86,7 +86,7 @@ proptest! {
         for planned in job.plan_for(ranks)? {
             let rank = planned.rank;
             let text = format!("RANK={rank} WORLD_SIZE=8 LOCAL_RANK={rank} LOCAL_WORLD_SIZE={ranks}");
-            prop_assert_eq!(job.share(&Launch::read(&variables(&text))?)?, planned);
+            prop_assert_eq!(job.share(&Launch::read(&variables(&text))?)?.0, planned);
         }
     }
 }
@@ -128,6 +128,21 @@ fn a_task_that_sees_only_its_own_gpu_goes_beside_it() {
     };
     assert_eq!(task(5, 8), ("40-47,104-111".into(), Some(7)));
     assert_eq!([task(10, 16).0, task(11, 16).0], ["40-43,104-107", "44-47,108-111"]);
+}
+
+#[test]
+fn a_share_comes_with_its_plans_warnings() {
+    let warnings = |gpus, cpuset, ranks| {
+        let view = Shape { nodes: 2, gpus, ..Shape::dgx() }.view(&Variables::new());
+        let text = format!("LOCAL_RANK=0 LOCAL_WORLD_SIZE={ranks}");
+        let launch = Launch::read(&variables(&text)).unwrap();
+        view.confined_to(set(cpuset)).unwrap().share(&launch).unwrap().1.join("; ")
+    };
+    // Each node has 8 cores, and the first two share a socket.
+    assert_eq!(warnings(vec![0], "0-31", 2), "");
+    assert_eq!(warnings(vec![0], "8-15", 2), "");
+    assert!(warnings(vec![0], "16-31", 2).contains("no cores beside the GPU of local ranks 0-1"));
+    assert!(warnings(vec![], "3", 2).contains("1 cores for 2 ranks"));
 }
 
 #[test]

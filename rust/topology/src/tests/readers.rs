@@ -2,7 +2,7 @@
 
 use proptest::prelude::*;
 
-use super::generate::{Files, Shape, folder, shapes, sysfs, with, xml};
+use super::generate::{Files, Shape, folder, shapes, sysfs, with, xml, xml_1};
 use super::{seeded, set, variables};
 use crate::Variables;
 use crate::cpus::CpuSet;
@@ -31,6 +31,21 @@ proptest! {
         let view = Shape { gpu_vendor, ..shape }.view(&Variables::new());
         prop_assert_eq!(&read(&sysfs(&view.machine))?, &view);
         prop_assert_eq!(&parse(xml(&view.machine).as_bytes(), &Variables::new())?, &view);
+        prop_assert_eq!(&parse(xml_1(&view.machine).as_bytes(), &Variables::new())?, &view);
+    }
+
+    #[test]
+    fn packages_with_no_id_are_known_by_their_siblings(shape in shapes()) {
+        let machine = shape.machine();
+        let mut files = sysfs(&machine);
+        for package in &machine.packages {
+            for cpu in package.cpus.ids() {
+                let folder = format!("sys/devices/system/cpu/cpu{cpu}/topology");
+                files.insert(format!("{folder}/physical_package_id"), "-1".into());
+                files.insert(format!("{folder}/core_siblings_list"), package.cpus.to_string());
+            }
+        }
+        prop_assert_eq!(read(&files)?.machine.packages, machine.packages);
     }
 
     #[test]
@@ -89,6 +104,16 @@ fn a_file_reads_the_same_however_it_was_saved() {
 }
 
 #[test]
+fn format_1_has_one_node_if_it_names_none_and_may_list_offline_cpus() {
+    let text = "<topology><object type='Machine' cpuset='0x7' online_cpuset='0x5'>\
+                <object type='PU' os_index='0'/><object type='PU' os_index='1'/>\
+                <object type='PU' os_index='2'/></object></topology>";
+    let machine = parse(text.as_bytes(), &Variables::new()).unwrap().machine;
+    let nodes = Vec::from_iter(machine.numa_nodes.into_iter().map(|node| (node.id, node.cpus)));
+    assert_eq!((machine.cpus, nodes), (set("0,2"), vec![(0, set("0,2"))]));
+}
+
+#[test]
 fn a_file_that_is_cut_anywhere_is_called_truncated() {
     let view = Shape { cores: 1, gpus: vec![1], nics: vec![], ..Shape::dgx() };
     let view = view.view(&Variables::new());
@@ -108,7 +133,9 @@ fn a_refusal_names_the_cause() {
         (String::new(), "empty"),
         ("BZh91AY".into(), "compressed"),
         ("<html></html>".into(), "not hwloc XML"),
-        (xml.replace("<topology version=\"2.0\"", "<topology"), "format \"1\" is not supported"),
+        (xml.replace("version=\"2.0\"", "version=\"4.0\""), "format \"4.0\" is not supported"),
+        ("<system version=\"1\"><cpu numaid=\"0\"/></system>".into(), "NCCL's"),
+        ("<topology><object type=\"System\"/></topology>".into(), "several machines"),
         (xml.replace("0x0000ff00", "0xgg"), "bad CPU mask"),
         (xml.replace("<indexes>0 ", "<indexes>"), "1 nodes cannot have 4 distances"),
         (xml.repeat(2), "second document"),

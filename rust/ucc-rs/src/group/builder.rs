@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ucc_rs_topology::{Launch, process};
+use ucc_rs_topology::process;
 
 use super::Group;
 use crate::base::error::{Error, ErrorKind};
@@ -51,7 +51,7 @@ impl Builder {
 }
 
 fn from_launcher() -> Result<(usize, usize), Error> {
-    let launch = Launch::read(&process::environment());
+    let launch = process::launch();
     let launch = launch.map_err(|error| Error::new(ErrorKind::Invalid, error.to_string()))?;
     Ok((launch.rank, launch.world_size))
 }

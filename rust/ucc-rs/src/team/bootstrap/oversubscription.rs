@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde::{Deserialize, Serialize};
-use ucc_rs_topology::{CpuSet, Launch, oversubscribed_groups, process};
+use ucc_rs_topology::{CpuSet, oversubscribed_groups, process};
 
 use super::cores::Cores;
 use crate::fault::roster::Roster;
@@ -21,7 +21,7 @@ pub(crate) struct CpuBudget {
 
 impl CpuBudget {
     pub(crate) fn mine() -> Self {
-        let launch = Launch::read(&process::environment()).ok();
+        let launch = process::launch().ok();
         Self {
             cpus: process::cpuset().len(),
             ranks: launch.and_then(|launch| launch.local_size).unwrap_or(0),

@@ -3,8 +3,7 @@
 use std::path::Path;
 
 use serde::Serialize;
-use ucc_rs_topology::Launch;
-use ucc_rs_topology::process::{LocalRank, choose_network_devices, environment};
+use ucc_rs_topology::process::{self, LocalRank, choose_network_devices};
 
 use super::JobShape;
 use crate::base::error::{Error, ErrorKind, Result};
@@ -121,7 +120,7 @@ pub(super) struct Placement {
 impl Placement {
     /// What the launcher says, and where it says nothing, what the team shows.
     pub(super) fn new(shape: JobShape) -> Self {
-        let launch = Launch::read(&environment()).ok();
+        let launch = process::launch().ok();
         let local = launch.as_ref().and_then(|launch| {
             let rank = launch.local_rank?;
             let size = launch.local_size.filter(|&size| size > rank);
