@@ -97,12 +97,12 @@ WorkPtr Backend::run_dense(const Operation& operation, PostOptions options,
 }
 
 OurWorkPtr Backend::make_work(const TeamPtr& team, const Operation& operation, uint64_t number,
-                              std::unique_ptr<Plan> plan, bool blocking) {
+                              std::unique_ptr<Plan> plan, bool blocking, int peer) {
   std::string title;
   if (at::hasCallbacks()) {
     title = c10::str("ucc_rs:",
                      operation.type == OpType::RECVANYSOURCE ? "recvAnySource" : operation.name);
-    record_param_comms(operation, number, *plan, blocking);
+    record_param_comms(operation, number, *plan, blocking, peer);
   }
   TeamPtr device_team = plan->stream_sync() != nullptr ? team : nullptr;
   auto call = std::make_shared<Call>(operation.name, std::move(plan),

@@ -227,7 +227,7 @@ class Backend : public c10d::Backend {
   // Returns the call's number.
   uint64_t count_call(std::atomic<uint64_t>& calls);
   OurWorkPtr make_work(const TeamPtr& team, const Operation& operation, uint64_t number,
-                       std::unique_ptr<Plan> plan, bool blocking);
+                       std::unique_ptr<Plan> plan, bool blocking, int peer = -1);
   // Adds the work to the coalescing region, if one is open.
   void join_region(const OurWorkPtr& work);
   // For a catch block. A Refusal becomes an error that names the operation and the group.
@@ -245,7 +245,7 @@ class Backend : public c10d::Backend {
 
   // profiling.cpp
   void record_param_comms(const Operation& operation, int64_t number, const Plan& plan,
-                          bool blocking) const;
+                          bool blocking, int peer) const;
 
   // It must stay the first member.
   const GlooLayout gloo_layout_;

@@ -76,7 +76,8 @@ WorkPtr Backend::transfer(const Operation& operation, Tensors& tensors, std::opt
   }
   // Gloo takes no other message, and a staged receive would copy all of its buffer back.
   const bool follows_gloo = replaces_gloo() && plan->is_dense_on_cpu();
-  auto work = make_work(team, operation, number, std::move(plan), /*blocking=*/false);
+  auto work =
+      make_work(team, operation, number, std::move(plan), /*blocking=*/false, peer.value_or(-1));
   if (follows_gloo) {
     work->call()->follow_gloo();
   }

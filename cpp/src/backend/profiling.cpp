@@ -16,6 +16,11 @@ const char* trace_name(OpType type, const char* fallback) {
   }
 }
 
+bool has_root(OpType type) {
+  return type == OpType::BROADCAST || type == OpType::REDUCE || type == OpType::GATHER ||
+         type == OpType::SCATTER;
+}
+
 int64_t total_numel(const std::vector<at::Tensor>& tensors) {
   int64_t total = 0;
   for (const at::Tensor& tensor : tensors) {
@@ -49,7 +54,7 @@ int rank_stride(const std::vector<uint64_t>& ranks) {
 }  // namespace
 
 void Backend::record_param_comms(const Operation& operation, int64_t number, const Plan& plan,
-                                 bool blocking) const {
+                                 bool blocking, int peer) const {
   const Tensors inputs = plan.inputs().vec();
   const Tensors outputs = plan.results().vec();
   const Tensors& typed = inputs.empty() ? outputs : inputs;
@@ -66,7 +71,13 @@ void Backend::record_param_comms(const Operation& operation, int64_t number, con
   const int stride = rank_stride(ranks);
   const char* name = trace_name(operation.type, operation.name);
   const at::ScalarType type = typed.empty() ? at::kByte : typed.front().scalar_type();
-  UCC_RS_RECORD_PARAM_COMMS(!blocking, sequence, group, inputs, outputs, rank_, name,
+  // As on NCCL, this is a message's peer or a call's root. PyTorch shows it as "Dst Rank" and so
+  // on.
+  int rank = c10d::isP2POp(operation.type) ? peer : rank_;
+  if (dense && has_root(operation.type)) {
+    rank = static_cast<int>(dense->first_step().root);
+  }
+  UCC_RS_RECORD_PARAM_COMMS(!blocking, sequence, group, inputs, outputs, rank, name,
                             total_numel(inputs), total_numel(outputs), type, input_splits,
                             output_splits, first_rank, stride, size_);
 }
