@@ -159,6 +159,29 @@ def test_two_backends_get_rows_ratios_and_files_that_agree(command):
     assert Path("a.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_every_panel_of_the_plot_shows_the_median_and_its_spread_on_a_named_machine(command):
+    patch = """
+        import json, pathlib
+        from matplotlib.figure import Figure
+        def describe(figure, path, **_):
+            panels = [
+                [each.get_ylabel(), each.get_yscale(), len(each.collections)]
+                + [list(line.get_ydata()) for line in each.lines]
+                for each in figure.axes
+            ]
+            pathlib.Path(path).write_text(json.dumps([figure.get_suptitle(), *panels]))
+        Figure.savefig = describe
+    """
+    command("bench --ss 8,4k --n 5 --json a.json --plot a.png", patch=patch)
+    title, times, bandwidths, gains = json.loads(Path("a.png").read_text())
+    saved = json.loads(Path("a.json").read_text())
+    assert saved["machines"][0]["cpu"] in title and saved["machines"][0]["host"] in title
+    ours, gloo = ([row["slowest_p50_us"] for row in saved["results"][n::2]] for n in (0, 1))
+    assert times == ["time (µs)", "log", 2, ours, gloo]
+    assert bandwidths[1:4] == ["log", 2, pytest.approx([8e-3 / ours[0], 4.096 / ours[1]])]
+    assert gains[1:4] == ["log", 1, pytest.approx([gloo[0] / ours[0], gloo[1] / ours[1]])]
+
+
 def test_a_file_that_cannot_be_written_does_not_cost_the_others(command):
     result = command(f"bench --backend gloo --e 8 {QUICK} --json /dev/full --csv a.csv", status=1)
     assert "--json: cannot write '/dev/full'" in result.error()

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from harness.paths import EXAMPLES
 from ucc_rs._cli.bench.schedule import Finish, Post, make_schedule
-from ucc_rs._cli.bench.trace import read_trace
+from ucc_rs._cli.bench.trace_reader import read_trace
 from ucc_rs._cli.errors import CommandError
 
 EXAMPLE = EXAMPLES / "trace.json"

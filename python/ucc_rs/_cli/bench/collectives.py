@@ -28,7 +28,10 @@ def time_collective(bench: Bench, case: Case) -> list[Row]:
             "busbw_gb_s": bandwidth * _bus_factor(case.collective, ranks),
             "slowest_p50_us": times.slowest,
         }
-        rows.append(Row(backend, case.collective, case.dtype, figures))
+        plotted = {"time (µs)": times.quartiles}
+        if bus_bytes := case.size * _bus_factor(case.collective, ranks):
+            plotted["bus bandwidth (GB/s)"] = times.quartiles.bandwidth(bus_bytes)
+        rows.append(Row(backend, case.collective, case.dtype, figures, plotted))
     return rows
 
 

@@ -5,19 +5,20 @@ import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
+from typing import Any
 
 import torch.distributed as dist
 
 from ..errors import CommandError
 from .job import Job
 from .machine import describe_machine, library_versions
-from .table import LAYOUTS, Row
+from .table import Row
 
 # Raise it when a field is removed or changes its meaning, but not when one is added.
 _VERSION = 1
 
 
-def describe_run(job: Job, backends: Sequence[str]) -> dict[str, object]:
+def describe_run(job: Job, backends: Sequence[str]) -> dict[str, Any]:
     """All of the JSON file but its results. Every rank must call this."""
     sweep = job.sweep
     machines: list[object] = [None] * sweep.ranks
@@ -43,31 +44,34 @@ def describe_run(job: Job, backends: Sequence[str]) -> dict[str, object]:
             "pt2pt": sweep.pt2pt,
             "window": sweep.window if sweep.pt2pt else None,
             "trace": str(job.schedule.path) if job.schedule else None,
+            "trace_notes": list(job.schedule.notes) if job.schedule else None,
         },
     }
 
 
-def save(job: Job, run: Mapping[str, object], rows: Sequence[Row]) -> None:
-    """If one file cannot be written, the others still are."""
-    records = [
-        {"backend": row.backend, "collective": row.collective, "dtype": row.dtype, **row.figures}
-        for row in rows
-    ]
+def save(job: Job, run: Mapping[str, Any], rows: Sequence[Row], calls: Sequence[Row]) -> None:
+    """`calls` are a replay's. If one file cannot be written, the others still are."""
+    records = list(map(_record, rows))
+    whole = {**run, "results": records} | ({"calls": list(map(_record, calls))} if calls else {})
     problems = []
     for flag, path in job.files.items():
         try:
             if flag == "json":
-                path.write_text(json.dumps({**run, "results": records}, indent=2) + "\n", "utf-8")
+                path.write_text(json.dumps(whole, indent=2) + "\n", "utf-8")
             elif flag == "csv":
                 _write_csv(path, [{"version": _VERSION, **record} for record in records])
             else:
                 from .plot import plot
 
-                plot(LAYOUTS[job.mode], rows, job.sweep.ranks, path)
+                plot(run, rows, calls, path)
         except OSError as error:
             problems.append(f"--{flag}: cannot write {str(path)!r}: {error.strerror}")
     if problems:
         raise CommandError("; ".join(problems))
+
+
+def _record(row: Row) -> dict[str, object]:
+    return {"backend": row.backend, "collective": row.collective, "dtype": row.dtype, **row.figures}
 
 
 def _write_csv(path: Path, records: Sequence[Mapping[str, object]]) -> None:

@@ -17,7 +17,7 @@ _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("where").add_argument
-    add("--np", type=at_least(1), metavar="N", help="ranks to start (default: 2)")
+    add("--np", type=at_least(1), metavar="N", help="ranks to start (default: 2, or a trace's)")
     add(
         "--backend",
         type=_names(),
@@ -83,7 +83,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--z",
         type=int,
         choices=[0, 1],
-        help="1 waits for each call, 0 posts several first (default: 1, and 0 with --replay)",
+        help="1 waits for each call, 0 posts several first (default: 1, and 0 for a trace "
+        "in PARAM's format)",
     )
     add("--c", type=int, choices=[0, 1], default=1, help="check results (default: %(default)s)")
 
@@ -110,7 +111,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--replay",
         type=Path,
         metavar="F",
-        help="a trace in PARAM's basic JSON format, or a folder with 0.json, 1.json, ...",
+        help="a folder or a tar file with each rank's trace, or one file for all ranks: from "
+        "torch.profiler, an execution trace, or in PARAM's basic format",
     )
 
     add = parser.add_argument_group("files to save").add_argument

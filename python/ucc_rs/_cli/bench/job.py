@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,7 +13,7 @@ from .machine import available_memory
 from .schedule import Schedule, make_schedule
 from .sizes import format_size
 from .sweep import Case, Sweep, list_cases
-from .trace import read_trace
+from .trace_reader import read_trace
 
 # An input, an output, and as much again for the backend's own copies.
 _BUFFERS_PER_CALL = 4
@@ -47,15 +48,23 @@ def plan_job(flags: argparse.Namespace, launcher: Launcher | None) -> Job:
     mode = _choose_mode(flags)
     if flags.shared and flags.device != "cpu":
         raise CommandError(f"--shared gives CPU tensors. Leave out --device {flags.device}.")
-    memory = available_memory(local_ranks)
-    if local_ranks * _BYTES_PER_RANK > memory:
-        raise CommandError(f"--np is too large: {local_ranks} ranks need more than {_mib(memory)}")
+    if launcher is not None and launcher.local_rank is None and flags.device != "cpu":
+        raise CommandError(f"{launcher.name} does not say which GPU to take. Set LOCAL_RANK.")
+    memory = _memory_for(local_ranks, "--np")
+    trace = (
+        read_trace(flags.replay, ranks if launcher or flags.np else None) if flags.replay else None
+    )
+    if trace is not None and len(trace.actions) != ranks:
+        ranks = local_ranks = len(trace.actions)
+        memory = _memory_for(ranks, "--replay")
+    # A recording does not say when its calls were waited for, and the point is each call's time.
+    blocks_by_default = trace is None or bool(trace.notes)
     sweep = Sweep(
         ranks,
         [] if mode == "replay" else _list_cases(flags, ranks),
         timed_calls=flags.n,
         warmup_calls=flags.w,
-        blocking=mode != "replay" if flags.z is None else flags.z == 1,
+        blocking=blocks_by_default if flags.z is None else flags.z == 1,
         checks=flags.c == 1,
         # PyTorch calls AMD's GPUs "cuda" too.
         device="cuda" if flags.device == "rocm" else flags.device,
@@ -65,8 +74,8 @@ def plan_job(flags: argparse.Namespace, launcher: Launcher | None) -> Job:
         window=flags.window or Sweep.window,
     )
 
-    if mode == "replay":
-        schedule = make_schedule(read_trace(flags.replay, ranks), sweep.blocking)
+    if trace is not None:
+        schedule = make_schedule(trace, sweep.blocking)
         needed = max(program.memory for program in schedule.programs)
         advice = "" if sweep.blocking else " (--z 1 keeps fewer calls in flight)"
         culprit = f"--replay is too large{advice}: the trace"
@@ -85,8 +94,15 @@ def plan_job(flags: argparse.Namespace, launcher: Launcher | None) -> Job:
             f"and this machine has {_mib(memory)} to give"
         )
 
-    files = _check_files(flags) if launcher is None or launcher.rank == 0 else {}
+    read = [trace.path, *trace.files] if trace else []
+    files = _check_files(flags, read) if launcher is None or launcher.rank == 0 else {}
     return Job(mode, sweep, schedule, files, launcher.local_rank if launcher else None)
+
+
+def _memory_for(ranks: int, flag: str) -> int:
+    if ranks * _BYTES_PER_RANK > (memory := available_memory(ranks)):
+        raise CommandError(f"{flag} is too large: {ranks} ranks need more than {_mib(memory)}")
+    return memory
 
 
 def _choose_mode(flags: argparse.Namespace) -> str:
@@ -135,13 +151,10 @@ def _list_cases(flags: argparse.Namespace, ranks: int) -> list[Case]:
     return list_cases(collectives, dtypes, sizes, members, root)
 
 
-def _check_files(flags: argparse.Namespace) -> dict[str, Path]:
+def _check_files(flags: argparse.Namespace, read: Sequence[Path]) -> dict[str, Path]:
     """Checks the output paths first, so that a long run does not end unable to save."""
     files = {name: path for name in ("json", "csv", "plot") if (path := getattr(flags, name))}
-    taken = {}
-    if trace := flags.replay:
-        for path in trace.glob("[0-9]*.json") if trace.is_dir() else [trace]:
-            taken[path.resolve()] = "replay"
+    taken = {path.resolve(): "replay" for path in read}
     for name, path in files.items():
         try:
             target = path if path.exists() else path.parent

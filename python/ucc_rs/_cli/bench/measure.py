@@ -14,6 +14,7 @@ from ..start_barrier import StartBarrier
 from .prepared_case import PreparedCase
 from .sizes import format_size
 from .sweep import Case, Sweep
+from .table import Quartiles
 from .tensors import Tensors
 
 # The backends take turns this often, because the speed of a shared machine drifts.
@@ -53,11 +54,15 @@ def checked_task(
 class Times:
     """Microseconds per call."""
 
-    # Over the runs, the median of the slowest rank's time.
-    slowest: float
+    # Of the slowest rank's time, over the runs.
+    quartiles: Quartiles
     # Each rank's mean, which is what PARAM takes its percentiles of.
     means: list[float]
     runs: int
+
+    @property
+    def slowest(self) -> float:
+        return self.quartiles.median
 
 
 def slowest_rank(values: Sequence[float]) -> list[float]:
@@ -70,6 +75,10 @@ def slowest_rank(values: Sequence[float]) -> list[float]:
 def percentile(values: Sequence[float], percent: int) -> float:
     """Interpolated between neighbours, as PARAM's is."""
     return torch.tensor(values, dtype=torch.float64).quantile(percent / 100).item()
+
+
+def quartiles(values: Sequence[float]) -> Quartiles:
+    return Quartiles(*(percentile(values, percent) for percent in (25, 50, 75)))
 
 
 def describe_task(case: Case, backend: str) -> str:
@@ -143,7 +152,7 @@ class Bench:
         means = [0.0] * self.sweep.ranks
         means[self.rank] = statistics.fmean(times)
         merged = slowest_rank([*means, *times])
-        return Times(statistics.median(merged[len(means) :]), merged[: len(means)], len(times))
+        return Times(quartiles(merged[len(means) :]), merged[: len(means)], len(times))
 
 
 def _runs(task: Task, calls: int) -> int:

@@ -8,7 +8,7 @@ from .kernels import make_kernel
 from .measure import Bench, Task, checked_task, describe_task
 from .prepared_case import PreparedCase, Waitable
 from .sweep import Case
-from .table import Row
+from .table import Quartiles, Row
 from .trace import Gemm
 
 _PROBE_ROWS = 128
@@ -34,22 +34,25 @@ def time_overlap(bench: Bench, case: Case) -> list[Row]:
         # Rewriting the input here too leaves the caches in the same state for all three.
         tasks += [task, Task(task.what, compute, task.prepare)]
         tasks.append(replace(task, run=partial(_overlap, post, compute)))
-    times = [each.slowest for each in bench.measure(tasks, case.size)]
+    times = [each.quartiles for each in bench.measure(tasks, case.size)]
 
     rows = []
     for index, ((backend, _), gemm) in enumerate(zip(bench.groups, gemms, strict=True)):
-        comm_us, compute_us, both_us = times[3 * index :][:3]
-        hidden = (comm_us + compute_us - both_us) / min(comm_us, compute_us)
+        comm, compute_alone, both = times[3 * index :][:3]
+        comm_us, compute_us = comm.median, compute_alone.median
+        saved = [(comm_us + compute_us - us) / min(comm_us, compute_us) for us in reversed(both)]
+        hidden = Quartiles(*(100 * min(max(share, 0.0), 1.0) for share in saved))
         figures = {
             "bytes": case.size,
             "matrix_rows": gemm.rows,
             "products": gemm.count,
             "comm_us": comm_us,
             "compute_us": compute_us,
-            "both_us": both_us,
-            "hidden_percent": 100 * min(max(hidden, 0.0), 1.0),
+            "both_us": both.median,
+            "hidden_percent": hidden.median,
         }
-        rows.append(Row(backend, case.collective, case.dtype, figures))
+        plotted = {"collective alone (µs)": comm, "hidden (%)": hidden}
+        rows.append(Row(backend, case.collective, case.dtype, figures, plotted))
     return rows
 
 

@@ -45,7 +45,12 @@ def time_messages(bench: Bench, case: Case) -> list[Row]:
             "total_uni_gb_s": sum(uni) / 2,
             "total_bi_gb_s": sum(bi) / 2,
         }
-        rows.append(Row(backend, case.collective, case.dtype, figures))
+        one_window = times[len(latencies) + 2 * index].quartiles
+        plotted = {
+            "round trip (µs)": times[2 * index + 1].quartiles,
+            "one way (GB/s)": one_window.bandwidth(case.size * window),
+        }
+        rows.append(Row(backend, case.collective, case.dtype, figures, plotted))
     return rows
 
 

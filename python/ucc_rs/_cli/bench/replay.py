@@ -4,11 +4,11 @@ A timed replay makes only the trace's calls. Each round ends with one more, whic
 every input and checks every result.
 """
 
-import statistics
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -16,17 +16,29 @@ import torch.distributed as dist
 from ..errors import CommandError
 from ..launch import new_group
 from .kernels import make_kernel
-from .measure import Bench, Task, slowest_rank
+from .measure import Bench, Task, quartiles, slowest_rank
 from .prepared_case import Allocate, PreparedCase, Waitable, post_batch
 from .schedule import Finish, Post, Program, Schedule, ScheduledCall, Step
-from .table import Row
+from .table import Quartiles, Row
 from .trace import EmbeddingLookup, Gemm, Group
+
+_Key = TypeVar("_Key")
+
+
+class _Distinct(NamedTuple):
+    """Calls that are equal in these are reported together."""
+
+    name: str
+    dtype: str
+    ranks: int
+    # The most that any of its ranks moves.
+    size: int
 
 
 def time_replay(
     bench: Bench, schedule: Schedule, after_round: Callable[[], object]
-) -> Iterator[list[Row]]:
-    """For each kind of step and then for the whole trace, one row for each backend."""
+) -> tuple[list[list[Row]], list[list[Row]]]:
+    """Rows for each kind of step and the whole trace, and for each distinct call, by backend."""
     program = schedule.programs[bench.rank]
     workspace = _Workspace(bench, program)
     replayers = []
@@ -40,18 +52,69 @@ def time_replay(
     counts = [_count_steps(each) for each in schedule.programs]
     totals = bench.measure(tasks, max(sizes["total"] for _, sizes in counts), after_round)
 
-    names = dict.fromkeys(_name(step) for each in schedule.programs for step in each.steps)
-    for name in [*names, "total"]:
-        figures = {
-            "calls": max(calls[name] for calls, _ in counts),
-            "bytes": max(sizes[name] for _, sizes in counts),
-        }
-        rows = []
-        for replayer, total in zip(replayers, totals, strict=True):
-            times = [spent[name] / 1e3 for spent in replayer.history[-total.runs :]]
-            median = total.slowest if name == "total" else statistics.median(slowest_rank(times))
-            rows.append(Row(replayer.backend, name, "", {**figures, "us": median}))
-        yield rows
+    def time_in(positions: Sequence[int]) -> list[Quartiles]:
+        """For each backend, the slowest rank's time in some steps. These are this rank's."""
+        runs = (each.history[-total.runs :] for each, total in zip(replayers, totals, strict=True))
+        spent = ([sum(run[at] for at in positions) / 1e3 for run in own] for own in runs)
+        return [quartiles(slowest_rank(own)) for own in spent]
+
+    def rows(name: str, dtype: str, times: Sequence[Quartiles], **figures: int) -> list[Row]:
+        return [
+            Row(each.backend, name, dtype, {**figures, "us": us.median}, {"time (µs)": us})
+            for each, us in zip(replayers, times, strict=True)
+        ]
+
+    kinds = []
+    positions = _positions(map(_name, program.steps))
+    for name in [
+        *dict.fromkeys(_name(s) for each in schedule.programs for s in each.steps),
+        "total",
+    ]:
+        times = [each.quartiles for each in totals] if name == "total" else time_in(positions[name])
+        calls, size = (max(each[which][name] for each in counts) for which in (0, 1))
+        kinds.append(rows(name, "", times, calls=calls, bytes=size))
+
+    distinct, most = _distinct_calls(schedule)
+    posts = (step.post if isinstance(step, Finish) else step for step in program.steps)
+    positions_of = _positions(distinct.get(post) for post in posts)
+    each_call = []
+    for key, calls in most.items():
+        times = [us.per(calls) for us in time_in(positions_of[key])]
+        each_call.append(
+            rows(key.name, key.dtype, times, ranks=key.ranks, bytes=key.size, calls=calls)
+        )
+    return kinds, each_call
+
+
+def _positions(keys: Iterable[_Key]) -> defaultdict[_Key, list[int]]:
+    positions = defaultdict(list)
+    for position, key in enumerate(keys):
+        positions[key].append(position)
+    return positions
+
+
+def _distinct_calls(schedule: Schedule) -> tuple[dict[Step, _Distinct], Counter[_Distinct]]:
+    """What each rank's posts count as, and the most of each that one rank makes."""
+    posts = [[step for step in each.steps if isinstance(step, Post)] for each in schedule.programs]
+    # The ranks' parts in one all_to_all differ in size.
+    largest: Counter[tuple[Group, int]] = Counter()
+    for each in (post.calls[0] for own in posts for post in own):
+        if each.call.case.sends:
+            place = each.call.group, each.sequence
+            largest[place] = max(largest[place], each.call.case.size)
+
+    def key(post: Post) -> _Distinct:
+        first, size = post.calls[0], sum(each.call.case.size for each in post.calls)
+        case, group = first.call.case, first.call.group
+        size = largest[group, first.sequence] if case.sends else size
+        ranks = 2 if case.collective in ("send", "recv") else len(group.members)
+        return _Distinct(post.name, case.dtype if size else "", ranks, size)
+
+    distinct: dict[Step, _Distinct] = {post: key(post) for own in posts for post in own}
+    most: Counter[_Distinct] = Counter()
+    for own in posts:
+        most |= Counter(distinct[post] for post in own)
+    return distinct, most
 
 
 class _Workspace:
@@ -84,24 +147,24 @@ class _Replayer:
         groups: Mapping[Group, dist.ProcessGroup],
     ) -> None:
         self.backend = backend
-        # For each replay, the nanoseconds in each kind of step.
-        self.history: list[Counter[str]] = []
+        # For each replay, the nanoseconds in each step.
+        self.history: list[list[int]] = []
         self._bench, self._workspace, self._groups = bench, workspace, groups
         self._pending: dict[Post, Waitable] = {}
-        self._steps = [(step, _name(step), self._action(step)) for step in program.steps]
+        self._steps = [(step, self._action(step)) for step in program.steps]
 
     def replay(self) -> None:
-        spent: Counter[str] = Counter()
-        for _, name, action in self._steps:
+        spent = []
+        for _, action in self._steps:
             start = time.perf_counter_ns()
             action()
-            spent[name] += time.perf_counter_ns() - start
+            spent.append(time.perf_counter_ns() - start)
         self.history.append(spent)
 
     def check(self) -> bool:
         """Raises in place of returning False, to name the entry."""
         prepared = self._workspace.prepared
-        for step, _, action in self._steps:
+        for step, action in self._steps:
             for each in step.calls if isinstance(step, Post) else ():
                 prepared[each].rewrite_input()
             action()

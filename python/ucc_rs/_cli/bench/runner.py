@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -18,11 +18,14 @@ from .measure import ROUNDS, Bench
 from .overlap import time_overlap
 from .pt2pt import time_messages
 from .replay import time_replay
-from .table import LAYOUTS, Row, format_heading, format_row, label, with_ratios
+from .table import LAYOUTS, Row, format_calls, format_heading, format_row, label, with_ratios
 
 _MEASUREMENTS = {"collective": time_collective, "pt2pt": time_messages, "overlap": time_overlap}
 # The longest name in a replay, whose rows share one table.
 _REPLAY_LABEL = len("-reduce_scatter_base")
+_CALLS_LEGEND = (
+    "The time of one call, with its wait. Gain: how many times faster the first backend is."
+)
 
 
 def run_job(job: Job, barrier: StartBarrier, groups: Groups) -> None:
@@ -33,9 +36,31 @@ def run_job(job: Job, barrier: StartBarrier, groups: Groups) -> None:
         f"PyTorch {torch.__version__}.\n{layout.legend}"
         + (f"\nRatio: the time over that of {backends[0]}." if backends[1:] else "")
     )
+    # The bar's own thread would wake up during timed calls.
+    tqdm.monitor_interval = 0
+    is_hidden = bench.rank != 0 or not sys.stderr.isatty()
+    if job.schedule:
+        for note in job.schedule.notes:
+            report(note)
+        with tqdm(total=ROUNDS, unit="round", leave=False, disable=is_hidden) as bar:
+            kinds, each_call = time_replay(bench, job.schedule, bar.update)
+        results = _report_rows(job, kinds)
+        calls = [row for rows in each_call for row in with_ratios(layout, rows)]
+        if each_call:
+            report(f"\n{_CALLS_LEGEND}\n{format_calls(each_call)}")
+    else:
+        cases = tqdm(job.sweep.cases, unit="size", leave=False, disable=is_hidden)
+        results, calls = _report_rows(job, (_MEASUREMENTS[job.mode](bench, c) for c in cases)), []
+
+    run = describe_run(job, backends)
+    if bench.rank == 0:
+        save(job, run, results, calls)
+
+
+def _report_rows(job: Job, measurements: Iterable[Sequence[Row]]) -> list[Row]:
     results: list[Row] = []
-    title, width = None, 0
-    for measured in _measure(bench, job):
+    layout, title, width = LAYOUTS[job.mode], None, 0
+    for measured in measurements:
         rows = with_ratios(layout, measured)
         results += rows
         if title != (title := "" if job.schedule else label(layout, rows[0])):
@@ -43,10 +68,7 @@ def run_job(job: Job, barrier: StartBarrier, groups: Groups) -> None:
             width += _REPLAY_LABEL - len(rows[0].collective) if job.schedule else 0
             report(f"\n{format_heading(layout, rows[0], width)}")
         report("\n".join(format_row(layout, row, width) for row in rows))
-
-    run = describe_run(job, backends)
-    if bench.rank == 0:
-        save(job, run, results)
+    return results
 
 
 def report(text: str) -> None:
@@ -60,15 +82,3 @@ def report(text: str) -> None:
         # Or Python would try again at exit, and print that failure too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise CommandError(f"cannot write to standard output: {error.strerror}") from error
-
-
-def _measure(bench: Bench, job: Job) -> Iterator[Sequence[Row]]:
-    # The bar's own thread would wake up during timed calls.
-    tqdm.monitor_interval = 0
-    is_shown = bench.rank == 0 and sys.stderr.isatty()
-    if job.schedule:
-        with tqdm(total=ROUNDS, unit="round", leave=False, disable=not is_shown) as bar:
-            yield from time_replay(bench, job.schedule, bar.update)
-    else:
-        for case in tqdm(job.sweep.cases, unit="size", leave=False, disable=not is_shown):
-            yield _MEASUREMENTS[job.mode](bench, case)

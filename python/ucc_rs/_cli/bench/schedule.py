@@ -72,6 +72,7 @@ class Schedule:
     groups: Sequence[Group]
     # By rank.
     programs: Sequence[Program]
+    notes: Sequence[str]
 
 
 def make_schedule(trace: Trace, blocking: bool) -> Schedule:
@@ -80,7 +81,7 @@ def make_schedule(trace: Trace, blocking: bool) -> Schedule:
         raise CommandError(f"--replay: {str(trace.path)!r} has no call to replay")
     _check_calls_match(trace)
     _check_for_deadlock(programs)
-    return Schedule(trace.path, trace.groups, programs)
+    return Schedule(trace.path, trace.groups, programs, trace.notes)
 
 
 def _make_program(actions: Sequence[Action], rank: int, blocking: bool) -> Program:

@@ -2,6 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+
+class Quartiles(NamedTuple):
+    lower: float
+    median: float
+    upper: float
+
+    def per(self, calls: int) -> "Quartiles":
+        return Quartiles(*(each / calls for each in self))
+
+    def bandwidth(self, size: float) -> "Quartiles":
+        """In GB/s, if these are the microseconds that `size` bytes take."""
+        return Quartiles(*(size / time / 1e3 for time in reversed(self)))
 
 
 @dataclass(frozen=True)
@@ -12,6 +26,8 @@ class Row:
     dtype: str
     # By the keys of the layout's columns. With several backends, also "ratio".
     figures: Mapping[str, float]
+    # By the label of a plot's axis. The first is the time by which the plot compares backends.
+    plotted: Mapping[str, Quartiles]
 
 
 @dataclass(frozen=True)
@@ -27,8 +43,6 @@ class Layout:
     columns: Sequence[Column]
     # The time by which backends are compared.
     compared: str
-    # The key and the axis label of each panel.
-    plotted: Mapping[str, str]
     legend: str
     prefix: str = "COMMS-RES"
 
@@ -50,7 +64,6 @@ LAYOUTS = {
             Column("slowest_p50_us", "TotalTime(us):p50", 1),
         ],
         compared="slowest_p50_us",
-        plotted={"slowest_p50_us": "slowest rank (µs)", "busbw_gb_s": "bus bandwidth (GB/s)"},
         legend="Time: percentiles of the ranks' means. TotalTime: the median of the slowest rank.",
     ),
     "pt2pt": Layout(
@@ -68,7 +81,6 @@ LAYOUTS = {
             Column("total_bi_gb_s", "totalBiBW(GB/s)", 3),
         ],
         compared="pingpong_p50_us",
-        plotted={"pingpong_p50_us": "round trip (µs)", "avg_uni_gb_s": "one way (GB/s)"},
         legend="Latencies are percentiles of the ranks' means. A ping-pong is a round trip.",
     ),
     "overlap": Layout(
@@ -82,7 +94,6 @@ LAYOUTS = {
             Column("hidden_percent", "Hidden(%)", 0),
         ],
         compared="comm_us",
-        plotted={"comm_us": "collective alone (µs)", "hidden_percent": "hidden (%)"},
         legend="Times are medians of the slowest rank. Hidden: the share of the shorter saved.\n"
         "On CPUs, a call can hide only where a core is free to run it.",
         prefix="COMMS-RES-OVERLAP",
@@ -90,7 +101,6 @@ LAYOUTS = {
     "replay": Layout(
         [Column("calls", "Calls", 0), Column("bytes", "Bytes", 0), Column("us", "Time(us)", 1)],
         compared="us",
-        plotted={"us": "time in one replay (µs)"},
         legend="Time: the median, over the replays, of the slowest rank's time in those calls.",
         prefix="COMMS-RES-REPLAY",
     ),
@@ -106,6 +116,23 @@ def with_ratios(layout: Layout, rows: Sequence[Row]) -> Sequence[Row]:
         replace(row, figures={**row.figures, _RATIO.key: row.figures[layout.compared] / first})
         for row in rows
     ]
+
+
+def format_calls(calls: Sequence[Sequence[Row]]) -> str:
+    """A line for each of a replay's distinct calls, given one row for each backend."""
+    first, *others = (row.backend for row in calls[0])
+    heading = ["Call", "Type", "Ranks", "Bytes", "Count", *(f"{b}(us)" for b in (first, *others))]
+    lines = [heading + [f"Gain:{other}" for other in others]]
+    for rows in calls:
+        counts = [f"{rows[0].figures[key]:.0f}" for key in ("ranks", "bytes", "calls")]
+        times = [row.figures["us"] for row in rows]
+        gains = [f"{time / times[0]:.2f}x" for time in times[1:]]
+        names = [rows[0].collective, rows[0].dtype or "-"]
+        lines.append([*names, *counts, *(f"{time:.1f}" for time in times), *gains])
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    aligns = [str.ljust] * 2 + [str.rjust] * (len(widths) - 2)
+    cells = (zip(aligns, line, widths, strict=True) for line in lines)
+    return "\n".join("  ".join(align(text, n) for align, text, n in line) for line in cells)
 
 
 def format_heading(layout: Layout, row: Row, label_width: int) -> str:

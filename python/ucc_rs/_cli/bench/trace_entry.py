@@ -1,14 +1,16 @@
-"""A trace file as a list of entries, whose fields are checked as they are read."""
+"""A file in PARAM's basic format as entries, whose fields are checked as they are read."""
 
 import json
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 from ..errors import CommandError
 from .sweep import DTYPE_ALIASES, DTYPES
+from .trace_files import TraceFile
 
 _MAX_NUMBER = 2**63 - 1
+# Such a file is read whole, and takes about ten times its size.
+_MAX_BYTES = 128 << 20
 
 
 def normalize_name(name: str) -> str:
@@ -87,20 +89,27 @@ class Entry:
         return number
 
 
-def read_entries(path: Path) -> list[Entry]:
-    name = str(path) if str(path).isprintable() else repr(str(path))
+def read_entries(file: TraceFile) -> list[Entry]:
+    file.refuse_other_formats()
+    name, formats = str(file), "a trace of torch.profiler, or an execution trace"
+    with file.open() as opened:
+        data = opened.read(_MAX_BYTES + 1)
+    if len(data) > _MAX_BYTES:
+        raise CommandError(
+            f"{name} is not {formats}, and in PARAM's basic format a file may have "
+            f"{_MAX_BYTES >> 20} MiB. Cut it down to one step."
+        )
     try:
-        data = path.read_bytes()
         # Only markers, which are not read, can hold text that is not ASCII.
         text = data.decode(json.detect_encoding(data), errors="replace")
         # Objects become tuples of pairs, in which a repeated key can still be seen.
         document = json.loads(text, object_pairs_hook=tuple)
-    except OSError as error:
-        raise CommandError(f"--replay: cannot read {name}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
         raise CommandError(f"{name} is not JSON: {error}") from error
     if not isinstance(document, list):
-        raise CommandError(f"{name} is not in PARAM's basic format, which is a list of entries")
+        raise CommandError(
+            f"{name} is not in PARAM's basic format, which is a list of entries, nor {formats}"
+        )
     entries = []
     for number, pairs in enumerate(document, 1):
         if not isinstance(pairs, tuple):
