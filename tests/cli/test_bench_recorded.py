@@ -150,11 +150,16 @@ def test_files_are_taken_as_users_have_them_or_refused_with_the_cure(fresh, comm
 
     alone = read_trace(Path("execution/job7_rank1.json"), 6)
     assert calls(alone, 5)[0] == (STEP[0][0], tuple(range(6)))
+    assert (Case("gather", "float32", 42, root=1), tuple(range(6))) in calls(alone)
     assert "from a job of 3. Assumed: 6 ranks" in alone.notes[1]
     assert "2 calls left out: sends and receives" in alone.notes[2]
 
     shutil.copy("profiler/a.pt.trace.json.gz", "profiler/again.json.gz")
     assert "are both rank 1's" in refusal("profiler")
+    for name in "bc":
+        shutil.copy(f"profiler/{name}.pt.trace.json.gz", f"profiler/{name}_later.json.gz")
+    cycles = read_trace(Path("profiler"), None)
+    assert calls(cycles) == STEP and "Each rank has 2 files" in cycles.notes[1]
     Path("execution/job7_rank1.json").unlink()
     assert "had 3 ranks, and 2 have a file. Add the rest, such as rank 1's" in refusal("execution")
     Path("execution/job7_rank2.json").rename("execution/last.json")

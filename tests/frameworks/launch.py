@@ -13,7 +13,7 @@ from harness.commands import environment
 
 SCRIPTS = Path(__file__).with_name("scripts")
 _TORCHRUN = "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
-_VARIABLES = {
+VARIABLES = {
     # No framework may reach beyond this host.
     "DO_NOT_TRACK": "1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -48,7 +48,7 @@ class Outcome:
 def started(script, folder, *flags, replace_gloo, ranks=2, **variables):
     """Starts the ranks in the new `folder`, and yields a function that waits for their Outcome."""
     folder.mkdir()
-    variables = environment(**_VARIABLES, **variables)
+    variables = environment(**VARIABLES, **variables)
     variables.pop("UCC_RS_REPLACE_GLOO", None)
     if replace_gloo:
         variables["UCC_RS_REPLACE_GLOO"] = "1"

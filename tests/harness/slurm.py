@@ -45,7 +45,7 @@ class Slurm:
     """Its controller and its users are on the first host."""
 
     def __init__(self, hosts, folder):
-        self._hosts, self._daemons = hosts, []
+        self._hosts, self._folder, self._daemons = hosts, folder, []
         self._variables = {"SLURM_CONF": folder / "slurm.conf"}
         names = [host.name for host in hosts]
         settings = _SETTINGS.format(folder=folder, head=names[0], nodes=",".join(names))
@@ -60,17 +60,17 @@ class Slurm:
         files = [f"--{name}-file={folder / name}" for name in ("key", "pid", "seed")]
         try:
             self._start(hosts[0], "munged", "-F", "--force", f"--socket={folder}/munge", *files)
-            self._wait_until((folder / "munge").exists, folder)
+            self._wait_until((folder / "munge").exists)
             self._start(hosts[0], "slurmctld", "-D")
-            self._wait_until(self._states, folder)
+            self._wait_until(self._states)
             for host in hosts:
                 # slurmd wants this mounted, although none of its plugins here uses a cgroup.
                 host.shell("mount -t tmpfs tmpfs /sys/fs/cgroup")
                 (folder / f"spool-{host.name}").mkdir()
                 self._start(host, "slurmd", "-D")
-            self._wait_until(lambda: self._states() == ["idle"] * len(hosts), folder)
+            self._wait_until(lambda: self._states() == ["idle"] * len(hosts))
         except BaseException:
-            self.close()
+            self._stop_daemons()
             raise
 
     def run(self, *words, status=0, **variables):
@@ -78,6 +78,14 @@ class Slurm:
         return run(*self._hosts[0].command(*words), status=status, **self._variables, **variables)
 
     def close(self):
+        """Ends the jobs first, as a step's processes would outlive the daemons."""
+        try:
+            self.run("scancel", "--user=root")
+            self._wait_until(lambda: not self.run("squeue", "--noheader").stdout)
+        finally:
+            self._stop_daemons()
+
+    def _stop_daemons(self):
         for daemon in reversed(self._daemons):
             daemon.kill()
             daemon.wait()
@@ -90,11 +98,11 @@ class Slurm:
     def _states(self):
         return self.run("sh", "-c", "sinfo --noheader --Node --format=%T || true").stdout.split()
 
-    def _wait_until(self, is_ready, folder):
+    def _wait_until(self, is_ready):
         deadline = time.monotonic() + _SECONDS_TO_START
         while not is_ready():
             has_stopped = any(daemon.poll() is not None for daemon in self._daemons)
             if has_stopped or time.monotonic() > deadline:
-                logs = "".join(path.read_text() for path in folder.glob("*.log"))
-                raise OSError(f"Slurm did not start:\n{logs}")
+                logs = "".join(path.read_text() for path in self._folder.glob("*.log"))
+                raise OSError(f"Slurm is stuck:\n{logs}")
             time.sleep(0.1)

@@ -7,7 +7,9 @@ import pytest
 from harness.paths import ROOT
 
 
-@pytest.mark.parametrize("page", ["architecture.md", "algorithms.md", "contributing.md"])
+@pytest.mark.parametrize(
+    "page", ["architecture.md", "algorithms.md", "contributing.md", "testing.md"]
+)
 def test_every_source_path_of_a_page_exists(page):
     text = (ROOT / "docs" / page).read_text()
     paths = re.findall(r"`(\w[\w-]*/[\w/-]*(?:\.(?:rs|cpp|h|py|txt))?)`", text)

@@ -111,6 +111,9 @@ def test_under_plain_prterun_no_rank_takes_itself_for_the_only_one(cluster, oute
         ("salloc -N 2 -n 4 mpirun -n 3 --map-by node", ["030", "130", "231"]),
         ("srun -n 1 -c 2 mpirun --oversubscribe -n 2", ["020", "121"]),
         ("mpirun -n 1 srun -N 2 -n 3", ["030", "131", "230"]),
+        ("mpirun -n 1 srun -N 2 -n 3 timeout 100", ["030", "131", "230"]),
+        ("srun -n 1 -c 2 ucc-rs exec -- mpirun --oversubscribe -n 2", ["020", "121"]),
+        ("RANK=0 WORLD_SIZE=1 mpirun -n 2", ["020", "121"]),
     ],
 )
 def test_the_innermost_of_real_launchers_decides(cluster, launchers, expected):

@@ -91,6 +91,12 @@ def test_format_1_gives_the_machine_that_format_2_does(machines):
         ]
 
 
+def test_ranks_beside_two_ports_of_one_model_take_one_each(machines):
+    found = topo_json("--from", machines["coral-lassen"], "--plan", 4)
+    taken = [found["nics"][share["nic"]]["pci"] for share in found["plan"]]
+    assert taken == ["0003:01:00.0", "0003:01:00.1", "0033:01:00.0", "0033:01:00.1"]
+
+
 def test_packages_with_no_ids_are_found(machines):
     packages = topo_json("--from", machines[NO_PACKAGE_IDS])["packages"]
     assert [package["id"] for package in packages] == list(range(8))

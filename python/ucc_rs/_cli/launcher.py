@@ -48,14 +48,14 @@ def read_launcher() -> Launcher | None:
     """None if this process was started on its own."""
     if not _native.Launch.has_launcher():
         return None
-    has_rank = bool(os.environ.get("RANK"))
-    for name in ("WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT") if has_rank else ():
-        if not os.environ.get(name):
-            raise CommandError(f"RANK is set but {name} is not. Use torchrun, or unset RANK.")
     try:
         launch = _native.Launch()
     except ValueError as error:
         raise CommandError(str(error)) from error
+    has_rank = bool(os.environ.get("RANK")) and "RANK" not in launch.torch_variables
+    for name in ("MASTER_ADDR", "MASTER_PORT") if has_rank else ():
+        if not os.environ.get(name):
+            raise CommandError(f"RANK is set but {name} is not. Use torchrun, or unset RANK.")
     name, rank, size = launch.launchers[0], launch.rank, launch.world_size
     # A scheduler's lone task is usually a shell, and Slurm also sets its variables outside a step.
     is_lone = size == 1 and not has_rank and name not in ("mpirun", "mpiexec")

@@ -7,6 +7,7 @@ use std::ops::Range;
 use crate::cpus::CpuSet;
 use crate::device::{Gpu, Nic, VENDORS};
 use crate::machine::{Core, Machine, NumaNode};
+use crate::process::LocalRank;
 
 /// The CPUs that go with one GPU.
 #[derive(Clone, Default)]
@@ -100,6 +101,30 @@ impl Machine {
             let bus_distance = gpu.map(|gpu| self.gpus[gpu].pci.bus_distance(nic.pci));
             (*far, nic.rdma_devices.is_empty(), nic.interfaces.is_empty(), bus_distance)
         })
+    }
+
+    /// A rank's part of some devices that can stand in for each other. It has at least one.
+    pub(crate) fn share_nics<T: Copy>(
+        &self,
+        cpus: &CpuSet,
+        all: &[T],
+        node: impl Fn(&T) -> Option<u32>,
+        local: LocalRank,
+    ) -> Vec<T> {
+        let distance = |nic: &T| Some(self.total_distance(cpus, Some(node(nic)?)));
+        let least = all.iter().filter_map(distance).min();
+        // Up to 10% is ignored: a process that spans nodes unevenly sees such differences.
+        let is_far =
+            |nic: &T| distance(nic).zip(least).is_some_and(|(d, least)| least * 11 < d * 10);
+        let near = Vec::from_iter(all.iter().copied().filter(|nic| !is_far(nic)));
+        match local.size.filter(|&size| local.rank < size) {
+            Some(size) if size == 1 || near.len() == all.len() => {
+                let own = part(near.len(), size, local.rank);
+                near[own.start..own.end.max(own.start + 1)].to_vec()
+            }
+            // It is not known how many ranks are near these too. Those that are have successive numbers.
+            _ => vec![near[local.rank % near.len()]],
+        }
     }
 
     /// The NIC of a device that is named as UCX does, as in `eth0` or `mlx5_0:1`.

@@ -8,6 +8,7 @@ use crate::error::{Error, bail};
 use crate::launch::Launch;
 use crate::locality::{Region, part};
 use crate::machine::{Machine, restrict};
+use crate::process::LocalRank;
 use crate::view::View;
 
 /// More than any host runs.
@@ -90,9 +91,14 @@ impl Machine {
         near.count() * 2 <= cpus.len()
     }
 
-    /// The NIC that is nearest to a rank's cores, and then to its GPU.
-    pub(crate) fn nic_for(&self, share: &Share) -> Option<&Nic> {
-        self.nearest_nic(&share.cpus, share.gpu)
+    /// The first NIC that one of `ranks` ranks takes, if those like its nearest are on one network.
+    pub(crate) fn nic_for(&self, share: &Share, ranks: usize) -> Option<&Nic> {
+        let nearest = self.nearest_nic(&share.cpus, share.gpu)?;
+        let names = |nic: &Nic| (nic.rdma_devices.is_empty(), nic.interfaces.is_empty());
+        let is_alike = |nic: &&Nic| nic.model == nearest.model && names(nic) == names(nearest);
+        let alike = Vec::from_iter(self.nics.iter().filter(is_alike));
+        let local = LocalRank { rank: share.rank, size: Some(ranks) };
+        self.share_nics(&share.cpus, &alike, |nic| nic.numa, local).first().copied()
     }
 
     fn far_ranks(&self, plan: &[Share]) -> CpuSet {

@@ -97,7 +97,7 @@ def _panels(
         if backend != first:
             ours = times[first, dtype]
             gains = {point: _speed_up(ours[point], time) for point, time in theirs.items()}
-            panels[f"speed-up of {first} over"][backend, dtype] = gains
+            panels[f"speed-up of {first} (times)"][backend, dtype] = gains
     return panels
 
 
@@ -107,11 +107,12 @@ def _speed_up(ours: Quartiles, theirs: Quartiles) -> Quartiles:
 
 def _draw(panel: Axes, every: _Series, quantity: str, backends: Sequence[str]) -> None:
     has_sizes = not any(isinstance(point, str) for series in every.values() for point in series)
+    is_speed_up = quantity.startswith("speed-up")
     dtypes = list(dict.fromkeys(dtype for _, dtype in every))
     for nth, ((backend, dtype), series) in enumerate(every.items()):
         lower, median, upper = zip(*series.values(), strict=True)
         colour, marker = f"C{backends.index(backend)}", "osD^v<>PX*"[dtypes.index(dtype)]
-        label = f"{backend} {dtype}".strip()
+        label = f"{'over ' * is_speed_up}{backend} {dtype}".strip()
         if has_sizes:
             panel.plot(list(series), median, color=colour, marker=marker, markersize=4, label=label)
             panel.fill_between(list(series), lower, upper, color=colour, alpha=0.2, linewidth=0)
@@ -124,9 +125,8 @@ def _draw(panel: Axes, every: _Series, quantity: str, backends: Sequence[str]) -
 
     values = panel.yaxis if has_sizes else panel.xaxis
     values.set_label_text(quantity)
-    if quantity.startswith("speed-up"):
+    if is_speed_up:
         (panel.axhline if has_sizes else panel.axvline)(1, color="grey", linewidth=1)
-        values.set_label_text(f"{quantity} the other (times)")
     if not quantity.endswith("(%)"):
         (panel.set_yscale if has_sizes else panel.set_xscale)("log")
         _label_plainly(values)
@@ -134,6 +134,7 @@ def _draw(panel: Axes, every: _Series, quantity: str, backends: Sequence[str]) -
         panel.set_xscale("log", base=2)
         panel.xaxis.set_major_formatter(FuncFormatter(lambda size, _: format_size(int(size))))
         panel.set_xlabel("size")
+        panel.tick_params(axis="x", labelsize="small")
     panel.grid(alpha=0.3)
     panel.legend()
 

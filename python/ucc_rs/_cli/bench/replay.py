@@ -108,7 +108,7 @@ def _distinct_calls(schedule: Schedule) -> tuple[dict[Step, _Distinct], Counter[
         case, group = first.call.case, first.call.group
         size = largest[group, first.sequence] if case.sends else size
         ranks = 2 if case.collective in ("send", "recv") else len(group.members)
-        return _Distinct(post.name, case.dtype if size else "", ranks, size)
+        return _Distinct(post.name, "" if post.name == "barrier" else case.dtype, ranks, size)
 
     distinct: dict[Step, _Distinct] = {post: key(post) for own in posts for post in own}
     most: Counter[_Distinct] = Counter()

@@ -23,9 +23,6 @@ from .table import LAYOUTS, Row, format_calls, format_heading, format_row, label
 _MEASUREMENTS = {"collective": time_collective, "pt2pt": time_messages, "overlap": time_overlap}
 # The longest name in a replay, whose rows share one table.
 _REPLAY_LABEL = len("-reduce_scatter_base")
-_CALLS_LEGEND = (
-    "The time of one call, with its wait. Gain: how many times faster the first backend is."
-)
 
 
 def run_job(job: Job, barrier: StartBarrier, groups: Groups) -> None:
@@ -47,7 +44,8 @@ def run_job(job: Job, barrier: StartBarrier, groups: Groups) -> None:
         results = _report_rows(job, kinds)
         calls = [row for rows in each_call for row in with_ratios(layout, rows)]
         if each_call:
-            report(f"\n{_CALLS_LEGEND}\n{format_calls(each_call)}")
+            gain = f" Gain: how many times faster {backends[0]} is." if backends[1:] else ""
+            report(f"\nThe time of one call, with its wait.{gain}\n{format_calls(each_call)}")
     else:
         cases = tqdm(job.sweep.cases, unit="size", leave=False, disable=is_hidden)
         results, calls = _report_rows(job, (_MEASUREMENTS[job.mode](bench, c) for c in cases)), []

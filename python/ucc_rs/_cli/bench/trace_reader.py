@@ -5,10 +5,8 @@ from pathlib import Path
 from ..errors import CommandError
 from .basic_trace import read_basic
 from .recorded import read_recorded
-from .trace import Trace
+from .trace import DEFAULT_RANKS, Trace
 from .trace_files import Format, find_files
-
-_DEFAULT_RANKS = 2
 
 
 def read_trace(path: Path, ranks: int | None) -> Trace:
@@ -19,11 +17,9 @@ def read_trace(path: Path, ranks: int | None) -> Trace:
     with find_files(path) as (files, is_folder):
         for format_ in (Format.PROFILER, Format.EXECUTION):
             if recorded := [file for file in files if file.format is format_]:
-                return read_recorded(
-                    path, recorded, ranks or (None if recorded[1:] else _DEFAULT_RANKS)
-                )
+                return read_recorded(path, recorded, ranks)
         if not is_folder:
-            return read_basic(path, files * (ranks or _DEFAULT_RANKS))
+            return read_basic(path, files * (ranks or DEFAULT_RANKS))
 
         for file in files:
             file.refuse_other_formats()

@@ -153,11 +153,11 @@ impl View {
         gpus.chain(nics).collect()
     }
 
-    /// The ranks to which each NIC is nearest, by its index.
+    /// The ranks that take each NIC, by its index.
     fn nic_users(&self) -> BTreeMap<usize, CpuSet> {
         let mut users = BTreeMap::<_, CpuSet>::new();
         for share in &self.plan {
-            if let Some(nic) = self.machine.nic_for(share) {
+            if let Some(nic) = self.machine.nic_for(share, self.plan.len()) {
                 users.entry(nic.index).or_default().extend([share.rank as u32]);
             }
         }

@@ -139,10 +139,10 @@ impl View {
         if self.plan.is_empty() {
             return String::new();
         }
-        let mut rows = vec![["local rank", "GPU", "CPUs", "nearest NIC"].map(str::to_owned)];
+        let mut rows = vec![["local rank", "GPU", "CPUs", "NIC"].map(str::to_owned)];
         rows.extend(self.plan.iter().map(|share| {
             let gpu = share.gpu.map_or("-".into(), |gpu| gpu.to_string());
-            let nic = self.machine.nic_for(share).map_or("-".into(), Nic::label);
+            let nic = self.machine.nic_for(share, self.plan.len()).map_or("-".into(), Nic::label);
             [share.rank.to_string(), gpu, share.cpus.to_string(), nic]
         }));
         columns(&rows).join("\n")

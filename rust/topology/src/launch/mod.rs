@@ -5,9 +5,12 @@
 
 mod fields;
 mod launchers;
+mod nesting;
 
 use fields::Fields;
-use launchers::{LAUNCHERS, Launcher, PRTERUN, TORCH, TORCH_OR_DEEPSPEED};
+use launchers::{Launcher, PRTERUN, TORCH, TORCH_OR_DEEPSPEED};
+pub(crate) use nesting::{Daemon, has_same_launchers};
+use nesting::{outer_launchers, without_inherited};
 
 use crate::Variables;
 use crate::error::{Error, bail};
@@ -26,7 +29,8 @@ pub struct Launch {
     pub local_rank: Option<usize>,
     /// How many ranks are on this host, if the launcher says.
     pub local_size: Option<usize>,
-    /// Those of `RANK`, `WORLD_SIZE` and `LOCAL_RANK` that are unset, and that a launcher gives.
+    /// Those of `RANK`, `WORLD_SIZE` and `LOCAL_RANK` that are unset or an outer job's, and that a
+    /// launcher gives.
     pub torch_variables: Variables,
     /// The names of the launchers that give this rank and size, innermost first.
     pub launchers: Vec<&'static str>,
@@ -39,7 +43,7 @@ pub struct Launch {
 impl Launch {
     /// Reads the launchers' variables, and takes the launchers to be nested as they usually are.
     pub fn read(variables: &Variables) -> Result<Self, Error> {
-        Self::read_under(variables, "")
+        Self::read_under(variables, &Daemon::default())
     }
 
     /// Whether any launcher's variables are set.
@@ -48,10 +52,11 @@ impl Launch {
         fields.text(TORCH.rank).is_some() || !outer_launchers(fields, "").is_empty()
     }
 
-    /// `parent` is the name of the parent process. If that is a launcher's, it is the innermost.
-    pub(crate) fn read_under(variables: &Variables, parent: &str) -> Result<Self, Error> {
-        let fields = Fields(variables);
-        let outer = outer_launchers(fields, parent);
+    /// If `daemon` is a launcher's, that launcher is the innermost.
+    pub(crate) fn read_under(variables: &Variables, daemon: &Daemon) -> Result<Self, Error> {
+        let outer = outer_launchers(Fields(variables), &daemon.name);
+        let variables = without_inherited(variables, &outer, daemon);
+        let fields = Fields(&variables);
         let has_torch_rank = fields.text(TORCH.rank).is_some();
         let torch = if has_torch_rank { &TORCH_OR_DEEPSPEED } else { &TORCH };
         let innermost = if has_torch_rank { Some(torch) } else { outer.first().copied() };
@@ -105,8 +110,8 @@ impl Launch {
         match (self.local_rank, self.local_size) {
             (Some(rank), Some(size)) if rank < size => Ok((rank, size)),
             (Some(rank), Some(size)) => bail!(
-                "the local rank is {rank}, but this host has {size} ranks. Check LOCAL_RANK and \
-                 LOCAL_WORLD_SIZE"
+                "the local rank is {rank}, but this host's count of ranks is {size}. Check \
+                 LOCAL_RANK and LOCAL_WORLD_SIZE"
             ),
             (Some(_), None) => {
                 bail!("{launcher} does not say how many ranks this host has. Set LOCAL_WORLD_SIZE")
@@ -120,15 +125,6 @@ impl Launch {
             ),
         }
     }
-}
-
-/// The launchers with variables of their own that are set, innermost first.
-fn outer_launchers(fields: Fields<'_>, parent: &str) -> Vec<&'static Launcher> {
-    let mut found = Vec::from_iter(LAUNCHERS.iter().filter(|l| fields.sign_of(l).is_some()));
-    let is_parent = |l: &&Launcher| l.daemons.iter().any(|name| parent.starts_with(name));
-    // Those before the parent are outside it after all, and it may have reused their variables.
-    found.drain(..found.iter().position(is_parent).unwrap_or(0));
-    found
 }
 
 fn rank_and_size(

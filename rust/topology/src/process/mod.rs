@@ -9,7 +9,7 @@ pub(crate) use syscall::may_use;
 use crate::Variables;
 use crate::cpus::CpuSet;
 use crate::error::{Error, bail};
-use crate::launch::{Launch, TORCHRUN};
+use crate::launch::{Daemon, Launch, TORCHRUN, has_same_launchers};
 use crate::machine::restrict;
 use crate::plan::Share;
 use crate::read::{self, Root, sysfs};
@@ -25,8 +25,25 @@ pub fn environment() -> Variables {
 
 /// What its launchers have told this process.
 pub fn launch() -> Result<Launch, Error> {
-    let parent = Root::here().text(&format!("proc/{}/comm", std::os::unix::process::parent_id()));
-    Launch::read_under(&environment(), &parent.unwrap_or_default())
+    let variables = environment();
+    Launch::read_under(&variables, &daemon(&variables).unwrap_or_default())
+}
+
+fn daemon(variables: &Variables) -> Option<Daemon> {
+    if has_same_launchers(variables, &Variables::new()) {
+        return None;
+    }
+    let (root, mut ancestor) = (Root::here(), "self".to_owned());
+    loop {
+        ancestor = root.field(&format!("proc/{ancestor}/status"), "PPid")?;
+        let theirs = root.environment(&ancestor).unwrap_or_default();
+        if !has_same_launchers(variables, &theirs) {
+            return Some(Daemon {
+                name: root.text(&format!("proc/{ancestor}/comm"))?,
+                variables: theirs,
+            });
+        }
+    }
 }
 
 /// This machine, as this process sees it with these variables.

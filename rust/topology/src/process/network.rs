@@ -8,8 +8,6 @@ use std::collections::BTreeMap;
 use super::syscall;
 use crate::Variables;
 use crate::cpus::CpuSet;
-use crate::locality::part;
-use crate::machine::Machine;
 use crate::read::{Root, sysfs};
 
 /// A rank's place among the ranks of its host.
@@ -61,30 +59,11 @@ pub(crate) fn choose<'a>(
         let model = |name| nic(name).and_then(|nic| nic.model.as_ref());
         names.sort_by_key(|&name| (model(name), nic(name).map(|nic| nic.index), name));
         for alike in names.chunk_by(|&a, &b| model(a) == model(b)) {
-            let own = share(&view.machine, cpus, alike, local);
+            let own = view.machine.share_nics(cpus, alike, |&name| nic(name)?.numa, local);
             chosen.retain(|name| own.contains(name) || !alike.contains(name));
         }
     }
     chosen
-}
-
-/// A rank's part of some devices that can stand in for each other. It has at least one.
-fn share<'a>(machine: &Machine, cpus: &CpuSet, all: &[&'a str], local: LocalRank) -> Vec<&'a str> {
-    let distance =
-        |name: &&str| Some(machine.total_distance(cpus, Some(machine.nic_of(name)?.numa?)));
-    let least = all.iter().filter_map(distance).min();
-    // Up to 10% is ignored: a process that spans nodes unevenly sees such differences.
-    let is_far =
-        |name: &&str| distance(name).zip(least).is_some_and(|(d, least)| least * 11 < d * 10);
-    let near = Vec::from_iter(all.iter().copied().filter(|name| !is_far(name)));
-    match local.size.filter(|&size| local.rank < size) {
-        Some(size) if size == 1 || near.len() == all.len() => {
-            let own = part(near.len(), size, local.rank);
-            near[own.start..own.end.max(own.start + 1)].to_vec()
-        }
-        // It is not known how many ranks are near these too. Those that are have successive numbers.
-        _ => vec![near[local.rank % near.len()]],
-    }
 }
 
 fn port_file(root: &Root, name: &str, file: &str) -> Option<String> {

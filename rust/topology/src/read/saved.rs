@@ -49,7 +49,7 @@ impl View {
     /// Everything that this view holds, on one line.
     pub fn to_json(&self) -> String {
         let Self { machine, affinity, variables, plan } = self.clone();
-        let nic = |share: &Share| machine.nic_for(share).map(|nic| nic.index);
+        let nic = |share: &Share| machine.nic_for(share, self.plan.len()).map(|nic| nic.index);
         let plan = plan.into_iter().map(|share| SavedShare { nic: nic(&share), share }).collect();
         let saved = Saved {
             version: VERSION,

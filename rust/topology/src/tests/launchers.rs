@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 
 use super::{seeded, variables};
-use crate::launch::Launch;
+use crate::launch::{Daemon, Launch};
 use crate::mesh::Mesh;
 
 const SRUN: &str = "SLURM_PROCID=6 SLURM_NTASKS=64 SLURM_STEP_NUM_TASKS=7 SLURM_LOCALID=0 \
@@ -25,8 +25,11 @@ const AURORA: &str = "PALS_RANKID=13 PALS_LOCAL_RANKID=1 PALS_LOCAL_SIZE=12 PMIX
 const PRTERUN: &str = "PMIX_RANK=6 PRTE_LAUNCHED=1";
 
 /// The rank, the size, the local rank and the local size.
-fn place(text: &str, parent: &str) -> [usize; 4] {
-    let launch = Launch::read_under(&variables(text), parent).unwrap();
+/// `daemon` is a name, and then its variables.
+fn place(text: &str, daemon: &str) -> [usize; 4] {
+    let (name, theirs) = daemon.split_once(' ').unwrap_or((daemon, ""));
+    let daemon = Daemon { name: name.into(), variables: variables(theirs) };
+    let launch = Launch::read_under(&variables(text), &daemon).unwrap();
     let (local_rank, local_size) = launch.local().unwrap();
     [launch.rank, launch.world_size, local_rank, local_size]
 }
@@ -70,6 +73,19 @@ fn the_parent_process_shows_an_unusual_nesting() {
     let parents = ["bash", "prted", "hydra_pmi_proxy", "slurmstepd", "flux-shell"];
     assert_eq!(parents.map(|parent| place(&text, parent)[0]), [5, 5, 2, 6, 5]);
     assert_eq!(place(&format!("{HYDRA} {FLUX}"), "flux-shell"), [2, 4, 2, 4]);
+}
+
+#[test]
+fn torchs_variables_do_not_count_if_they_are_from_outside_the_innermost_launcher() {
+    let (alone, inner) = ("RANK=0 WORLD_SIZE=1 LOCAL_RANK=0", [5, 8, 1, 4]);
+    let daemon = format!("prted {alone}");
+    assert_eq!(place(&format!("{alone} {MPIRUN}"), &daemon), inner);
+    assert_eq!(place(&format!("{SRUN} RANK=6 WORLD_SIZE=7 LOCAL_RANK=0 {MPIRUN}"), ""), inner);
+
+    assert_eq!(place(&format!("{alone} {MPIRUN}"), "prted"), [0, 1, 0, 1]);
+    assert_eq!(place(&format!("{alone} {MPIRUN} TORCHELASTIC_RUN_ID=a"), &daemon), [0, 1, 0, 1]);
+    let lone_rank = format!("{TORCHRUN} OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=1");
+    assert_eq!(place(&lone_rank, &format!("prted {TORCHRUN}")), [11, 16, 3, 8]);
 }
 
 #[test]

@@ -8,9 +8,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from ...errors import CommandError, first_line
-from ..trace import Action, Call, Group, Trace, Wait
+from ..trace import DEFAULT_RANKS, Action, Call, Group, Trace, Wait
 from ..trace_files import Format, TraceFile, printable
 from . import execution, profiler
 from .calls import RecordedCall, list_calls
@@ -21,13 +22,13 @@ from .ranks import check_count, number_ranks
 from .stream import read_members
 
 _SHAPES = "Record with record_shapes=True"
-# Each follows a count of calls.
+# Each follows a count of calls, over all groups.
 _ASSUMPTIONS = {
     "sizes": f"left out, with no size. {_SHAPES}.",
     "unmatched": "left out, with no match in the other ranks' files.",
     "messages": "left out: sends and receives need every rank's file.",
     "group": "with no group, which Gloo and old versions do not record. Assumed: the largest group "
-    "whose ranks all make such a call.",
+    "whose ranks all make such a call. Record with UCC_RS_REPLACE_GLOO=1 to have the groups.",
     "world": "with no group. Assumed: all ranks.",
     "peer": "with no group or peer. Assumed: the first rank that receives such a message.",
     "root": "with no root. Assumed: the group's first rank.",
@@ -40,24 +41,39 @@ _ASSUMPTIONS = {
 }
 
 
-def read_recorded(path: Path, files: Sequence[TraceFile], ranks: int | None) -> Trace:
+class _File(NamedTuple):
+    path: Path
+    recording: Recording
+    calls: Sequence[RecordedCall]
+    # How many more it has, with no size.
+    left_out: int
+
+
+def read_recorded(path: Path, found: Sequence[TraceFile], ranks: int | None) -> Trace:
     """A single file stands for each of `ranks` ranks."""
-    assumed: Counter[str] = Counter()
-    recordings, calls = zip(*(_read_file(file, assumed) for file in files), strict=True)
-    sizes = [each.world_size for each in recordings] + [c.group_size for own in calls for c in own]
+    files, notes = _first_cycle([_read_file(file) for file in found]), []
+    if len(files) < len(found):
+        notes.append(f"Each rank has {len(found) // len(files)} files. Read: its first by name.")
+    assumed = Counter(sizes=sum(file.left_out for file in files))
+    recordings = [file.recording for file in files]
+    sizes = [each.world_size for each in recordings] + [
+        c.group_size for f in files for c in f.calls
+    ]
     recorded = max(filter(None, sizes), default=0)
-    notes = []
-    if ranks is not None and len(files) == 1:
-        operations = _stand_for_all(recordings[0], calls[0], recorded, ranks, assumed)
+    if len(files) == 1:
+        ranks = ranks or DEFAULT_RANKS
+        operations = _stand_for_all(recordings[0], files[0].calls, recorded, ranks, assumed)
         names = [recordings[0].name] * ranks
-        origin = f"a job of {recorded}" if recorded else "a job of unknown size"
-        notes.append(f"One file, from {origin}. Assumed: {ranks} ranks (--np) make the same calls.")
+        notes.append(
+            f"One file, from a job of {recorded or 'unknown size'}. Assumed: {ranks} ranks (--np) "
+            "make the same calls, with the same larger buffer."
+        )
     else:
         numbers = number_ranks(recordings, [file.path for file in files], recorded)
         check_count(len(files), ranks)
-        ranks, by_rank = len(files), sorted(range(len(files)), key=numbers.__getitem__)
-        names = [recordings[nth].name for nth in by_rank]
-        operations = _match(path, recordings, [calls[nth] for nth in by_rank], assumed)
+        by_rank = [files[numbers.index(rank)] for rank in range(len(files))]
+        names = [file.recording.name for file in by_rank]
+        operations = _match(path, recordings, [file.calls for file in by_rank], assumed)
 
     if not operations:
         raise CommandError(
@@ -68,11 +84,20 @@ def read_recorded(path: Path, files: Sequence[TraceFile], ranks: int | None) -> 
     notes += [
         f"{_calls(assumed[key])} {text}" for key, text in _ASSUMPTIONS.items() if assumed[key]
     ]
-    read = f"Read {files[0].format.value} in {printable(path)}. Their compute is not replayed."
-    return Trace(path, groups, actions, [file.path for file in files], [read, *notes])
+    read = f"Read {found[0].format.value} in {printable(path)}. Their compute is not replayed."
+    return Trace(path, groups, actions, [file.path for file in found], [read, *notes])
 
 
-def _read_file(file: TraceFile, assumed: Counter[str]) -> tuple[Recording, list[RecordedCall]]:
+def _first_cycle(files: list[_File]) -> list[_File]:
+    """A profiler with a schedule writes a file for each cycle, and names it by the time."""
+    per_rank = Counter(file.recording.rank for file in files)
+    if None in per_rank or len(set(per_rank.values())) > 1:
+        return files
+    latest_first = sorted(files, key=lambda file: file.path, reverse=True)
+    return list({file.recording.rank: file for file in latest_first}.values())
+
+
+def _read_file(file: TraceFile) -> _File:
     recording = Recording(str(file))
     if file.format is Format.PROFILER:
         listed, read_member = profiler.LIST, profiler.read_member
@@ -93,8 +118,7 @@ def _read_file(file: TraceFile, assumed: Counter[str]) -> tuple[Recording, list[
     calls = [call for call in every if call.has_size]
     if len(calls) < len(every) and all(call.kind == "barrier" for call in calls):
         raise CommandError(f"{file} does not have the sizes of its calls. {_SHAPES}.")
-    assumed["sizes"] += len(every) - len(calls)
-    return recording, calls
+    return _File(file.path, recording, calls, len(every) - len(calls))
 
 
 def _match(
@@ -139,7 +163,10 @@ def _stand_for_all(
         stride = members[1] - members[0] if members[1:] and size < ranks else 1
         # Who sends how much to whom is known for this rank alone.
         sends = () if call.event.sends == () else None
-        same = replace(call, event=replace(call.event, sends=sends, outputs=None))
+        root = call.event.root and call.event.root % size
+        whole = call.whole or (call.part or 0) * (call.group_size or recorded or size)
+        event = replace(call.event, sends=sends, outputs=None, root=root)
+        same = replace(call, whole=whole, event=event)
         for group in dict.fromkeys(tile(rank, size, stride, ranks) for rank in range(ranks)):
             operations.append(Operation(group, dict.fromkeys(group, same)))
     return operations

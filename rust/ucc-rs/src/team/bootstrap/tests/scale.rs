@@ -1,4 +1,4 @@
-//! What forming costs a rank as the team grows. `--nocapture` prints the table in `docs/forming.md`.
+//! What forming costs a rank as the team grows. `--nocapture` prints `docs/algorithms.md`'s table.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
