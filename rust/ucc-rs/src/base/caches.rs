@@ -1,7 +1,7 @@
 //! The size of this machine's caches, from which the sizes of chunks and buffers follow, and the
 //! order in which to read what is in none of them.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::Relaxed};
 
 /// What [`level2`] gives lies within this.
 pub(crate) const SMALLEST_LEVEL2: usize = 256 << 10;
@@ -21,6 +21,33 @@ pub(crate) fn level2() -> usize {
         BYTES.store(bytes.clamp(SMALLEST_LEVEL2, LARGEST_LEVEL2), Relaxed);
     }
     BYTES.load(Relaxed)
+}
+
+/// Whether a loop that writes past the cache may [`interleave`] too.
+///
+/// On AMD's Zen 3 the two together take twice as long as either alone, in the race's long
+/// `reduce_scatter`. Intel's Ice Lake was tuned with both.
+pub(crate) fn may_interleave_streaming() -> bool {
+    const UNKNOWN: u8 = 2;
+    // In a virtual machine, asking the processor takes microseconds.
+    static ANSWER: AtomicU8 = AtomicU8::new(UNKNOWN);
+    if ANSWER.load(Relaxed) == UNKNOWN {
+        ANSWER.store(u8::from(is_intel()), Relaxed);
+    }
+    ANSWER.load(Relaxed) == 1
+}
+
+#[cfg(target_arch = "x86_64")]
+fn is_intel() -> bool {
+    // SAFETY: every x86-64 processor has this leaf.
+    #[allow(unused_unsafe, reason = "newer Rust has made it safe")]
+    let vendor = unsafe { std::arch::x86_64::__cpuid(0) };
+    vendor.ebx.to_le_bytes() == *b"Genu"
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn is_intel() -> bool {
+    false
 }
 
 /// Where to make the step that would be at `at`, among the steps of `step` bytes that make up `len`.

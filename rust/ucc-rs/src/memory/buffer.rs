@@ -273,7 +273,9 @@ impl<'a> Buffer<'a> {
     fn reduce_long(self, kernel: Kernel, copy: Option<Buffer<'_>>, inputs: &[Buffer<'_>]) {
         // A line that has just been read is in the cache already.
         let is_streamed = self.is_streamed && inputs.iter().all(|input| input.start != self.start);
-        let kernel = kernel.with_access(is_streamed, inputs.iter().any(|input| input.is_huge));
+        let is_interleaved = inputs.iter().any(|input| input.is_huge)
+            && (!is_streamed || caches::may_interleave_streaming());
+        let kernel = kernel.with_access(is_streamed, is_interleaved);
         intra_op::in_parts(self.len, |at, len| {
             let inputs = inputs.iter().map(|input| input.part(at, len));
             let copy = copy.map(|copy| copy.part(at, len));
