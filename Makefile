@@ -12,8 +12,8 @@ FRAMEWORKS := .venv-frameworks
 WHEEL_FOR ?= .venv $(OLDEST)
 # Slow tests of the engine and the tools, on which the version of PyTorch has no bearing.
 ENGINE_ONLY := callback_faults cluster cluster_commands cluster_setups containers exec_command \
-	faults_callers faults_deaths faults_silence faults_soak interference launchers limits numbers \
-	prove_gpu recorded_traces sizes topo_command topology_samples trace_samples
+	faults_callers faults_deaths faults_silence faults_soak interference limits numbers \
+	prove_gpu real_launchers recorded_traces sizes topo_command topology_samples trace_samples
 # The same for single tests. `make oldest` builds that PyTorch's shim, and `make test-install` runs its demo.
 NEWEST_ONLY := not hundreds_of_groups and not a_bad_flag and not cold_cache_build_once and not damaged_shim \
 	and not larger_than_all_buffers and not no_rank_outlives and not the_demo and not the_doctor
