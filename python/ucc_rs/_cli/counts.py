@@ -1,4 +1,4 @@
-"""The argparse types of flags that take a count, or a number of seconds."""
+"""Counts and seconds: the argparse types of flags that take them, and a count as text."""
 
 import argparse
 import math
@@ -26,3 +26,7 @@ def duration(text: str) -> float:
     if not 0 < seconds <= 86_400:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds from 0 to 86400")
     return seconds
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

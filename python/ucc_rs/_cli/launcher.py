@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from .. import _native
 from .errors import CommandError
 
+# How many ranks a command starts if nothing else says.
+DEFAULT_RANKS = 2
 _LOOPBACK = "127.0.0.1"
 # Below the range from which Linux picks ports for outgoing connections.
 _PORTS = range(20_000, 29_000)
@@ -77,7 +79,7 @@ def read_launcher() -> Launcher | None:
 def count_ranks(launcher: Launcher | None, asked: int | None) -> tuple[int, int]:
     """The ranks of the job and of this host, given the value of --np."""
     if launcher is None:
-        return asked or 2, asked or 2
+        return asked or DEFAULT_RANKS, asked or DEFAULT_RANKS
     if asked is not None:
         raise CommandError(f"{launcher.name} has started the ranks already. Leave out --np.")
     return launcher.size, launcher.local_size

@@ -6,9 +6,6 @@ from pathlib import Path
 
 from .sweep import DTYPES, Case
 
-# How many ranks a single file stands for.
-DEFAULT_RANKS = 2
-
 
 @dataclass(frozen=True)
 class Group:

@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from ..errors import CommandError
+from ..launcher import DEFAULT_RANKS
 from .basic_trace import read_basic
 from .recorded import read_recorded
-from .trace import DEFAULT_RANKS, Trace
+from .trace import Trace
 from .trace_files import Format, find_files
 
 

@@ -6,6 +6,8 @@ import textwrap
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from ..counts import counted
+
 Json = dict[str, Any]
 
 # A larger job shows the rows that say most. The JSON has all.
@@ -32,7 +34,7 @@ def render(status: Json) -> str:
 def _job(job: Json) -> Iterator[str]:
     ranks = job["ranks"]
     hosts = {rank["host"] for rank in ranks} - {None}
-    yield f"A job of {_count(len(ranks), 'rank')} on {_count(len(hosts), 'host')}"
+    yield f"A job of {counted(len(ranks), 'rank')} on {counted(len(hosts), 'host')}"
     blamed = {rank for cause in job["causes"] for rank in cause["ranks"]}
     states = {rank["rank"]: rank["state"] for rank in ranks}
     for group in job["groups"]:
@@ -70,7 +72,7 @@ def _group(group: Json, states: dict[int, str], blamed: set[int]) -> Iterator[st
     for row in rows:
         yield ("  " + "  ".join(map(str.ljust, row, widths))).rstrip()
     if len(shown) < len(members):
-        yield f"  and {_count(len(members) - len(shown), 'more rank')}"
+        yield f"  and {counted(len(members) - len(shown), 'more rank')}"
 
 
 def _row(member: Json, state: str, stragglers: list[int]) -> list[str]:
@@ -82,14 +84,10 @@ def _row(member: Json, state: str, stragglers: list[int]) -> list[str]:
         *who,
         member["last_call"] or "none",
         f"{waiting['collective_seconds'] + waiting['message_seconds']:.2f} s",
-        _count(waiting["came_last"], "time"),
+        counted(waiting["came_last"], "time"),
         f"{waiting['delay_seconds']:.2f} s",
         "straggler" if member["rank"] in stragglers else "",
     ]
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def _ranks(numbers: Iterable[int]) -> str:

@@ -10,8 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from ...counts import counted
 from ...errors import CommandError, first_line
-from ..trace import DEFAULT_RANKS, Action, Call, Group, Trace, Wait
+from ...launcher import DEFAULT_RANKS
+from ..trace import Action, Call, Group, Trace, Wait
 from ..trace_files import Format, TraceFile, printable
 from . import execution, profiler
 from .calls import RecordedCall, list_calls
@@ -82,7 +84,9 @@ def read_recorded(path: Path, found: Sequence[TraceFile], ranks: int | None) -> 
         )
     groups, actions = _list_actions(operations, names, assumed)
     notes += [
-        f"{_calls(assumed[key])} {text}" for key, text in _ASSUMPTIONS.items() if assumed[key]
+        f"{counted(assumed[key], 'call')} {text}"
+        for key, text in _ASSUMPTIONS.items()
+        if assumed[key]
     ]
     read = f"Read {found[0].format.value} in {printable(path)}. Their compute is not replayed."
     return Trace(path, groups, actions, [file.path for file in found], [read, *notes])
@@ -193,7 +197,3 @@ def _list_actions(
 
 def _lacks_group(*parts: RecordedCall) -> bool:
     return all(part.group_size is None for part in parts)
-
-
-def _calls(count: int) -> str:
-    return f"{count} call{'' if count == 1 else 's'}"

@@ -22,7 +22,6 @@ _SUBSTITUTES = {
 }
 # Gloo's threads may start calls out of order, by about as many as there are threads.
 _MAX_REORDERING = 16
-# More than any job has.
 
 
 @dataclass(eq=False)

@@ -21,7 +21,7 @@ _MAX_EVENTS = 100_000
 _MAX_RANKS = 1 << 20
 _RECORD = "record_param_comms"
 _OPERATOR_PREFIX = "c10d::"
-_ANNOTATION = re.compile(r"(?:\w*ccl|gloo|mpi|ucc|ucc_rs):(\w+)")
+_ANNOTATION = re.compile(r"(?:\w*ccl|gloo|mpi|ucc|ucc_rs):\w")
 # By the start of a name, once it is normalized. The first that fits counts.
 _KINDS = {
     "allreducebarrier": "barrier",
@@ -106,10 +106,8 @@ class Recording:
     def add_groups(self, configs: Sequence[Any]) -> None:
         for config in configs:
             self.lists_groups = True
-            ranks, size = (
-                counts(config.get("ranks")),
-                config.get("pg_size", config.get("group_size")),
-            )
+            ranks = counts(config.get("ranks"))
+            size = config.get("pg_size", config.get("group_size"))
             # The list is left empty for a group of all ranks.
             if ranks == () and size:
                 self.world_size = self.world_size or count(size)
